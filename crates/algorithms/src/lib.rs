@@ -1,0 +1,13 @@
+//! Collective algorithms as data: schedules, the algorithms that build them, their checker, and
+//! the executor that runs them.
+//!
+//! An algorithm is a pure function that appends to a schedule. It never sees a socket, a device
+//! or a clock.
+
+#![forbid(unsafe_code)]
+
+mod call;
+mod schedule;
+
+pub use call::{Algorithm, Call, Collective, Counts, Method, Scaling, UnknownName};
+pub use schedule::{Chunk, Layout, Place, Round, Schedule, Source, Step};

@@ -1,0 +1,17 @@
+//! Element types, reductions, and the devices that hold buffers and reduce them.
+//!
+//! [`RankDevice`] is the typed edge. It binds one call's buffers to a [`Queue`], which speaks only
+//! of bytes, so that the executor above it compiles once. A queue is shaped for a GPU: its work is
+//! enqueued and completes later, and its memory is reached through staging buffers.
+
+mod device;
+mod element;
+mod error;
+mod op;
+mod queue;
+
+pub use device::{Bindings, Combine, Outputs, RankDevice};
+pub use element::{DType, Element, ElementType, PlainData};
+pub use error::{DeviceError, DeviceErrorKind, Result};
+pub use op::ReduceOp;
+pub use queue::{Area, Download, Operand, Operands, Queue, Span};

@@ -1,0 +1,15 @@
+//! Bytes between ranks: the [`Transport`] trait, its links, rendezvous and liveness.
+//!
+//! A link is one bounded queue of frames in each direction. It never blocks, and it lends its
+//! memory, so that a receiver reduces straight out of it. Everything that links have in common,
+//! such as keeping groups apart, is written once above them, in [`mux`].
+
+mod doorbell;
+mod error;
+mod link;
+mod transport;
+
+pub use doorbell::Doorbell;
+pub use error::{Result, TransportError, TransportErrorKind};
+pub use link::{Frame, Header, Link, Receiver, Sender};
+pub use transport::{Event, Listener, Site, Transport};

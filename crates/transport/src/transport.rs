@@ -1,0 +1,85 @@
+//! One rank's connection to all the others.
+
+use std::{sync::Arc, time::Duration};
+
+use crate::{Doorbell, Link, Result, TransportError};
+
+/// One rank's connection to the other ranks of its world.
+///
+/// Data travels on [`Link`]s. News that must not queue behind data, such as the cause of a failure,
+/// travels as notices.
+pub trait Transport: Send + Sync + 'static {
+    /// This rank, below [`Transport::world_size`].
+    fn rank(&self) -> usize;
+
+    /// The number of ranks.
+    fn world_size(&self) -> usize;
+
+    /// Opens the link to `peer` without blocking. Called at most once a peer, and never for this
+    /// rank. The peer may send before this rank has opened its end.
+    fn open(&self, peer: usize) -> Result<Link>;
+
+    /// What this rank's threads sleep on. The transport rings it whenever a link has news.
+    fn doorbell(&self) -> &Doorbell;
+
+    /// Sends `peer` a notice of at most 64 KiB without blocking, whatever the state of its link.
+    ///
+    /// Notices to one peer arrive in order; those to a peer that is gone are dropped. A
+    /// [`Listener`] may call this.
+    fn notify(&self, peer: usize, notice: &[u8]);
+
+    /// Sets who hears of [`Event`]s, those that came earlier too. Called once.
+    fn listen(&self, listener: Listener);
+
+    /// Says goodbye, after delivering what was sent, and waits at most `patience` for that.
+    /// Called once, last.
+    fn close(&self, patience: Duration);
+
+    /// Lets the transport do its input and output on the thread that waits for it.
+    fn poll(&self) {}
+
+    /// Tells the transport that the thread that polled it is about to sleep on the doorbell.
+    fn rest(&self) {}
+
+    /// Where `rank` runs. Every rank must give the same answer. By default, all on one host.
+    fn site(&self, rank: usize) -> Site {
+        let _ = rank;
+        Site::new(0, true)
+    }
+
+    /// A short name for the kind of link to `peer`, such as `shm`.
+    fn link_name(&self, peer: usize) -> &'static str {
+        let _ = peer;
+        "custom"
+    }
+}
+
+/// Hears a transport's [`Event`]s, on any thread, while the rank may be in no call. It is quick.
+pub type Listener = Arc<dyn Fn(Event) + Send + Sync>;
+
+/// News from outside the links.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// This rank sent these bytes with [`Transport::notify`].
+    Notice(usize, Vec<u8>),
+    /// This rank died or fell silent without a goodbye, for this reason.
+    Lost(usize, TransportError),
+}
+
+/// Where a rank runs, for the planner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Site {
+    /// Equal for ranks on one host.
+    pub host: u64,
+    /// Whether the rank reaches all others of its host through memory.
+    pub shares_memory: bool,
+}
+
+impl Site {
+    /// A rank on `host`.
+    pub fn new(host: u64, shares_memory: bool) -> Self {
+        Self { host, shares_memory }
+    }
+}
