@@ -7,9 +7,11 @@
 mod doorbell;
 mod error;
 mod link;
+mod memory;
 mod transport;
 
 pub use doorbell::Doorbell;
 pub use error::{Result, TransportError, TransportErrorKind};
 pub use link::{Frame, Header, Link, Receiver, Sender};
+pub use memory::MemoryTransport;
 pub use transport::{Event, Listener, Site, Transport};
