@@ -1,55 +1,76 @@
 //! How a waiting rank sleeps, and is woken.
 
+mod protocol;
+
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU32, Ordering, fence},
+        atomic::{self, AtomicU32, Ordering},
     },
     time::Duration,
 };
 
 use parking_lot::{Condvar, Mutex};
+pub(crate) use protocol::Futex;
 
 /// Wakes the threads of one rank that sleep for want of work. Clones share one bell.
-#[derive(Clone, Default)]
-pub struct Doorbell(Arc<Bell>);
-
-#[derive(Default)]
-struct Bell {
-    sleepers: AtomicU32,
-    rings: Mutex<u32>,
-    rung: Condvar,
-}
+#[derive(Clone)]
+pub struct Doorbell(Arc<dyn Futex + Send + Sync>);
 
 impl Doorbell {
     /// A bell for threads of this process.
     pub fn new() -> Self {
-        Self::default()
+        Self::on(Arc::new(LocalFutex::default()))
+    }
+
+    /// A bell that rings for whoever else can reach `futex`, in shared memory for example.
+    pub(crate) fn on(futex: Arc<dyn Futex + Send + Sync>) -> Self {
+        Self(futex)
     }
 
     /// Wakes every sleeper. Call it after publishing the news. With no sleeper it costs one fence.
+    #[inline]
     pub fn ring(&self) {
-        fence(Ordering::SeqCst);
-        if self.0.sleepers.load(Ordering::Relaxed) > 0 {
-            let mut rings = self.0.rings.lock();
-            *rings = rings.wrapping_add(1);
-            self.0.rung.notify_all();
-        }
+        self.0.ring();
     }
 
     /// Sleeps until the next ring or for `timeout`, unless `has_news` says otherwise.
     ///
     /// No ring after `has_news` starts is missed. It may wake early.
     pub fn sleep_unless(&self, timeout: Duration, has_news: impl FnOnce() -> bool) {
-        let seen = *self.0.rings.lock();
-        self.0.sleepers.fetch_add(1, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
-        if !has_news() {
-            let mut rings = self.0.rings.lock();
-            if *rings == seen {
-                self.0.rung.wait_for(&mut rings, timeout);
-            }
+        protocol::sleep_unless(&*self.0, timeout, has_news);
+    }
+}
+
+impl Default for Doorbell {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// A portable futex for the threads of one process.
+#[derive(Default)]
+struct LocalFutex {
+    word: AtomicU32,
+    lock: Mutex<()>,
+    advanced: Condvar,
+}
+
+impl Futex for LocalFutex {
+    fn word(&self) -> &AtomicU32 {
+        &self.word
+    }
+
+    fn wait(&self, expected: u32, timeout: Duration) {
+        let mut guard = self.lock.lock();
+        if self.word.load(Ordering::Relaxed) == expected {
+            self.advanced.wait_for(&mut guard, timeout);
         }
-        self.0.sleepers.fetch_sub(1, Ordering::Relaxed);
+    }
+
+    fn advance_and_wake(&self) {
+        let _guard = self.lock.lock();
+        self.word.fetch_add(1, Ordering::Relaxed);
+        self.advanced.notify_all();
     }
 }

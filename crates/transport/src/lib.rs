@@ -7,7 +7,11 @@
 mod doorbell;
 mod error;
 mod link;
+#[cfg(test)]
+mod link_checks;
 mod memory;
+#[cfg(target_os = "linux")]
+mod shm;
 mod transport;
 
 pub use doorbell::Doorbell;
