@@ -74,3 +74,38 @@ impl Futex for LocalFutex {
         self.advanced.notify_all();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::link_checks::PATIENCE;
+
+    #[test]
+    fn a_sleep_ends_at_its_timeout() {
+        let (start, timeout) = (Instant::now(), Duration::from_millis(10));
+        Doorbell::new().sleep_unless(timeout, || false);
+        assert!((timeout..PATIENCE).contains(&start.elapsed()));
+    }
+
+    #[test]
+    fn a_ring_during_the_last_look_is_not_missed() {
+        let (start, bell) = (Instant::now(), Doorbell::new());
+        bell.sleep_unless(PATIENCE, || {
+            bell.clone().ring();
+            false
+        });
+        assert!(start.elapsed() < PATIENCE);
+    }
+
+    #[test]
+    fn only_the_first_ring_after_a_sleep_does_any_work() {
+        let bell = Doorbell::new();
+        bell.sleep_unless(Duration::ZERO, || false);
+        bell.ring();
+        let word = bell.0.word().load(Ordering::Relaxed);
+        bell.ring();
+        assert_eq!(bell.0.word().load(Ordering::Relaxed), word);
+    }
+}

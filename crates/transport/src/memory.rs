@@ -277,3 +277,6 @@ impl Receiver for MemoryReceiver {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,11 +1,16 @@
-use std::sync::{Arc, atomic::Ordering};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::{Duration, Instant},
+};
 
 use proptest::proptest;
 
 use super::meshes;
 use crate::{
     Link, TransportError, TransportErrorKind,
-    link_checks::{actions, check_against_a_queue, seeded, sleep_until, stream, try_receive, try_send, wake},
+    link_checks::{
+        PATIENCE, actions, check_against_a_queue, seeded, sleep_until, stream, try_receive, try_send, wake,
+    },
     shm::{Mesh, segment::RingMemory},
 };
 
@@ -136,6 +141,14 @@ fn a_goodbye_and_a_loss_wake_a_sleeper() {
         let (meshes, _from, mut to) = pair(None);
         wake(|| sleep_until(meshes[1].doorbell(), || to.receiver.poll().is_err()), || end(&meshes));
     }
+}
+
+#[test]
+fn a_sleep_on_a_shared_bell_ends_at_its_timeout() {
+    let (meshes, timeout) = (meshes(1, None), Duration::from_millis(10));
+    let start = Instant::now();
+    meshes[0].doorbell().sleep_unless(timeout, || false);
+    assert!((timeout..PATIENCE).contains(&start.elapsed()));
 }
 
 #[test]
