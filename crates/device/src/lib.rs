@@ -7,11 +7,13 @@
 mod device;
 mod element;
 mod error;
+mod host;
 mod op;
 mod queue;
 
 pub use device::{Bindings, Combine, Outputs, RankDevice};
 pub use element::{DType, Element, ElementType, PlainData};
 pub use error::{DeviceError, DeviceErrorKind, Result};
+pub use host::{Host, HostKernel, HostQueue};
 pub use op::ReduceOp;
 pub use queue::{Area, Download, Operand, Operands, Queue, Span};
