@@ -62,8 +62,8 @@ pub type Download = u64;
 /// The work of one call on a device. No method may block.
 ///
 /// Work takes effect in the order in which it is enqueued, at once or later. A device whose work is
-/// done at once, in host memory, implements [`Queue::memory`]; any other implements the three
-/// download methods and [`Queue::is_finished`]. A queue may be dropped with work in flight, when
+/// done at once, in host memory, implements [`Queue::memory`]; any other is *staged*, and
+/// implements [`Queue::is_staged`], the three download methods and [`Queue::is_finished`]. A queue may be dropped with work in flight, when
 /// its call fails.
 pub trait Queue: Send {
     /// Enqueues `to = from`.
@@ -80,8 +80,18 @@ pub trait Queue: Send {
     /// `f16`, `bf16` and `f32` are multiplied in `f32`. `from` may be `to`.
     fn scale(&mut self, to: Span, from: Span, factor: Option<f64>) -> Result<()>;
 
-    /// The bytes of `span` with all work done, if they are in host memory. The answer is `Some` for
-    /// every span or for none.
+    /// Whether work completes later, and memory is reached through downloads.
+    fn is_staged(&self) -> bool {
+        false
+    }
+
+    /// Whether reductions give the same bits as on the host. If not, a result that several ranks
+    /// would each compute is taken from one of them.
+    fn is_exact(&self) -> bool {
+        true
+    }
+
+    /// The bytes of `span`, on a device that is not staged.
     fn memory(&self, span: Span) -> Option<&[u8]> {
         let _ = span;
         None

@@ -10,6 +10,7 @@ mod link;
 #[cfg(test)]
 mod link_checks;
 mod memory;
+pub mod mux;
 #[cfg(target_os = "linux")]
 mod shm;
 mod transport;
