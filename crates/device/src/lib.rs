@@ -8,6 +8,7 @@ mod device;
 mod element;
 mod error;
 mod host;
+mod local;
 mod op;
 mod queue;
 
@@ -15,5 +16,6 @@ pub use device::{Bindings, Combine, Outputs, RankDevice};
 pub use element::{DType, Element, ElementType, PlainData};
 pub use error::{DeviceError, DeviceErrorKind, Result};
 pub use host::{Host, HostKernel, HostQueue};
+pub use local::{Factor, LocalCall, LocalCollective, LocalDevice};
 pub use op::ReduceOp;
 pub use queue::{Area, Download, Operand, Operands, Queue, Span};

@@ -1,0 +1,1 @@
+//! WGSL fragments, which the wgpu device joins into one shader for each type and operation.
