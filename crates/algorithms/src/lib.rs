@@ -6,8 +6,30 @@
 
 #![forbid(unsafe_code)]
 
+mod builder;
+mod builder;
 mod call;
+mod cut;
+mod group;
+mod hosts;
+mod patterns;
+mod placement;
+mod plan;
+mod cut;
+pub mod executor;
+mod group;
+mod hosts;
+mod patterns;
+mod placement;
+mod plan;
+pub mod post;
 mod schedule;
+mod table;
+mod table;
 
 pub use call::{Algorithm, Call, Collective, Counts, Method, Scaling, UnknownName};
+pub use plan::{Plan, build};
+pub use plan::{Plan, build};
 pub use schedule::{Chunk, Layout, Place, Round, Schedule, Source, Step};
+pub use table::{MAX_CHANNELS, NotApplicable};
+pub use table::{MAX_CHANNELS, NotApplicable};

@@ -1,0 +1,167 @@
+//! From a call and a method to one rank's schedule.
+
+use crate::{
+    Algorithm, Call, Collective, Layout, Method, NotApplicable, Schedule,
+    builder::Builder,
+    cut::Cut,
+    group::{Blocks, Group},
+    hosts::Hosts,
+    patterns::{bruck, circulant, direct, dissemination, hierarchical, pairwise, recursive, ring, tree},
+    placement::place,
+};
+
+/// All that one rank needs to carry out a call.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    /// Its steps.
+    pub schedule: Schedule,
+    /// Its blocks. All ranks have the same lengths, except with counts for each pair. A block that
+    /// is not in one of the caller's buffers still has a range there, which gives only its length.
+    pub layout: Layout,
+    /// Whether more than one rank computes the same result, so that their devices must round alike.
+    /// It is the same on all ranks.
+    pub redundant: bool,
+}
+
+/// The plan of the member at `position`. `hosts` gives each member's host, numbered from 0 with no
+/// gaps. Settings of `method` that its algorithm does not have are ignored.
+///
+/// # Errors
+///
+/// If `method` does not apply to `call`; it then applies on no rank.
+///
+/// # Panics
+///
+/// If `position`, the root or the number of counts does not fit the number of members.
+pub fn build(call: &Call, method: Method, position: usize, hosts: &[usize]) -> Result<Plan, NotApplicable> {
+    let method = method.validated(call, hosts)?;
+    let everyone: Vec<usize> = (0..hosts.len()).collect();
+    let task = Task { call, method, world: Group::new(position, &everyone), hosts: Hosts::new(hosts) };
+    let Cut { layout, origins, results } = Cut::new(call, position, task.parts(), method.channels);
+
+    let mut schedule = Builder::new(position, layout.input.len(), origins.clone());
+    if method.scales(call, hosts) {
+        schedule.round().scale(&Vec::from_iter(origins));
+    }
+    task.append_to(&mut schedule);
+    let schedule = place(schedule.finish(&Vec::from_iter(results)), layout.input.len(), call.in_place);
+    Ok(Plan { schedule, layout, redundant: method.is_redundant(call, hosts) })
+}
+
+/// The blocks of a buffer that is not cut.
+const WHOLE: &[usize] = &[0];
+
+struct Task<'a> {
+    call: &'a Call<'a>,
+    method: Method,
+    world: Group<'a>,
+    hosts: Hosts<'a>,
+}
+
+impl Task<'_> {
+    /// How many parts the data is cut into.
+    fn parts(&self) -> usize {
+        use {Algorithm as A, Collective as C};
+        match (self.call.collective, self.method.algorithm, self.method.bulk) {
+            (C::AllReduce, A::Direct | A::Hierarchical, false) => 1,
+            (C::AllReduce, A::RecursiveDoubling | A::Tree, _) => 1,
+            (C::Reduce, A::Direct, true) => self.world.size(),
+            (C::Broadcast, A::Hierarchical, true) => self.hosts.largest(),
+            (C::Reduce | C::Broadcast, ..) => 1,
+            _ => self.world.size(),
+        }
+    }
+
+    fn append_to(&self, schedule: &mut Builder) {
+        use {Algorithm as A, Collective as C};
+        let Self { call, method, world, ref hosts } = *self;
+        let (own, root, blocks) = (world.own(), call.root, &Blocks::by_position());
+        let shape = if method.bulk { tree::Shape::Binary } else { tree::Shape::Binomial };
+        match (call.collective, method.algorithm) {
+            (C::AllReduce, A::Direct) if !method.bulk => direct::all_reduce(schedule, world, WHOLE),
+            (C::AllReduce, A::RecursiveDoubling) => recursive::all_reduce_by_doubling(schedule, world, WHOLE),
+            (C::AllReduce, A::RecursiveHalving) => recursive::all_reduce_by_halving(schedule, world, blocks),
+            (C::AllReduce, A::Tree) => {
+                tree::reduce(schedule, world, shape, WHOLE);
+                tree::broadcast(schedule, world, shape, WHOLE);
+            }
+            (C::AllReduce, A::Hierarchical) if !method.bulk => {
+                hierarchical::all_reduce_by_leaders(schedule, hosts, own, WHOLE);
+            }
+            (C::AllReduce, _) => {
+                self.reduce_scatter(schedule);
+                self.all_gather(schedule);
+            }
+            (C::ReduceScatter, _) => self.reduce_scatter(schedule),
+            (C::AllGather | C::AllGatherV, _) => self.all_gather(schedule),
+
+            (C::Reduce, A::Direct) if !method.bulk => direct::reduce(schedule, world, root, WHOLE),
+            (C::Reduce, A::Direct) => {
+                direct::reduce_scatter(schedule, world, blocks);
+                schedule.complete(&blocks.of(own));
+                direct::gather(schedule, world, root, blocks);
+            }
+            (C::Reduce, A::Ring) => ring::reduce(schedule, Group::new(own, &hosts.in_order()), root, WHOLE),
+            (C::Reduce, A::Tree) => tree::reduce(schedule, world.rooted_at(root), shape, WHOLE),
+
+            (C::Broadcast, A::Direct) => direct::broadcast(schedule, world, root, WHOLE),
+            (C::Broadcast, A::Ring) => {
+                ring::broadcast(schedule, Group::new(own, &hosts.in_order()), root, WHOLE)
+            }
+            (C::Broadcast, A::Tree) => tree::broadcast(schedule, world.rooted_at(root), shape, WHOLE),
+            (C::Broadcast, A::Hierarchical) if !method.bulk => {
+                hierarchical::broadcast_by_leaders(schedule, hosts, own, root, WHOLE);
+            }
+            (C::Broadcast, A::Hierarchical) => hierarchical::broadcast_by_rails(schedule, hosts, own, root),
+
+            (C::Gather, A::Direct) => direct::gather(schedule, world, root, blocks),
+            (C::Gather, A::Tree) => tree::gather(schedule, world.rooted_at(root), blocks),
+            (C::Scatter, A::Direct) => direct::scatter(schedule, world, root, blocks),
+            (C::Scatter, A::Tree) => tree::scatter(schedule, world.rooted_at(root), blocks),
+
+            (C::AllToAll, A::Direct) => direct::all_to_all(schedule, world),
+            (C::AllToAll, A::Pairwise) => pairwise::all_to_all(schedule, world),
+            (C::AllToAll, A::Bruck) => bruck::all_to_all(schedule, world),
+
+            (C::Barrier, A::Direct) => direct::barrier(schedule, world),
+            (C::Barrier, A::Dissemination) => dissemination::barrier(schedule, world),
+            (collective, algorithm) => unreachable!("the table offers no {algorithm} {collective}"),
+        }
+    }
+
+    fn reduce_scatter(&self, schedule: &mut Builder) {
+        let (world, blocks) = (self.world, &Blocks::by_position());
+        match self.method.algorithm {
+            Algorithm::Direct => direct::reduce_scatter(schedule, world, blocks),
+            Algorithm::Ring => self.on_channels(schedule, ring::reduce_scatter),
+            Algorithm::Pairwise if self.call.reproducible => {
+                pairwise::reduce_scatter_in_rank_order(schedule, world, blocks);
+            }
+            Algorithm::Pairwise => pairwise::reduce_scatter(schedule, world, blocks),
+            Algorithm::RecursiveHalving => recursive::reduce_scatter(schedule, world, blocks),
+            Algorithm::Circulant => circulant::reduce_scatter(schedule, world, blocks),
+            Algorithm::Hierarchical => hierarchical::reduce_scatter(schedule, &self.hosts, world.own()),
+            algorithm => unreachable!("the table offers no {algorithm} reduce-scatter"),
+        }
+    }
+
+    fn all_gather(&self, schedule: &mut Builder) {
+        let (world, blocks) = (self.world, &Blocks::by_position());
+        match self.method.algorithm {
+            Algorithm::Direct => direct::all_gather(schedule, world, blocks),
+            Algorithm::Ring => self.on_channels(schedule, ring::all_gather),
+            Algorithm::Pairwise => pairwise::all_gather(schedule, world, blocks),
+            Algorithm::RecursiveDoubling => recursive::all_gather(schedule, world, blocks),
+            Algorithm::Circulant => circulant::all_gather(schedule, world, blocks),
+            Algorithm::Hierarchical => hierarchical::all_gather(schedule, &self.hosts, world.own()),
+            Algorithm::Bruck => bruck::all_gather(schedule, world, blocks),
+            Algorithm::Broadcast => tree::all_gather(schedule, world, blocks),
+            algorithm => unreachable!("the table offers no {algorithm} all-gather"),
+        }
+    }
+
+    fn on_channels(&self, schedule: &mut Builder, algorithm: fn(&mut Builder, Group, &Blocks)) {
+        let order = self.hosts.in_order();
+        ring::on_channels(schedule, Group::new(self.world.own(), &order), self.method.channels, algorithm);
+    }
+}

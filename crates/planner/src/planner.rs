@@ -1,0 +1,181 @@
+//! Prices the methods that apply to a call, and takes the cheapest.
+
+use std::time::Duration;
+
+use allfold_algorithms::{Algorithm, Call, Collective, Counts, Method, NotApplicable};
+
+use crate::{
+    Profile, Topology,
+    formulas::{self, Formulas},
+    stage::{self, Flow, Stage},
+    window::{self, Window},
+};
+
+/// Counts for each pair differ by rank, so such a call is priced as if each pair swapped this much.
+const ASSUMED_PAIR_BYTES: usize = 64 << 10;
+
+/// What a caller wants to decide in the planner's stead. All ranks must wish the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Wishes {
+    /// The algorithm. Where it has two forms, the planner still picks one.
+    pub algorithm: Option<Algorithm>,
+    /// The number of rings, if the call runs on rings that can share it. Without this wish, 1.
+    pub channels: Option<usize>,
+    /// The bytes of each chunk in a segment, as far as the limit on scratch memory allows. A buffer
+    /// larger than this takes an algorithm's bulk form.
+    pub segment_bytes: Option<usize>,
+}
+
+/// How to carry out a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Choice {
+    /// What builds the schedule.
+    pub method: Method,
+    /// The elements of each chunk in one segment, at least 1.
+    pub segment: usize,
+    /// The segments in flight, at least 1.
+    pub lanes: usize,
+}
+
+/// One way to carry out a call, with its price.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// The way.
+    pub choice: Choice,
+    /// The predicted time.
+    pub time: Duration,
+    /// At most this many rounds of messages lie between the first rank's start and the last one's end.
+    pub rounds: u64,
+    /// No rank sends, or receives, more bytes than this.
+    pub bytes: u64,
+    /// No rank needs more scratch slots a lane than this.
+    pub scratch_slots: usize,
+}
+
+/// Chooses how one group carries out its calls.
+#[derive(Clone, Debug)]
+pub struct Planner {
+    topology: Topology,
+    profile: Profile,
+}
+
+impl Planner {
+    /// A planner for a group on `topology`.
+    pub fn new(topology: Topology, profile: Profile) -> Self {
+        Self { topology, profile }
+    }
+
+    /// Each member's host, as [`allfold_algorithms::build`] takes them.
+    pub fn hosts(&self) -> &[usize] {
+        self.topology.hosts()
+    }
+
+    /// The fastest way to carry out `call`, on elements of `element_bytes`, that grants `wishes`.
+    ///
+    /// # Errors
+    ///
+    /// If the wished algorithm does not apply, or the number of channels is out of range.
+    pub fn choose(&self, call: &Call, element_bytes: usize, wishes: Wishes) -> Result<Choice, NotApplicable> {
+        Ok(self.candidates_with(call, element_bytes, wishes)?[0].choice)
+    }
+
+    /// Every method that applies to `call`, the fastest first.
+    pub fn candidates(&self, call: &Call, element_bytes: usize) -> Vec<Candidate> {
+        self.candidates_with(call, element_bytes, Wishes::default()).expect("no wish, no wish to refuse")
+    }
+
+    /// Every method that applies to `call` and grants `wishes`, the fastest first. There is at least one.
+    ///
+    /// # Errors
+    ///
+    /// As for [`choose`](Self::choose).
+    pub fn candidates_with(
+        &self,
+        call: &Call,
+        element_bytes: usize,
+        wishes: Wishes,
+    ) -> Result<Vec<Candidate>, NotApplicable> {
+        let element_bytes = element_bytes.max(1);
+        let mut methods = Method::all_for(call, self.hosts(), wishes.channels.unwrap_or(1))?;
+        if let Some(algorithm) = wishes.algorithm {
+            methods.retain(|method| method.algorithm == algorithm);
+            if methods.is_empty() {
+                Method { algorithm, bulk: false, channels: 1 }.validated(call, self.hosts())?;
+            }
+        }
+        if let (Some(segment_bytes), Counts::Equal(count)) = (wishes.segment_bytes, &call.counts)
+            && count.saturating_mul(element_bytes) > segment_bytes
+        {
+            let all = methods.clone();
+            methods.retain(|&method| method.bulk || !all.contains(&Method { bulk: true, ..method }));
+        }
+        let price = |method| self.price(call, element_bytes, method, wishes.segment_bytes);
+        let mut candidates: Vec<_> = methods.into_iter().map(price).collect();
+        candidates.sort_by_key(|candidate| candidate.time);
+        Ok(candidates)
+    }
+
+    fn price(
+        &self,
+        call: &Call,
+        element_bytes: usize,
+        method: Method,
+        segment_bytes: Option<usize>,
+    ) -> Candidate {
+        let parts = formulas::parts(call.collective, method, &self.topology);
+        let (whole, part) = lengths(call, parts, element_bytes);
+        let longest_chunk = part.div_ceil(method.channels);
+
+        let link = self.profile.link(self.topology.slowest());
+        let segment = (segment_bytes.unwrap_or(link.segment_bytes) / element_bytes).max(1);
+        let mut window = Window { segment, lanes: link.lanes.max(1) };
+        if !matches!(call.counts, Counts::PerPair { .. }) {
+            window = window.filled_by(longest_chunk);
+        }
+        let scratch_slots = window::scratch_slots(call, method, self.hosts(), parts * method.channels);
+        let Window { segment, lanes } =
+            window.within(self.profile.scratch_bytes / element_bytes, scratch_slots);
+
+        let (whole, part) = (whole * element_bytes as u128, part as u128 * element_bytes as u128);
+        let formulas = Formulas { topology: &self.topology, whole, part, reproducible: call.reproducible };
+        let mut stages = formulas.stages(call.collective, method);
+        if method.scales(call, self.hosts()) {
+            stages.push(Stage::IDLE.copying(whole));
+        }
+        let flow = Flow {
+            segments: longest_chunk.div_ceil(segment).max(1) as u128,
+            lanes: lanes as u128,
+            one_way: matches!(call.collective, Collective::Reduce | Collective::Broadcast),
+        };
+        let nanoseconds = stage::nanoseconds(&stages, flow, &self.profile, self.topology.within_host());
+        let total = |amount: fn(&Stage) -> u128| saturate(stages.iter().map(amount).sum());
+        Candidate {
+            choice: Choice { method, segment, lanes },
+            time: Duration::from_nanos(saturate(nanoseconds)),
+            rounds: total(|stage| stage.rounds),
+            bytes: total(|stage| stage.sent).max(total(|stage| stage.received)),
+            scratch_slots,
+        }
+    }
+}
+
+/// The elements of the whole buffer, and of the largest of its `parts`.
+fn lengths(call: &Call, parts: usize, element_bytes: usize) -> (u128, usize) {
+    let equal = |count: usize| (count as u128 * parts as u128, count);
+    match (call.collective, &call.counts) {
+        (Collective::Barrier, _) => (0, 0),
+        (Collective::AllReduce | Collective::Reduce | Collective::Broadcast, &Counts::Equal(count)) => {
+            (count as u128, count.div_ceil(parts))
+        }
+        (_, &Counts::Equal(count)) => equal(count),
+        (_, Counts::PerRank(counts)) => {
+            (counts.iter().map(|&count| count as u128).sum(), counts.iter().copied().max().unwrap_or(0))
+        }
+        (_, Counts::PerPair { .. }) => equal(ASSUMED_PAIR_BYTES.div_ceil(element_bytes)),
+    }
+}
+
+fn saturate(amount: u128) -> u64 {
+    amount.try_into().unwrap_or(u64::MAX)
+}

@@ -1,0 +1,106 @@
+//! A stretch of an algorithm as amounts of work, and the time that work takes.
+
+use crate::{LinkClass, LinkProfile, Profile};
+
+const PICOSECONDS_PER_NS: u128 = 1_000;
+const PICOSECONDS_PER_US: u128 = 1_000_000;
+
+/// One or more rounds, for the whole buffer, as the busiest rank sees them. Amounts are bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stage {
+    /// Rounds from the first rank's start to the last one's end.
+    pub rounds: u128,
+    /// Links that data crosses one after another. Fewer than the rounds where a rank sends in several.
+    pub hops: u128,
+    /// How many of the hops are between hosts.
+    pub remote_hops: u128,
+    /// Ranks that do this work one after another, as in a chain. They overlap on different segments.
+    pub relays: u128,
+    /// Messages for each segment.
+    pub messages: u128,
+    pub sent: u128,
+    pub received: u128,
+    /// What all the ranks of the busiest host send to other hosts, or receive from them.
+    pub crossing: u128,
+    /// What reductions and local copies read and write.
+    pub touched: u128,
+}
+
+impl Stage {
+    /// No work.
+    pub const IDLE: Self = Self {
+        rounds: 0,
+        hops: 0,
+        remote_hops: 0,
+        relays: 1,
+        messages: 0,
+        sent: 0,
+        received: 0,
+        crossing: 0,
+        touched: 0,
+    };
+
+    /// `rounds` rounds of one message each way within a host, which carry `bytes` in all.
+    pub fn exchange(rounds: u128, bytes: u128) -> Self {
+        Self { rounds, hops: rounds, messages: rounds, sent: bytes, received: bytes, ..Self::IDLE }
+    }
+
+    /// One round in which a rank sends `bytes` to each of `peers` within its host.
+    pub fn fan_out(peers: u128, bytes: u128) -> Self {
+        Self { messages: peers, received: 0, ..Self::exchange(peers.min(1), peers * bytes) }
+    }
+
+    /// The same with `flows` of a host's messages, of `bytes` each, going to other hosts.
+    pub fn leaving_host(self, flows: u128, bytes: u128) -> Self {
+        Self { remote_hops: if flows > 0 { self.hops } else { 0 }, crossing: flows * bytes, ..self }
+    }
+
+    /// The same messages in the other direction.
+    pub fn reversed(self) -> Self {
+        Self { sent: self.received, received: self.sent, ..self }
+    }
+
+    /// The same, with what arrives reduced by steps that take `peers` messages each. Such a step also
+    /// reads the rank's own share and writes a result.
+    pub fn reducing(self, peers: u128) -> Self {
+        Self { touched: self.touched + self.received + 2 * self.received / peers.max(1), ..self }
+    }
+
+    /// The same, with a local copy of `bytes`.
+    pub fn copying(self, bytes: u128) -> Self {
+        Self { touched: self.touched + 2 * bytes, ..self }
+    }
+}
+
+/// How a buffer passes through its stages.
+#[derive(Clone, Copy)]
+pub(crate) struct Flow {
+    pub segments: u128,
+    pub lanes: u128,
+    /// Whether a rank is done with a segment once it has passed it on, and waits for no answer.
+    pub one_way: bool,
+}
+
+/// The nanoseconds that `stages` take: the first segment's whole trip, then the others at the pace
+/// of the busiest rank, or of the lanes if those are too few to cover a trip.
+pub(crate) fn nanoseconds(stages: &[Stage], flow: Flow, profile: &Profile, within_host: LinkClass) -> u128 {
+    let (near, far) = (profile.link(within_host), &profile.network);
+    let latency = |link: &LinkProfile, hops: u128| hops * u128::from(link.latency_ns) * PICOSECONDS_PER_NS;
+    let per_segment = |bytes: u128, rate: u64| {
+        bytes.saturating_mul(PICOSECONDS_PER_US) / (u128::from(rate.max(1)) * flow.segments)
+    };
+    let (mut trip, mut busy) = (0u128, 0u128);
+    for stage in stages {
+        let link = if stage.remote_hops > 0 { far } else { near };
+        let transfer = per_segment(stage.sent.max(stage.received), near.bytes_per_us)
+            .max(per_segment(stage.crossing, far.bytes_per_us));
+        let work = stage.messages * u128::from(link.overhead_ns) * PICOSECONDS_PER_NS
+            + transfer
+            + per_segment(stage.touched, link.reduce_bytes_per_us);
+        trip += latency(far, stage.remote_hops) + latency(near, stage.hops - stage.remote_hops);
+        trip += stage.relays * work;
+        busy += work;
+    }
+    let pace = if flow.one_way { busy } else { busy.max(trip / flow.lanes) };
+    trip.saturating_add(pace.saturating_mul(flow.segments - 1)) / PICOSECONDS_PER_NS
+}

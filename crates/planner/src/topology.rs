@@ -1,0 +1,87 @@
+//! Where a group's members are.
+
+use std::collections::{BTreeMap, HashMap};
+
+/// A kind of link, as far as costs go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum LinkClass {
+    /// Memory that both ranks map.
+    SharedMemory,
+    /// Sockets. Ranks on different hosts always use these.
+    Network,
+}
+
+/// The host of each member of a group, and the links within a host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topology {
+    hosts: Vec<usize>,
+    within_host: LinkClass,
+    /// How many hosts there are of each size.
+    sizes: BTreeMap<usize, usize>,
+    /// Whether each host's members have consecutive positions.
+    contiguous: bool,
+}
+
+impl Topology {
+    /// Members with the same number in `hosts` share a host. Any numbers will do.
+    ///
+    /// # Panics
+    ///
+    /// If there is no member.
+    pub fn new(mut hosts: Vec<usize>, within_host: LinkClass) -> Self {
+        assert!(!hosts.is_empty(), "a group has at least one member");
+        let mut numbers = HashMap::new();
+        for host in &mut hosts {
+            let unused = numbers.len();
+            *host = *numbers.entry(*host).or_insert(unused);
+        }
+        let mut members = vec![0; numbers.len()];
+        for &host in &hosts {
+            members[host] += 1;
+        }
+        let mut sizes = BTreeMap::new();
+        for size in members {
+            *sizes.entry(size).or_default() += 1;
+        }
+        Self { contiguous: hosts.is_sorted(), hosts, within_host, sizes }
+    }
+
+    /// A cluster whose hosts have these numbers of ranks, numbered host by host.
+    ///
+    /// # Panics
+    ///
+    /// If there is no rank.
+    pub fn cluster(host_sizes: &[usize], within_host: LinkClass) -> Self {
+        let hosts = host_sizes.iter().enumerate().flat_map(|(host, &size)| std::iter::repeat_n(host, size));
+        Self::new(hosts.collect(), within_host)
+    }
+
+    /// Each member's host, numbered from 0 in order of first appearance.
+    pub fn hosts(&self) -> &[usize] {
+        &self.hosts
+    }
+
+    /// The number of hosts.
+    pub fn host_count(&self) -> usize {
+        self.sizes.values().sum()
+    }
+
+    /// The links between the members of one host.
+    pub fn within_host(&self) -> LinkClass {
+        self.within_host
+    }
+
+    /// The slowest links in the group.
+    pub(crate) fn slowest(&self) -> LinkClass {
+        if self.host_count() > 1 { LinkClass::Network } else { self.within_host }
+    }
+
+    /// Each size that a host has, from the smallest, with the number of such hosts.
+    pub(crate) fn sizes(&self) -> impl Iterator<Item = (u128, u128)> {
+        self.sizes.iter().map(|(&size, &count)| (size as u128, count as u128))
+    }
+
+    pub(crate) fn is_contiguous(&self) -> bool {
+        self.contiguous
+    }
+}
