@@ -7,14 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod builder;
-mod builder;
 mod call;
-mod cut;
-mod group;
-mod hosts;
-mod patterns;
-mod placement;
-mod plan;
 mod cut;
 pub mod executor;
 mod group;
@@ -25,11 +18,8 @@ mod plan;
 pub mod post;
 mod schedule;
 mod table;
-mod table;
 
 pub use call::{Algorithm, Call, Collective, Counts, Method, Scaling, UnknownName};
 pub use plan::{Plan, build};
-pub use plan::{Plan, build};
 pub use schedule::{Chunk, Layout, Place, Round, Schedule, Source, Step};
-pub use table::{MAX_CHANNELS, NotApplicable};
 pub use table::{MAX_CHANNELS, NotApplicable};
