@@ -124,6 +124,19 @@ pub enum Counts<'a> {
     },
 }
 
+impl Counts<'_> {
+    /// A copy that borrows nothing.
+    pub fn to_static(&self) -> Counts<'static> {
+        match self {
+            Self::Equal(count) => Counts::Equal(*count),
+            Self::PerRank(counts) => Counts::PerRank(counts.to_vec().into()),
+            Self::PerPair { send, receive } => {
+                Counts::PerPair { send: send.to_vec().into(), receive: receive.to_vec().into() }
+            }
+        }
+    }
+}
+
 /// Whether each rank multiplies its share by a factor before it is reduced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scaling {
@@ -168,13 +181,6 @@ pub struct Call<'a> {
 impl Call<'_> {
     /// A copy that borrows nothing.
     pub fn to_static(&self) -> Call<'static> {
-        let counts = match &self.counts {
-            Counts::Equal(count) => Counts::Equal(*count),
-            Counts::PerRank(counts) => Counts::PerRank(counts.to_vec().into()),
-            Counts::PerPair { send, receive } => {
-                Counts::PerPair { send: send.to_vec().into(), receive: receive.to_vec().into() }
-            }
-        };
-        Call { counts, ..*self }
+        Call { counts: self.counts.to_static(), ..*self }
     }
 }

@@ -1,0 +1,239 @@
+//! From links and the device's memory into the device's memory.
+
+use allfold_device::{Operand, Operands, Queue};
+use allfold_transport::mux::{Inbox, Mux};
+
+use super::{
+    Executor, Fault, Run, Signature,
+    program::{Action, Input, Message, WriteStep},
+    run::{Cursor, Lane},
+    signature::{DATA, INEXACT, PROBE},
+};
+
+impl WriteStep {
+    #[inline]
+    fn messages(&self) -> impl Iterator<Item = Message> {
+        self.inputs.iter().filter_map(|input| match input {
+            Input::Remote(message) => Some(*message),
+            Input::Local(_) => None,
+        })
+    }
+}
+
+impl Executor {
+    /// Advances the copies, receives and reductions of `lane`'s round.
+    #[inline]
+    pub(super) fn write_all(
+        &mut self,
+        run: &Run,
+        mux: &mut Mux,
+        queue: &mut dyn Queue,
+        lane: usize,
+    ) -> Result<(), Fault> {
+        let (program, state) = (run.program, self.lanes[lane]);
+        let round = &program.rounds[state.round];
+        let first_cursor = lane * program.widest_round + round.sends.len();
+        for (cursor, write) in (first_cursor..).zip(&round.writes) {
+            let has_turn = |message: Message| {
+                self.ports[message.port].receive_turn
+                    == state.turn(program, message, program.ports[message.port].receives)
+            };
+            if !self.cursors[cursor].done
+                && write.messages().all(has_turn)
+                && self.write(run, mux, queue, &state, write, cursor)?
+            {
+                self.cursors[cursor].done = true;
+                write.messages().for_each(|message| self.ports[message.port].receive_turn += 1);
+                self.lanes[lane].open_writes -= 1;
+                self.advanced = true;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes as much as has arrived from all the step's peers, and tells whether that was the rest.
+    #[inline]
+    fn write(
+        &mut self,
+        run: &Run,
+        mux: &mut Mux,
+        queue: &mut dyn Queue,
+        lane: &Lane,
+        write: &WriteStep,
+        index: usize,
+    ) -> Result<bool, Fault> {
+        if self.cursors[index].bytes_left == 0 && lane.segment > 0 {
+            return Ok(true);
+        }
+        loop {
+            let mut cursor = self.cursors[index];
+            let Some(mut len) = self.bytes_arrived(run, mux, write, cursor.bytes_left)? else {
+                return Ok(false);
+            };
+            if len > 0 {
+                if self.staged && !queue.has_room()? {
+                    self.device_busy = true;
+                    return Ok(false);
+                }
+                lane.seek(run.program, &write.to, &mut cursor);
+                len = self.apply(run, mux, queue, lane, write, (&cursor, len))?;
+                cursor.advance(len);
+                self.cursors[index] = cursor;
+            }
+            for message in write.messages() {
+                let port = &mut self.ports[message.port];
+                port.frame_used += len;
+                self.tally.bytes_received += len as u64;
+                if port.frame_len == Some(port.frame_used) {
+                    mux.release(run.channel, run.program.ports[message.port].rank, port.frame_used);
+                    (port.frame_len, port.frame_used) = (None, 0);
+                }
+            }
+            self.advanced = true;
+            if cursor.bytes_left == 0 {
+                return Ok(true);
+            }
+        }
+    }
+
+    /// How many of `bytes_left` all the step's peers have sent, if each has sent a frame.
+    #[inline]
+    fn bytes_arrived(
+        &mut self,
+        run: &Run,
+        mux: &mut Mux,
+        write: &WriteStep,
+        bytes_left: usize,
+    ) -> Result<Option<usize>, Fault> {
+        let mut arrived = bytes_left;
+        for Message { port, .. } in write.messages() {
+            let Some(frame_len) = self.next_frame(run, mux, port)? else { return Ok(None) };
+            let unused = frame_len - self.ports[port].frame_used;
+            if unused > bytes_left || (unused == 0 && bytes_left > 0) {
+                return Err(Fault::Malformed(run.program.ports[port].rank));
+            }
+            arrived = arrived.min(unused);
+        }
+        Ok(Some(arrived))
+    }
+
+    /// The length of this call's next frame of data from `port`, once its signature has been checked.
+    #[inline]
+    pub(super) fn next_frame(
+        &mut self,
+        run: &Run,
+        mux: &mut Mux,
+        port: usize,
+    ) -> Result<Option<usize>, Fault> {
+        if let Some(len) = self.ports[port].frame_len {
+            return Ok(Some(len));
+        }
+        let (peer, pair_counts) = (run.program.ports[port].rank, run.program.ports[port].pair_counts);
+        let Some(label) = mux.poll(run.channel, peer)? else { return Ok(None) };
+        let (theirs, marks) = Signature::read(label);
+        // The peer took another way through a call. Some rank's ring check finds where, and says so.
+        if theirs.number != run.signature.number {
+            return Ok(None);
+        }
+        let count = pair_counts.map_or(run.signature.count, |(_, received)| received);
+        let ours = Signature { count, ..run.signature };
+        if theirs != ours {
+            return Err(Fault::Mismatch { peer, ours, theirs });
+        }
+        self.unchecked.take_if(|unchecked| *unchecked == port);
+        self.marks |= marks & INEXACT;
+        self.advanced = true;
+        let len = mux.inbox().payload(run.channel, peer).len();
+        if marks & PROBE != 0 {
+            mux.release(run.channel, peer, len);
+            return Ok(None);
+        }
+        if !len.is_multiple_of(run.program.element_bytes) {
+            return Err(Fault::Malformed(peer));
+        }
+        self.ports[port].frame_len = Some(len);
+        Ok(Some(len))
+    }
+
+    /// Gives the device the step's contiguous bytes at `cursor`, up to `limit`, and counts them.
+    #[inline]
+    fn apply(
+        &mut self,
+        run: &Run,
+        mux: &mut Mux,
+        queue: &mut dyn Queue,
+        lane: &Lane,
+        write: &WriteStep,
+        (cursor, mut limit): (&Cursor, usize),
+    ) -> Result<usize, Fault> {
+        if !run.joints.is_empty() {
+            for input in &write.inputs {
+                if let Input::Local(extents) = input {
+                    limit = lane.span(run, extents, cursor, limit).len;
+                }
+            }
+        }
+        let to = lane.span(run, &write.to, cursor, limit);
+        let reader = Reader { executor: self, run, lane, write, cursor, len: to.len };
+        let divisor = match (write.action, &write.inputs[0]) {
+            (Action::Reduce { completes }, _) => run.divisor.filter(|_| completes),
+            (Action::Scale, Input::Local(from)) => {
+                queue.scale(to, lane.span(run, from, cursor, to.len), run.factor)?;
+                self.tally.kernel_launches += 1;
+                return Ok(to.len);
+            }
+            _ => {
+                queue.copy(to, reader.operand(mux.inbox(), 0))?;
+                return Ok(to.len);
+            }
+        };
+
+        // The whole result can go into the next round's slot in the same pass, if that is free.
+        let is_whole = cursor.extent == 0 && cursor.offset == 0 && to.len == cursor.bytes_left;
+        if let Some(forward) = write.forward.filter(|_| is_whole && !self.staged) {
+            let message = run.program.rounds[lane.round + 1].sends[forward].message;
+            let peer = run.program.ports[message.port].rank;
+            if self.may_send(run, lane, message)
+                && to.len <= mux.max_payload(peer)?
+                && let Some((slot, inbox)) = mux.reserve(run.channel, peer, to.len)?
+            {
+                let operand = |index| reader.operand(inbox, index);
+                queue.reduce_and_forward(to, Operands::new(write.inputs.len(), &operand), divisor, slot)?;
+                mux.commit(run.channel, peer, self.label(run, message.port, DATA), to.len)?;
+                self.ports[message.port].send_turn += 1;
+                self.lanes[lane.index].forwarded = Some(forward);
+                self.tally.bytes_sent += to.len as u64;
+                self.tally.kernel_launches += 1;
+                return Ok(to.len);
+            }
+        }
+        let inbox = mux.inbox();
+        let operand = |index| reader.operand(inbox, index);
+        queue.reduce(to, Operands::new(write.inputs.len(), &operand), divisor)?;
+        self.tally.kernel_launches += 1;
+        Ok(to.len)
+    }
+}
+
+/// Finds the next `len` bytes of each of a step's inputs.
+struct Reader<'a> {
+    executor: &'a Executor,
+    run: &'a Run<'a>,
+    lane: &'a Lane,
+    write: &'a WriteStep,
+    cursor: &'a Cursor,
+    len: usize,
+}
+
+impl Reader<'_> {
+    #[inline]
+    fn operand<'a>(&self, inbox: Inbox<'a>, index: usize) -> Operand<'a> {
+        match &self.write.inputs[index] {
+            Input::Local(extents) => Operand::Local(self.lane.span(self.run, extents, self.cursor, self.len)),
+            Input::Remote(Message { port, .. }) => {
+                let payload = inbox.payload(self.run.channel, self.run.program.ports[*port].rank);
+                Operand::Remote(&payload[self.executor.ports[*port].frame_used..][..self.len])
+            }
+        }
+    }
+}

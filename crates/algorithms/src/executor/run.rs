@@ -1,0 +1,287 @@
+//! Lanes, rounds and turns: which step may move next.
+
+use allfold_device::{Area, Queue, Span};
+use allfold_transport::mux::{Channel, Label, Mux};
+
+use super::{
+    Fault, Outbox, Program, Progress, Signature,
+    program::{Extent, Message},
+    signature::{INEXACT, PROBE},
+};
+
+/// One run of a program.
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    /// What to do.
+    pub program: &'a Program,
+    /// The group's channel for collectives.
+    pub channel: Channel,
+    /// What every rank's frames must say.
+    pub signature: Signature,
+    /// The factor of scaling steps, or `None` for the one that the device has bound.
+    pub factor: Option<f64>,
+    /// What a completing reduction divides by.
+    pub divisor: Option<f64>,
+    /// Where each output buffer ends, in bytes, when several stand in for one. Otherwise empty.
+    pub joints: &'a [usize],
+}
+
+/// What a run did, counted as it happened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Rounds in which the first segment sent or received.
+    pub steps: u64,
+    /// Payload bytes sent.
+    pub bytes_sent: u64,
+    /// Payload bytes received.
+    pub bytes_received: u64,
+    /// Reductions and scalings given to the device.
+    pub kernel_launches: u64,
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.steps += other.steps;
+        self.bytes_sent += other.bytes_sent;
+        self.bytes_received += other.bytes_received;
+        self.kernel_launches += other.kernel_launches;
+    }
+}
+
+/// The state of a run. It keeps its memory from one run to the next.
+#[derive(Default)]
+pub struct Executor {
+    pub(super) lanes: Vec<Lane>,
+    /// For each lane, its round's sends and then its writes.
+    pub(super) cursors: Vec<Cursor>,
+    pub(super) ports: Vec<PortState>,
+    pub(super) tally: Tally,
+    /// The port that is still owed a probe.
+    pub(super) probe: Option<usize>,
+    /// The predecessor's port, until its signature has been seen.
+    pub(super) unchecked: Option<usize>,
+    /// Whether the device's memory is reached through staging buffers.
+    pub(super) staged: bool,
+    /// [`INEXACT`] once this rank has such a device or has heard of one.
+    pub(super) marks: u8,
+    pub(super) advanced: bool,
+    pub(super) device_busy: bool,
+    running_lanes: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Lane {
+    pub index: usize,
+    pub segment: usize,
+    pub round: usize,
+    pub open_sends: usize,
+    pub open_writes: usize,
+    /// The send of the next round that a reduction has already made.
+    pub forwarded: Option<usize>,
+}
+
+/// How far a step has come in its lane's segment.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Cursor {
+    pub extent: usize,
+    pub offset: usize,
+    pub bytes_left: usize,
+    pub done: bool,
+}
+
+#[derive(Default)]
+pub(super) struct PortState {
+    pub send_turn: usize,
+    pub receive_turn: usize,
+    /// The length of the checked frame at the head of the link.
+    pub frame_len: Option<usize>,
+    /// The bytes of that frame that have been used.
+    pub frame_used: usize,
+    pub outbox: Outbox,
+}
+
+impl Executor {
+    /// Forgets the last run and prepares for `run` on `queue`.
+    #[inline]
+    pub fn start(&mut self, run: &Run, queue: &dyn Queue) {
+        let program = run.program;
+        if self.ports.len() < program.ports.len() {
+            self.ports.resize_with(program.ports.len(), PortState::default);
+        }
+        for port in &mut self.ports[..program.ports.len()] {
+            (port.send_turn, port.receive_turn, port.frame_len, port.frame_used) = (0, 0, None, 0);
+        }
+        self.cursors.resize(program.lanes * program.widest_round, Cursor::default());
+        self.tally = Tally::default();
+        (self.probe, self.unchecked) = (program.probe, program.predecessor);
+        self.staged = queue.is_staged();
+        self.marks = if queue.is_exact() { 0 } else { INEXACT };
+        self.running_lanes = if program.rounds.is_empty() { 0 } else { program.lanes };
+        self.lanes.clear();
+        for index in 0..self.running_lanes {
+            self.lanes.push(Lane { index, segment: index, ..Lane::default() });
+            self.enter_round(program, index);
+        }
+    }
+
+    /// Does what can be done without waiting, up to about a segment in each lane.
+    pub fn poll(&mut self, run: &Run, mux: &mut Mux, queue: &mut dyn Queue) -> Result<Progress, Fault> {
+        (self.advanced, self.device_busy) = (false, false);
+        if let Some(port) = self.probe
+            && mux.try_send(run.channel, run.program.ports[port].rank, self.label(run, port, PROBE), &[])?
+        {
+            (self.probe, self.advanced) = (None, true);
+        }
+        // Sends go first, so that peers have work while this rank reduces.
+        for lane in 0..self.lanes.len() {
+            self.send_all(run, mux, queue, lane)?;
+        }
+        for lane in 0..self.lanes.len() {
+            self.advance_lane(run, mux, queue, lane)?;
+        }
+        if let Some(port) = self.unchecked {
+            self.next_frame(run, mux, port)?;
+        }
+        let delivered = !self.staged || self.deliver_downloads(run, mux, queue)?;
+        let idle = !self.staged || queue.is_finished()?;
+        let checked = self.probe.is_none() && self.unchecked.is_none();
+        Ok(if self.running_lanes == 0 && checked && delivered && idle {
+            Progress::Finished
+        } else if self.advanced {
+            Progress::Advanced
+        } else if self.device_busy || !idle {
+            Progress::DeviceBusy
+        } else {
+            Progress::Stalled
+        })
+    }
+
+    /// What the run has done.
+    pub fn tally(&self) -> Tally {
+        self.tally
+    }
+
+    /// Whether a rank whose data reached this one has a device that rounds in its own way.
+    pub fn met_inexact_device(&self) -> bool {
+        self.marks & INEXACT != 0
+    }
+
+    /// Moves `lane` through as many rounds as it can, up to the start of its next segment.
+    #[inline]
+    fn advance_lane(
+        &mut self,
+        run: &Run,
+        mux: &mut Mux,
+        queue: &mut dyn Queue,
+        lane: usize,
+    ) -> Result<(), Fault> {
+        let program = run.program;
+        while self.lanes[lane].segment < program.segments {
+            self.write_all(run, mux, queue, lane)?;
+            let state = &mut self.lanes[lane];
+            if state.open_sends + state.open_writes > 0 {
+                break;
+            }
+            self.advanced = true;
+            self.tally.steps += u64::from(state.segment == 0 && program.rounds[state.round].communicates);
+            state.round += 1;
+            let segment_ended = state.round == program.rounds.len();
+            if segment_ended {
+                (state.segment, state.round) = (state.segment + program.lanes, 0);
+                if state.segment >= program.segments {
+                    self.running_lanes -= 1;
+                    break;
+                }
+            }
+            self.enter_round(program, lane);
+            self.send_all(run, mux, queue, lane)?;
+            if segment_ended {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn enter_round(&mut self, program: &Program, lane: usize) {
+        let state = &mut self.lanes[lane];
+        let round = &program.rounds[state.round];
+        let cursors = &mut self.cursors[lane * program.widest_round..];
+        let (sends, writes) = cursors.split_at_mut(round.sends.len());
+        let start = |extents: &[Extent]| {
+            let bytes_left = extents.iter().map(|extent| state.bytes_of(program, extent)).sum();
+            Cursor { bytes_left, ..Cursor::default() }
+        };
+        for (cursor, send) in sends.iter_mut().zip(&round.sends) {
+            *cursor = start(&send.from);
+        }
+        for (cursor, write) in writes.iter_mut().zip(&round.writes) {
+            *cursor = start(&write.to);
+        }
+        (state.open_sends, state.open_writes) = (round.sends.len(), round.writes.len());
+        if let Some(send) = state.forwarded.take() {
+            sends[send].done = true;
+            state.open_sends -= 1;
+        }
+    }
+
+    /// The label of this rank's frames to `port`.
+    #[inline]
+    pub(super) fn label(&self, run: &Run, port: usize, kind: u8) -> Label {
+        let count = run.program.ports[port].pair_counts.map_or(run.signature.count, |(sent, _)| sent);
+        Signature { count, ..run.signature }.label(kind | self.marks)
+    }
+}
+
+impl Lane {
+    /// The turn of `message` in this lane's segment, on a link with `per_segment` messages.
+    #[inline]
+    pub(super) fn turn(&self, program: &Program, message: Message, per_segment: usize) -> usize {
+        let batch_start = self.segment - self.index;
+        let batch_width = program.lanes.min(program.segments - batch_start);
+        batch_start * per_segment + message.index * batch_width + self.index
+    }
+
+    #[inline]
+    fn bytes_of(&self, program: &Program, extent: &Extent) -> usize {
+        extent.len.saturating_sub(self.segment * program.segment_bytes).min(program.segment_bytes)
+    }
+
+    /// Moves `cursor`, which has bytes left, past the extents that it has used up.
+    #[inline]
+    pub(super) fn seek(&self, program: &Program, extents: &[Extent], cursor: &mut Cursor) {
+        while cursor.offset == self.bytes_of(program, &extents[cursor.extent]) {
+            (cursor.extent, cursor.offset) = (cursor.extent + 1, 0);
+        }
+    }
+
+    /// The contiguous bytes at `cursor`, up to `limit`.
+    #[inline]
+    pub(super) fn span(&self, run: &Run, extents: &[Extent], cursor: &Cursor, limit: usize) -> Span {
+        let (program, extent) = (run.program, &extents[cursor.extent]);
+        let len = limit.min(self.bytes_of(program, extent) - cursor.offset);
+        let start = match extent.area {
+            Area::Scratch => self.index * program.lane_scratch,
+            _ => self.segment * program.segment_bytes,
+        };
+        let offset = start + extent.offset + cursor.offset;
+        if run.joints.is_empty() || extent.area != Area::Output(0) {
+            return Span { area: extent.area, offset, len };
+        }
+        let buffer = run.joints.partition_point(|&end| end <= offset);
+        let buffer_start = buffer.checked_sub(1).map_or(0, |before| run.joints[before]);
+        Span {
+            area: Area::Output(buffer),
+            offset: offset - buffer_start,
+            len: len.min(run.joints[buffer] - offset),
+        }
+    }
+}
+
+impl Cursor {
+    #[inline]
+    pub(super) fn advance(&mut self, bytes: usize) {
+        self.offset += bytes;
+        self.bytes_left -= bytes;
+    }
+}

@@ -1,0 +1,54 @@
+//! What every frame says about its call.
+
+use allfold_transport::mux::Label;
+use bytemuck::{Pod, Zeroable};
+
+/// A call as ranks compare it. The executor checks that all of it is equal, and gives meaning only
+/// to `number` and `count`; the caller chooses the codes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C, packed(4))]
+pub struct Signature {
+    /// The executor's own marks, which are not compared.
+    pub(crate) marks: u8,
+    /// The call's name.
+    pub name: u8,
+    /// The element type.
+    pub element: u8,
+    /// The reduction.
+    pub op: u8,
+    /// The algorithm.
+    pub algorithm: u8,
+    /// Whether the call is reproducible.
+    pub reproducible: u8,
+    /// The size of an element.
+    pub element_bytes: u16,
+    /// Tells the call from those before and after it in its group, wrapping.
+    pub number: u32,
+    /// The root.
+    pub root: u32,
+    /// A hash of what has no field: the counts of blocks, and options that change the schedule.
+    pub digest: u32,
+    /// The number of elements.
+    pub count: u64,
+}
+
+/// Marks a frame of a message.
+pub(crate) const DATA: u8 = 1;
+/// Marks a frame that only shows the signature.
+pub(crate) const PROBE: u8 = 2;
+/// Marks a frame whose sender is, or has heard of, a device that rounds in its own way.
+pub(crate) const INEXACT: u8 = 4;
+
+impl Signature {
+    #[inline]
+    pub(crate) fn label(self, marks: u8) -> Label {
+        bytemuck::cast(Self { marks, ..self })
+    }
+
+    /// The signature and the marks in `label`.
+    #[inline]
+    pub(crate) fn read(label: Label) -> (Self, u8) {
+        let marked: Self = bytemuck::cast(label);
+        (Self { marks: 0, ..marked }, marked.marks)
+    }
+}

@@ -1,0 +1,58 @@
+//! Sends and receives between two ranks, matched by tag.
+//!
+//! A small message travels at once, and waits at the receiver if it is early. A large one is
+//! *offered*, and its bytes follow when the receiver *accepts*. Small messages that nobody has
+//! taken count against an allowance, past which they are offered too. So tags can be taken in any
+//! order, at any size, in bounded memory.
+
+mod office;
+mod transfer;
+
+use allfold_transport::mux::Label;
+use bytemuck::{Pod, Zeroable};
+
+pub use office::PostOffice;
+pub use transfer::{Contents, PostFault, Transfer};
+
+/// The largest message that travels before its receive is posted.
+pub const EAGER_BYTES: usize = 16 << 10;
+
+/// The cost of a rank's messages that may wait unmatched at one peer, in one group.
+const ALLOWANCE: u64 = 256 << 10;
+
+/// What a waiting message costs beyond its bytes.
+const MESSAGE_COST: u64 = 64;
+
+/// A whole small message.
+const EAGER: u8 = 1;
+/// The announcement of message `id`.
+const OFFER: u8 = 2;
+/// Asks for the bytes of message `id`.
+const ACCEPT: u8 = 3;
+/// Some bytes of message `id`.
+const DATA: u8 = 4;
+/// Gives `count` of the allowance back.
+const REFUND: u8 = 5;
+
+/// The label of a frame between two post offices.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C, packed(4))]
+struct Stamp {
+    kind: u8,
+    element: u8,
+    element_bytes: u16,
+    /// The sender's name for the message.
+    id: u64,
+    tag: u64,
+    count: u64,
+}
+
+impl Stamp {
+    fn label(self) -> Label {
+        bytemuck::cast(self)
+    }
+
+    fn contents(self) -> Contents {
+        Contents { element: self.element, element_bytes: self.element_bytes, count: self.count }
+    }
+}

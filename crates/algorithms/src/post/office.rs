@@ -1,0 +1,171 @@
+//! One group's messages that are under way, and the matching of them.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+
+use allfold_transport::mux::{Channel, Mux};
+
+use super::{ACCEPT, ALLOWANCE, DATA, EAGER, EAGER_BYTES, MESSAGE_COST, OFFER, REFUND, Stamp};
+use crate::executor::Fault;
+
+/// A small message, or the offer of a large one.
+pub(super) struct Arrival {
+    pub peer: usize,
+    pub stamp: Stamp,
+    pub payload: Vec<u8>,
+}
+
+/// A receive that no message has matched.
+struct Posted {
+    id: u64,
+    peer: Option<usize>,
+    tag: u64,
+}
+
+impl Posted {
+    fn takes(&self, arrival: &Arrival) -> bool {
+        self.tag == { arrival.stamp.tag } && self.peer.is_none_or(|peer| peer == arrival.peer)
+    }
+}
+
+/// The state of this rank's dealings with one peer.
+#[derive(Default)]
+pub(super) struct Account {
+    /// The ids and tags of sends that the peer has not heard of, in the order of their calls.
+    pub unannounced: VecDeque<(u64, u64)>,
+    /// How much of the allowance this rank has used.
+    pub spent: u64,
+    /// The allowance that the peer is due.
+    pub owed: u64,
+    pub messages_sent: u64,
+    messages_seen: u64,
+}
+
+/// One rank's sends and receives in one group. Peers are ranks of the world.
+pub struct PostOffice {
+    pub(super) channel: Channel,
+    pub(super) accounts: HashMap<usize, Account>,
+    /// What each receive was matched with, until it comes to collect it.
+    pub(super) matched: HashMap<u64, Arrival>,
+    /// Sends whose offer has been accepted, until they notice.
+    pub(super) accepted: HashSet<u64>,
+    pub(super) spare_payloads: Vec<Vec<u8>>,
+    posted: VecDeque<Posted>,
+    early: VecDeque<Arrival>,
+    next_id: u64,
+}
+
+impl PostOffice {
+    /// An office that has `channel` to itself.
+    pub fn new(channel: Channel) -> Self {
+        Self {
+            channel,
+            accounts: HashMap::new(),
+            matched: HashMap::new(),
+            accepted: HashSet::new(),
+            spare_payloads: Vec::new(),
+            posted: VecDeque::new(),
+            early: VecDeque::new(),
+            next_id: 0,
+        }
+    }
+
+    /// The office's channel.
+    pub fn channel(&self) -> Channel {
+        self.channel
+    }
+
+    /// How many messages this rank has sent or offered to `peer`.
+    pub fn messages_sent(&self, peer: usize) -> u64 {
+        self.accounts.get(&peer).map_or(0, |account| account.messages_sent)
+    }
+
+    /// How many messages and offers have come from `peer`.
+    pub fn messages_seen(&self, peer: usize) -> u64 {
+        self.accounts.get(&peer).map_or(0, |account| account.messages_seen)
+    }
+
+    pub(super) fn account(&mut self, peer: usize) -> &mut Account {
+        self.accounts.entry(peer).or_default()
+    }
+
+    pub(super) fn post_send(&mut self, peer: usize, tag: u64) -> u64 {
+        self.next_id += 1;
+        let id = self.next_id;
+        self.account(peer).unannounced.push_back((id, tag));
+        id
+    }
+
+    pub(super) fn post_receive(&mut self, peer: Option<usize>, tag: u64) -> u64 {
+        self.next_id += 1;
+        let posted = Posted { id: self.next_id, peer, tag };
+        match self.early.iter().position(|arrival| posted.takes(arrival)).and_then(|at| self.early.remove(at))
+        {
+            Some(arrival) => drop(self.matched.insert(posted.id, arrival)),
+            None => self.posted.push_back(posted),
+        }
+        self.next_id
+    }
+
+    /// Sorts the frames from `peer` up to the first of a large message, whose id it returns.
+    ///
+    /// That frame stays in the link for its own receive, which some thread is polling.
+    pub(super) fn sort(
+        &mut self,
+        mux: &mut Mux,
+        peer: usize,
+        advanced: &mut bool,
+    ) -> Result<Option<u64>, Fault> {
+        while let Some(label) = mux.poll(self.channel, peer)? {
+            let stamp: Stamp = bytemuck::cast(label);
+            let payload = mux.inbox().payload(self.channel, peer);
+            let len = payload.len();
+            match stamp.kind {
+                DATA => return Ok(Some(stamp.id)),
+                ACCEPT => drop(self.accepted.insert(stamp.id)),
+                REFUND => {
+                    let account = self.account(peer);
+                    account.spent = account.spent.saturating_sub(stamp.count);
+                }
+                EAGER | OFFER if len <= EAGER_BYTES => {
+                    let mut copy = self.spare_payloads.pop().unwrap_or_default();
+                    payload.clone_into(&mut copy);
+                    self.arrive(Arrival { peer, stamp, payload: copy });
+                }
+                _ => return Err(Fault::Malformed(peer)),
+            }
+            mux.release(self.channel, peer, len);
+            *advanced = true;
+        }
+        Ok(None)
+    }
+
+    fn arrive(&mut self, arrival: Arrival) {
+        self.account(arrival.peer).messages_seen += 1;
+        match self
+            .posted
+            .iter()
+            .position(|posted| posted.takes(&arrival))
+            .and_then(|at| self.posted.remove(at))
+        {
+            Some(posted) => drop(self.matched.insert(posted.id, arrival)),
+            None => self.early.push_back(arrival),
+        }
+    }
+
+    /// Frees a small message that has been received, and gives the allowance back in instalments.
+    pub(super) fn settle(&mut self, mux: &mut Mux, arrival: Arrival) {
+        let channel = self.channel;
+        let account = self.account(arrival.peer);
+        account.owed += arrival.payload.len() as u64 + MESSAGE_COST;
+        let refund = Stamp { kind: REFUND, count: account.owed, ..Stamp::default() };
+        // A refund that cannot go now only makes the peer offer its messages for a while.
+        if account.owed >= ALLOWANCE / 4
+            && matches!(mux.try_send(channel, arrival.peer, refund.label(), &[]), Ok(true))
+        {
+            account.owed = 0;
+        }
+        if self.spare_payloads.len() < 16 {
+            self.spare_payloads.push(arrival.payload);
+        }
+    }
+}

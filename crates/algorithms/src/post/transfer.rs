@@ -1,0 +1,319 @@
+//! One send or one receive, from its call to its last byte.
+
+use allfold_device::{Area, Operand, Queue, Span};
+use allfold_transport::{TransportErrorKind, mux::Mux};
+
+use super::{ACCEPT, ALLOWANCE, DATA, EAGER, EAGER_BYTES, MESSAGE_COST, OFFER, PostOffice, Stamp};
+use crate::executor::{Fault, Outbox, Progress, memory};
+
+/// What a message holds. Its sender and its receiver must agree on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Contents {
+    /// The caller's code for the element type.
+    pub element: u8,
+    /// The size of an element.
+    pub element_bytes: u16,
+    /// The number of elements.
+    pub count: u64,
+}
+
+/// Why a transfer cannot go on.
+#[derive(Debug)]
+pub enum PostFault {
+    /// The matching message from this rank of the world holds something else.
+    Contents(usize, Contents),
+    /// A link or the device failed.
+    Fault(Fault),
+}
+
+impl<E: Into<Fault>> From<E> for PostFault {
+    fn from(fault: E) -> Self {
+        Self::Fault(fault.into())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// A send that its peer has not heard of.
+    Unannounced,
+    /// A send that waits for its receive.
+    Offered,
+    /// A send whose bytes go out in frames of this kind.
+    Sending(u8),
+    /// A receive that waits for a message.
+    Posted,
+    /// A receive that has yet to accept the offer with this id.
+    Accepting(u64),
+    /// A receive that takes the frames with this id.
+    Receiving(u64),
+    /// Only the device may still be at work.
+    Done,
+}
+
+/// A send of a queue's input, or a receive into its output. Peers are ranks of the world.
+pub struct Transfer {
+    id: u64,
+    peer: Option<usize>,
+    tag: u64,
+    contents: Contents,
+    stage: Stage,
+    bytes_moved: usize,
+    outbox: Outbox,
+    advanced: bool,
+    device_busy: bool,
+}
+
+impl Transfer {
+    /// Posts a send, after all earlier ones to `peer` with `tag`.
+    pub fn send(office: &mut PostOffice, peer: usize, tag: u64, contents: Contents) -> Self {
+        Self::new(office.post_send(peer, tag), Some(peer), tag, contents, Stage::Unannounced)
+    }
+
+    /// Posts a receive from `peer`, or from any, after all earlier ones.
+    pub fn receive(office: &mut PostOffice, peer: Option<usize>, tag: u64, contents: Contents) -> Self {
+        Self::new(office.post_receive(peer, tag), peer, tag, contents, Stage::Posted)
+    }
+
+    fn new(id: u64, peer: Option<usize>, tag: u64, contents: Contents, stage: Stage) -> Self {
+        Self {
+            id,
+            peer,
+            tag,
+            contents,
+            stage,
+            bytes_moved: 0,
+            outbox: Outbox::default(),
+            advanced: false,
+            device_busy: false,
+        }
+    }
+
+    /// The other rank, once it is known.
+    pub fn peer(&self) -> Option<usize> {
+        self.peer
+    }
+
+    /// The bytes that have been sent or received.
+    pub fn bytes_moved(&self) -> usize {
+        self.bytes_moved
+    }
+
+    /// Whether the transfer can go on only if its peer makes or continues a call.
+    pub fn awaits_peer(&self) -> bool {
+        !matches!(self.stage, Stage::Receiving(_) | Stage::Done)
+    }
+
+    /// Does what can be done without waiting. A receive from any rank listens to `members`.
+    pub fn poll(
+        &mut self,
+        office: &mut PostOffice,
+        members: &[usize],
+        mux: &mut Mux,
+        queue: &mut dyn Queue,
+    ) -> Result<Progress, PostFault> {
+        (self.advanced, self.device_busy) = (false, false);
+        loop {
+            let before = self.stage;
+            match (self.stage, self.peer) {
+                (Stage::Posted, _) => self.collect(office, members, mux, queue)?,
+                (Stage::Done, _) | (_, None) => {}
+                (Stage::Unannounced, Some(peer)) => self.announce(office, mux, peer)?,
+                (Stage::Offered, Some(peer)) => {
+                    office.sort(mux, peer, &mut self.advanced)?;
+                    if office.accepted.remove(&self.id) {
+                        self.stage = if self.bytes() == 0 { Stage::Done } else { Stage::Sending(DATA) };
+                    }
+                }
+                (Stage::Sending(kind), Some(peer)) => self.send_frames(office, mux, queue, peer, kind)?,
+                (Stage::Accepting(id), Some(peer)) => {
+                    let accept = Stamp { kind: ACCEPT, id, ..Stamp::default() };
+                    if mux.try_send(office.channel, peer, accept.label(), &[])? {
+                        self.stage = Stage::Receiving(id);
+                    } else {
+                        self.unblock(office, mux, peer)?;
+                    }
+                }
+                (Stage::Receiving(id), Some(peer)) => self.receive_frames(office, mux, queue, peer, id)?,
+            }
+            if self.stage == before {
+                break;
+            }
+            self.advanced = true;
+        }
+        let idle = queue.is_finished()?;
+        Ok(if self.stage == Stage::Done && idle {
+            Progress::Finished
+        } else if self.advanced {
+            Progress::Advanced
+        } else if self.device_busy || !idle {
+            Progress::DeviceBusy
+        } else {
+            Progress::Stalled
+        })
+    }
+
+    fn bytes(&self) -> usize {
+        self.contents.count as usize * usize::from(self.contents.element_bytes)
+    }
+
+    fn stamp(&self, kind: u8) -> Stamp {
+        let Contents { element, element_bytes, count } = self.contents;
+        Stamp { kind, element, element_bytes, id: self.id, tag: self.tag, count }
+    }
+
+    /// Reads from a peer whose link is full, since it may be waiting for just that.
+    fn unblock(&mut self, office: &mut PostOffice, mux: &mut Mux, peer: usize) -> Result<(), Fault> {
+        office.sort(mux, peer, &mut self.advanced).map(drop)
+    }
+
+    fn announce(&mut self, office: &mut PostOffice, mux: &mut Mux, peer: usize) -> Result<(), Fault> {
+        let first_with_tag = office.account(peer).unannounced.iter().find(|(_, tag)| *tag == self.tag);
+        if first_with_tag.is_some_and(|(id, _)| *id != self.id) {
+            return Ok(());
+        }
+        let cost = self.bytes() as u64 + MESSAGE_COST;
+        let is_small = self.bytes() <= EAGER_BYTES.min(mux.max_payload(peer)?);
+        if is_small && office.account(peer).spent + cost > ALLOWANCE {
+            office.sort(mux, peer, &mut self.advanced)?;
+        }
+        if is_small && office.account(peer).spent + cost <= ALLOWANCE {
+            office.account(peer).spent += cost;
+            self.stage = Stage::Sending(EAGER);
+        } else if mux.try_send(office.channel, peer, self.stamp(OFFER).label(), &[])? {
+            self.announced(office, peer);
+            self.stage = Stage::Offered;
+        } else {
+            self.unblock(office, mux, peer)?;
+        }
+        Ok(())
+    }
+
+    fn announced(&self, office: &mut PostOffice, peer: usize) {
+        let account = office.account(peer);
+        if let Some(at) = account.unannounced.iter().position(|(id, _)| *id == self.id) {
+            account.unannounced.remove(at);
+        }
+        account.messages_sent += 1;
+    }
+
+    fn send_frames(
+        &mut self,
+        office: &mut PostOffice,
+        mux: &mut Mux,
+        queue: &mut dyn Queue,
+        peer: usize,
+        kind: u8,
+    ) -> Result<(), Fault> {
+        let (label, bytes) = (self.stamp(kind).label(), self.bytes());
+        let mut blocked = bytes == 0 && !mux.try_send(office.channel, peer, label, &[])?;
+        while self.bytes_moved < bytes && !self.outbox.is_full() && !blocked {
+            let len =
+                Outbox::frame_len(mux, peer, bytes - self.bytes_moved, self.contents.element_bytes.into())?;
+            let span = Span { area: Area::Input, offset: self.bytes_moved, len };
+            if queue.is_staged() {
+                self.outbox.push(queue, Some(span))?;
+            } else {
+                blocked = !mux.try_send(office.channel, peer, label, memory(queue, span)?)?;
+            }
+            if !blocked {
+                self.bytes_moved += len;
+                self.advanced = true;
+            }
+        }
+        while self.outbox.deliver(mux, queue, (office.channel, peer), label, &mut self.device_busy)? {
+            self.advanced = true;
+        }
+        if blocked || self.bytes_moved < bytes || !self.outbox.is_empty() {
+            return self.unblock(office, mux, peer);
+        }
+        if kind == EAGER {
+            self.announced(office, peer);
+        }
+        self.stage = Stage::Done;
+        Ok(())
+    }
+
+    fn collect(
+        &mut self,
+        office: &mut PostOffice,
+        members: &[usize],
+        mux: &mut Mux,
+        queue: &mut dyn Queue,
+    ) -> Result<(), PostFault> {
+        // Starting elsewhere each time keeps a busy rank from starving the others.
+        let senders = if self.peer.is_some() { self.peer.as_slice() } else { members };
+        let (before, after) = senders.split_at(self.id as usize % senders.len());
+        for &peer in after.iter().chain(before) {
+            if office.matched.contains_key(&self.id) {
+                break;
+            }
+            match office.sort(mux, peer, &mut self.advanced) {
+                Ok(_) => {}
+                Err(Fault::Transport(error))
+                    if matches!(error.kind(), TransportErrorKind::Left(_))
+                        && (self.peer.is_none() || office.matched.contains_key(&self.id)) => {}
+                Err(fault) => return Err(fault.into()),
+            }
+        }
+        if office.matched.contains_key(&self.id) && !queue.has_room()? {
+            self.device_busy = true;
+            return Ok(());
+        }
+        let Some(arrival) = office.matched.remove(&self.id) else { return Ok(()) };
+        self.peer = Some(arrival.peer);
+        if arrival.stamp.contents() != self.contents {
+            return Err(PostFault::Contents(arrival.peer, arrival.stamp.contents()));
+        }
+        if arrival.stamp.kind == OFFER {
+            self.stage = Stage::Accepting(arrival.stamp.id);
+            return Ok(());
+        }
+        if arrival.payload.len() != self.bytes() {
+            return Err(Fault::Malformed(arrival.peer).into());
+        }
+        self.store(queue, &arrival.payload)?;
+        office.settle(mux, arrival);
+        self.stage = Stage::Done;
+        Ok(())
+    }
+
+    fn receive_frames(
+        &mut self,
+        office: &mut PostOffice,
+        mux: &mut Mux,
+        queue: &mut dyn Queue,
+        peer: usize,
+        id: u64,
+    ) -> Result<(), Fault> {
+        while self.bytes_moved < self.bytes() {
+            if office.sort(mux, peer, &mut self.advanced)? != Some(id) {
+                return Ok(());
+            }
+            if !queue.has_room()? {
+                self.device_busy = true;
+                return Ok(());
+            }
+            let payload = mux.inbox().payload(office.channel, peer);
+            let len = payload.len();
+            if len > self.bytes() - self.bytes_moved
+                || !len.is_multiple_of(self.contents.element_bytes.into())
+            {
+                return Err(Fault::Malformed(peer));
+            }
+            self.store(queue, payload)?;
+            mux.release(office.channel, peer, len);
+            self.advanced = true;
+        }
+        self.stage = Stage::Done;
+        Ok(())
+    }
+
+    fn store(&mut self, queue: &mut dyn Queue, payload: &[u8]) -> Result<(), Fault> {
+        if !payload.is_empty() {
+            let to = Span { area: Area::Output(0), offset: self.bytes_moved, len: payload.len() };
+            queue.copy(to, Operand::Remote(payload))?;
+        }
+        self.bytes_moved += payload.len();
+        Ok(())
+    }
+}
