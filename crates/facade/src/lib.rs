@@ -1,1 +1,59 @@
-//! allfold
+//! All-reduce and its family, across processes and machines.
+//!
+//! ```
+//! use allfold::{Communicator, Host, ReduceOp};
+//!
+//! fn main() -> allfold::Result<()> {
+//!     let world = Communicator::from_env()?; // with no launcher, a world of one
+//!     let mut gradients = vec![world.rank() as f32; 1 << 20];
+//!     let stats = world.on(&Host).all_reduce(&mut gradients, ReduceOp::Sum)?;
+//!     println!("rank {} of {}: {stats:?}", world.rank(), world.world_size());
+//!     Ok(())
+//! }
+//! ```
+//!
+//! A [`Communicator`] is one rank's membership of a group. [`Communicator::on`] pairs it with a
+//! device, which gives the collectives of [`DeviceCollective`]; [`NonBlocking`] has the same calls,
+//! returning [`Work`]. To bring your own device or link, see [`device`] and [`transport`].
+//!
+//! Every rank of a group makes the same collective calls in the same order. No call hangs: ranks
+//! that disagree, a rank that is lost and a deadline that passes are each an [`Error`] on every
+//! rank, which names the first cause.
+
+#![forbid(unsafe_code)]
+
+mod builder;
+mod calls;
+mod communicator;
+mod error;
+mod reduction;
+mod runtime;
+mod work;
+
+pub use allfold_algorithms::{Algorithm, Collective};
+pub use allfold_device::{DType, Element, ElementType, Host, HostKernel, PlainData, RankDevice, ReduceOp};
+pub use allfold_transport::{FolderStore, MemoryStore, Store, TransportKind};
+pub use builder::Builder;
+pub use bytemuck;
+pub use calls::{CollectiveStats, DeviceCollective, Gathered, Message, NonBlocking, Sparse};
+pub use communicator::Communicator;
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use reduction::Reduction;
+pub use work::{Failed, Work};
+
+/// What it takes to implement [`RankDevice`] for your own memory.
+pub mod device {
+    pub use allfold_device::{
+        Area, Bindings, Combine, DeviceError, DeviceErrorKind, Download, Operand, Operands, Outputs, Queue,
+        Result, Span,
+    };
+}
+
+/// What it takes to carry allfold over your own links, with [`Builder::connect_over`].
+pub mod transport {
+    pub use allfold_transport::{
+        Doorbell, Event, Frame, Header, Link, Listener, MemoryTransport, Receiver, Result, Sender, Site,
+        Transport, TransportError, TransportErrorKind,
+    };
+}

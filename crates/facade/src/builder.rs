@@ -1,0 +1,172 @@
+//! Settings for joining a job.
+
+use std::{sync::Arc, thread, time::Duration};
+
+use allfold_algorithms::Algorithm;
+use allfold_transport::{
+    Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, Link, MemoryStore, MemoryTransport, Site, Store, Transport,
+    TransportKind, env_flag, env_value,
+};
+
+use crate::{
+    Communicator, Error, ErrorKind, Result,
+    runtime::{Engine, Settings},
+};
+
+/// Settings for joining a job, from [`Communicator::builder`]. Each overrides the environment
+/// variable that its method names.
+///
+/// ```no_run
+/// let world = allfold::Communicator::builder()
+///     .rank(1)
+///     .world_size(2)
+///     .master_addr("10.0.0.1")
+///     .master_port(29500)
+///     .secret("the same on every rank")
+///     .connect()?;
+/// # Ok::<(), allfold::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Builder {
+    config: Config,
+    reproducible: Option<bool>,
+    algorithm: Option<Algorithm>,
+    hosts: Option<Vec<usize>>,
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident: $type:ty => $($field:ident).+;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $name: $type) -> Self {
+            self.$($field).+ = Some($name.into());
+            self
+        }
+    )*};
+}
+
+impl Builder {
+    setters! {
+        /// This rank's number (`RANK`).
+        rank: usize => config.rank;
+        /// The number of ranks (`WORLD_SIZE`).
+        world_size: usize => config.world_size;
+        /// This rank's number on its host (`LOCAL_RANK`).
+        local_rank: usize => config.local_rank;
+        /// The name or address of rank 0's host (`MASTER_ADDR`).
+        master_addr: impl Into<String> => config.master_addr;
+        /// The UDP port on which rank 0 waits for the others (`MASTER_PORT`).
+        master_port: u16 => config.master_port;
+        /// The job's secret, of 16 characters or more (`ALLFOLD_SECRET`).
+        secret: impl Into<String> => config.secret;
+        /// The kind of link between ranks (`ALLFOLD_TRANSPORT`).
+        transport: TransportKind => config.transport;
+        /// The deadline of set-up, and of each call (`ALLFOLD_TIMEOUT`; 10 minutes).
+        timeout: Duration => config.timeout;
+        /// How long a rank may be silent before it is lost (`ALLFOLD_LIVENESS`; 10 seconds).
+        liveness: Duration => config.liveness;
+        /// This rank's own UDP port (`ALLFOLD_PORT`; any that is free).
+        port: u16 => config.port;
+        /// The `host` or `host:port` at which others reach this rank (`ALLFOLD_ADVERTISE`).
+        advertise: impl Into<String> => config.advertise;
+        /// The network interface to use (`ALLFOLD_INTERFACE`).
+        interface: impl Into<String> => config.interface;
+        /// A label for this rank's host, in place of the detected one (`ALLFOLD_HOST`).
+        host: impl Into<String> => config.host;
+        /// Every rank's host, as the planner should see them. All ranks give the same list.
+        hosts: impl Into<Vec<usize>> => hosts;
+        /// Whether calls are reproducible unless they say otherwise (`ALLFOLD_REPRODUCIBLE`).
+        reproducible: bool => reproducible;
+        /// The algorithm of every call that it applies to (`ALLFOLD_ALGORITHM`).
+        algorithm: Algorithm => algorithm;
+        /// Shrinks every link to about one frame of this many bytes, 64 at least, so that small
+        /// tests reach the paths of large messages.
+        link_capacity: usize => config.max_payload;
+    }
+
+    /// Meets through `store` and not at an address. Unless a secret is set, the store hands one
+    /// round, so whoever can read the store can join.
+    pub fn store(mut self, store: impl Store + 'static) -> Self {
+        self.config.store = Some(Arc::new(store));
+        self
+    }
+
+    /// Joins the job, with the environment's value for whatever has not been set.
+    pub fn connect(mut self) -> Result<Communicator> {
+        self.config.fill_from_env()?;
+        if self.reproducible.is_none() {
+            self.reproducible = env_flag("ALLFOLD_REPRODUCIBLE")?;
+        }
+        if self.algorithm.is_none() {
+            self.algorithm = env_value("ALLFOLD_ALGORITHM")?;
+        }
+        self.check(self.config.world_size.unwrap_or(1))?;
+        self.join(allfold_transport::connect(&self.config)?.into())
+    }
+
+    /// Makes this rank's communicator on your own `transport`. The environment is not read.
+    pub fn connect_over(self, transport: impl Transport) -> Result<Communicator> {
+        self.join(Arc::new(transport))
+    }
+
+    /// Makes a whole world of `size` ranks in this process, for tests. The environment is not read.
+    ///
+    /// They are linked through memory, unless [`Builder::transport`] asks for a real link.
+    pub fn connect_local(self, size: usize) -> Result<Vec<Communicator>> {
+        self.check(size)?;
+        if self.config.transport.is_none() {
+            let transports = match self.config.max_payload {
+                Some(max_payload) => MemoryTransport::world_with_capacity(size, max_payload, 1),
+                None => MemoryTransport::world(size),
+            };
+            return transports.into_iter().map(|transport| self.join(Arc::new(transport))).collect();
+        }
+        let template = self.world_size(size).store(MemoryStore::default());
+        let connect = |rank| {
+            let mut builder = template.clone().rank(rank);
+            builder.config.host = builder.hosts.as_ref().map(|hosts| hosts[rank].to_string());
+            builder.join(allfold_transport::connect(&builder.config)?.into())
+        };
+        thread::scope(|scope| {
+            let threads: Vec<_> = (0..size).map(|rank| scope.spawn(move || connect(rank))).collect();
+            threads.into_iter().map(|thread| thread.join().expect("set-up does not panic")).collect()
+        })
+    }
+
+    fn check(&self, size: usize) -> Result<()> {
+        let fault = match (&self.hosts, self.config.max_payload) {
+            _ if size == 0 => "a world needs at least one rank".to_owned(),
+            (Some(hosts), _) if hosts.len() != size => {
+                format!("there are {} hosts for {size} ranks", hosts.len())
+            }
+            (_, Some(bytes)) if bytes < Link::MIN_PAYLOAD => {
+                format!("a link's capacity is at least {} bytes, not {bytes}", Link::MIN_PAYLOAD)
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::Config, fault))
+    }
+
+    fn join(&self, transport: Arc<dyn Transport>) -> Result<Communicator> {
+        let (rank, size) = (transport.rank(), transport.world_size());
+        self.check(size)?;
+        if rank >= size {
+            return Err(Error::new(ErrorKind::Config, format!("rank {rank} is not in a world of {size}")));
+        }
+        let mut sites: Vec<Site> = (0..size).map(|rank| transport.site(rank)).collect();
+        for (site, &host) in sites.iter_mut().zip(self.hosts.iter().flatten()) {
+            site.host = host as u64;
+        }
+        let neighbours_before = sites[..rank].iter().filter(|site| site.host == sites[rank].host).count();
+        let settings = Settings {
+            timeout: self.config.timeout.unwrap_or(DEFAULT_TIMEOUT),
+            liveness: self.config.liveness.unwrap_or(DEFAULT_LIVENESS),
+            reproducible: self.reproducible.unwrap_or(false),
+            algorithm: self.algorithm,
+        };
+        Ok(Communicator::world(
+            Engine::new(transport, settings, sites),
+            self.config.local_rank.unwrap_or(neighbours_before),
+        ))
+    }
+}

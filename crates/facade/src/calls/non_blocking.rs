@@ -1,0 +1,71 @@
+//! Handing a call and its buffers to the progress thread.
+
+use std::{marker::PhantomData, panic::AssertUnwindSafe, pin::Pin, task::Poll};
+
+use allfold_device::{Element, RankDevice};
+
+use super::DeviceCollective;
+use crate::{Error, ErrorKind, Result, Work};
+
+/// The calls of a [`DeviceCollective`], each returning its [`Work`] at once.
+///
+/// A call owns its buffers until it ends, and then gives them back: pass a `Vec`, a `Box`, or
+/// anything else that lends the device's buffer, and for an input an `Arc` too. A group's
+/// collectives run in the order of their calls, blocking or not. Sends and receives run apart from
+/// them and from each other.
+///
+/// ```
+/// use allfold::{Communicator, Host, ReduceOp};
+///
+/// let world = Communicator::from_env()?;
+/// let work = world.on(&Host).non_blocking().all_reduce(vec![1.0f32; 1024], ReduceOp::Sum);
+/// // Compute here.
+/// let (sums, _stats) = work.wait()?;
+/// assert_eq!(sums[0], world.world_size() as f32);
+/// # Ok::<(), allfold::Error>(())
+/// ```
+#[must_use]
+pub struct NonBlocking<'a, T, D>(pub(super) DeviceCollective<'a, T, D>);
+
+impl<T, D> Clone for NonBlocking<'_, T, D> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T, D> Copy for NonBlocking<'_, T, D> {}
+
+/// A call that borrows its group, its device and its buffers.
+pub(super) type Running<'a, R> = Pin<Box<dyn Future<Output = Result<R>> + Send + 'a>>;
+
+impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
+    pub(super) fn start<B: Send + 'static, R: Send + 'static>(
+        &self,
+        mut buffers: B,
+        call: impl for<'a> FnOnce(DeviceCollective<'a, T, D>, &'a mut B) -> Running<'a, R> + Send + 'static,
+    ) -> Work<B, R> {
+        let (work, complete) = Work::new();
+        let engine = &self.0.group.engine;
+        if let Err(error) = engine.prepare_to_submit() {
+            complete(buffers, Err(error));
+            return work;
+        }
+        let (group, device, options) = (self.0.group.clone(), self.0.device.clone(), self.0.options);
+        group.in_flight.enter();
+        engine.submit(Box::pin(async move {
+            let on = DeviceCollective { group: &group, device: &device, options, element: PhantomData };
+            let result = survive_panic(call(on, &mut buffers)).await;
+            group.in_flight.leave();
+            complete(buffers, result);
+        }));
+        work
+    }
+}
+
+/// Every non-blocking call shares the progress thread, so a panic in one must end only that one.
+fn survive_panic<R>(mut call: Running<'_, R>) -> impl Future<Output = Result<R>> {
+    std::future::poll_fn(move |context| {
+        std::panic::catch_unwind(AssertUnwindSafe(|| call.as_mut().poll(context)))
+            .unwrap_or_else(|_| Poll::Ready(Err(Error::new(ErrorKind::Device, "the device panicked"))))
+    })
+}

@@ -1,0 +1,257 @@
+//! The collectives that return their result in a new buffer.
+
+use std::{
+    borrow::{Borrow, BorrowMut},
+    marker::PhantomData,
+};
+
+use allfold_algorithms::{Collective, Counts, executor::Signature};
+use allfold_device::{Element, Host, RankDevice};
+use allfold_planner::Wishes;
+
+use super::{CollectiveStats, DeviceCollective, NonBlocking, Options, execute::Request, shape::Shape};
+use crate::{
+    Reduction, Result, Work,
+    runtime::{CallName, Turn},
+};
+
+/// Blocks from every rank, whose lengths were not known before the call.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Gathered<B> {
+    /// The blocks, in rank order.
+    pub buffer: B,
+    /// Rank `r`'s block is the elements `offsets[r]..offsets[r + 1]`.
+    pub offsets: Vec<usize>,
+    /// What the call did, with its exchange of counts.
+    pub stats: CollectiveStats,
+}
+
+impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
+    /// [`reduce_into`](Self::reduce_into) a new buffer, which is empty except on the root.
+    pub fn reduce_new<'r>(
+        &self,
+        input: &D::Buffer,
+        op: impl Into<Reduction<'r, T, D>>,
+        root: usize,
+    ) -> Result<(D::Owned, CollectiveStats)> {
+        self.block_on(
+            self.reduce_to_new(Request::reducing(Shape::of(Collective::Reduce).root(root), op), input),
+        )
+    }
+
+    /// [`reduce_scatter_into`](Self::reduce_scatter_into) a new buffer.
+    pub fn reduce_scatter_new<'r>(
+        &self,
+        input: &D::Buffer,
+        op: impl Into<Reduction<'r, T, D>>,
+    ) -> Result<(D::Owned, CollectiveStats)> {
+        self.block_on(self.reduce_to_new(Request::reducing(Shape::of(Collective::ReduceScatter), op), input))
+    }
+
+    /// [`reduce_scatter_v_into`](Self::reduce_scatter_v_into) a new buffer.
+    pub fn reduce_scatter_v_new<'r>(
+        &self,
+        input: &D::Buffer,
+        op: impl Into<Reduction<'r, T, D>>,
+        counts: &[usize],
+    ) -> Result<(D::Owned, CollectiveStats)> {
+        self.block_on(
+            self.reduce_to_new(
+                Request::reducing(Shape::of(Collective::ReduceScatter).counts(counts), op),
+                input,
+            ),
+        )
+    }
+
+    /// Returns all ranks' inputs, of any lengths, after exchanging those.
+    pub fn all_gather_v_new(&self, input: &D::Buffer) -> Result<Gathered<D::Owned>> {
+        self.block_on(self.gather_to_new(input, None))
+    }
+
+    /// Sends `send_counts[r]` elements of `input` to rank `r`, and returns what every rank sent here.
+    pub fn all_to_all_v_new(&self, input: &D::Buffer, send_counts: &[usize]) -> Result<Gathered<D::Owned>> {
+        self.block_on(self.gather_to_new(input, Some(send_counts)))
+    }
+
+    async fn reduce_to_new(
+        &self,
+        request: Request<'_, '_, T, D>,
+        input: &D::Buffer,
+    ) -> Result<(D::Owned, CollectiveStats)> {
+        let (shape, len) = (&request.shape, self.count(input)?);
+        let (position, size) = (self.group.position(), self.group.size());
+        let count = match &shape.counts {
+            Some(Counts::PerRank(counts)) => {
+                shape.expect("input", len, Some(shape.total(counts, size)?))?;
+                counts[position]
+            }
+            _ if shape.collective == Collective::ReduceScatter => len / size,
+            _ if shape.root == position => len,
+            _ => 0,
+        };
+        let mut output = self.allocate(Some(count))?;
+        let stats = self.execute(&request, Some(input), Some(output.borrow_mut())).await?;
+        Ok((output, stats))
+    }
+
+    /// An all-gather, or with `send_counts` an all-to-all, that first exchanges its counts.
+    async fn gather_to_new(
+        &self,
+        input: &D::Buffer,
+        send_counts: Option<&[usize]>,
+    ) -> Result<Gathered<D::Owned>> {
+        let (len, size) = (self.count(input)?, self.group.size());
+        let (name, exchange, shape) = match send_counts {
+            Some(_) => (CallName::AllToAllNew, Collective::AllToAll, Shape::of(Collective::AllToAll)),
+            None => (CallName::AllGatherNew, Collective::AllGather, Shape::of(Collective::AllGatherV)),
+        };
+        if let Some(counts) = send_counts {
+            shape.expect("input", len, Some(shape.total(counts, size)?))?;
+        }
+        self.check_wishes(shape.collective)?;
+        let headline = self.options.signature(name, 0);
+        let mut turn = Turn::enter(self.group, headline, self.options.timeout);
+        let counts = self.exchange(&mut turn, headline, exchange, send_counts.unwrap_or(&[len])).await?;
+
+        let mut buffer =
+            turn.require(shape.total(&counts, size).and_then(|total| self.allocate(Some(total))))?;
+        let shape = match send_counts {
+            Some(send_counts) => shape.pair_counts(send_counts, &counts),
+            None => shape.counts(&counts),
+        };
+        let algorithm = self.phase(&mut turn, headline, shape, input, buffer.borrow_mut()).await?;
+        let ends = counts.iter().scan(0, |end, count| {
+            *end += count;
+            Some(*end)
+        });
+        let offsets = [0].into_iter().chain(ends).collect();
+        Ok(Gathered { buffer, offsets, stats: CollectiveStats::new(algorithm, turn.finish()) })
+    }
+
+    /// Refuses a forced algorithm before counts are exchanged, if it cannot move such blocks.
+    pub(super) fn check_wishes(&self, collective: Collective) -> Result<()> {
+        if self.options.wishes == Wishes::default() {
+            return Ok(());
+        }
+        let (zeros, shape) = (vec![0; self.group.size()], Shape::of(collective));
+        let shape = if collective == Collective::AllToAll {
+            shape.pair_counts(&zeros, &zeros)
+        } else {
+            shape.counts(&zeros)
+        };
+        self.options.plan(self.group, &shape, None, Some(0), 0).map(drop)
+    }
+
+    /// The same group and timeout, for this library's own numbers in host memory.
+    pub(super) fn on_host(&self) -> DeviceCollective<'a, u64, Host> {
+        let options = Options { element: u64::TYPE, wishes: Wishes::default(), ..self.options };
+        DeviceCollective { group: self.group, device: &Host, options, element: PhantomData }
+    }
+
+    /// An all-gather or an all-to-all of `numbers`, as a phase of `turn`.
+    pub(super) async fn exchange(
+        &self,
+        turn: &mut Turn<'_>,
+        headline: Signature,
+        collective: Collective,
+        numbers: &[usize],
+    ) -> Result<Vec<usize>> {
+        let copies = if collective == Collective::AllGather { self.group.size() } else { 1 };
+        let input: Vec<u64> = numbers.iter().map(|&number| number as u64).collect();
+        let mut output = vec![0; input.len() * copies];
+        self.on_host().phase(turn, headline, Shape::of(collective), &input, &mut output).await?;
+        Ok(output.into_iter().map(|number| usize::try_from(number).unwrap_or(usize::MAX)).collect())
+    }
+
+    /// Every rank's `numbers` for a split, and the number of that call.
+    pub(crate) fn exchange_for_split(&self, numbers: &[usize]) -> Result<(Vec<usize>, u64)> {
+        let headline = self.options.signature(CallName::Split, 0);
+        let mut turn = Turn::enter(self.group, headline, self.options.timeout);
+        let all = self.block_on(self.exchange(&mut turn, headline, Collective::AllGather, numbers))?;
+        let number = turn.number();
+        turn.finish();
+        Ok((all, number))
+    }
+}
+
+impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
+    /// Starts [`DeviceCollective::reduce_new`].
+    pub fn reduce_new<I>(
+        &self,
+        input: I,
+        op: impl Into<Reduction<'static, T, D>>,
+        root: usize,
+    ) -> Work<I, (D::Owned, CollectiveStats)>
+    where
+        I: Borrow<D::Buffer> + Send + 'static,
+    {
+        self.start_reduce_to_new(Request::reducing(Shape::of(Collective::Reduce).root(root), op), input)
+    }
+
+    /// Starts [`DeviceCollective::reduce_scatter_new`].
+    pub fn reduce_scatter_new<I>(
+        &self,
+        input: I,
+        op: impl Into<Reduction<'static, T, D>>,
+    ) -> Work<I, (D::Owned, CollectiveStats)>
+    where
+        I: Borrow<D::Buffer> + Send + 'static,
+    {
+        self.start_reduce_to_new(Request::reducing(Shape::of(Collective::ReduceScatter), op), input)
+    }
+
+    /// Starts [`DeviceCollective::reduce_scatter_v_new`].
+    pub fn reduce_scatter_v_new<I>(
+        &self,
+        input: I,
+        op: impl Into<Reduction<'static, T, D>>,
+        counts: &[usize],
+    ) -> Work<I, (D::Owned, CollectiveStats)>
+    where
+        I: Borrow<D::Buffer> + Send + 'static,
+    {
+        let request = Request::reducing(Shape::of(Collective::ReduceScatter).counts(counts), op);
+        self.start_reduce_to_new(request.into_static(), input)
+    }
+
+    /// Starts [`DeviceCollective::all_gather_v_new`].
+    pub fn all_gather_v_new<I>(&self, input: I) -> Work<I, Gathered<D::Owned>>
+    where
+        I: Borrow<D::Buffer> + Send + 'static,
+    {
+        self.start_gather_to_new(input, None)
+    }
+
+    /// Starts [`DeviceCollective::all_to_all_v_new`].
+    pub fn all_to_all_v_new<I>(&self, input: I, send_counts: &[usize]) -> Work<I, Gathered<D::Owned>>
+    where
+        I: Borrow<D::Buffer> + Send + 'static,
+    {
+        self.start_gather_to_new(input, Some(send_counts.to_vec()))
+    }
+
+    fn start_reduce_to_new<I>(
+        &self,
+        request: Request<'static, 'static, T, D>,
+        input: I,
+    ) -> Work<I, (D::Owned, CollectiveStats)>
+    where
+        I: Borrow<D::Buffer> + Send + 'static,
+    {
+        self.start(input, move |on, input| {
+            let input = I::borrow(input);
+            Box::pin(async move { on.reduce_to_new(request, input).await })
+        })
+    }
+
+    fn start_gather_to_new<I>(&self, input: I, send_counts: Option<Vec<usize>>) -> Work<I, Gathered<D::Owned>>
+    where
+        I: Borrow<D::Buffer> + Send + 'static,
+    {
+        self.start(input, move |on, input| {
+            let input = I::borrow(input);
+            Box::pin(async move { on.gather_to_new(input, send_counts.as_deref()).await })
+        })
+    }
+}

@@ -1,0 +1,156 @@
+//! Whether a call's lengths, counts and root fit together.
+
+use std::borrow::Cow;
+
+use allfold_algorithms::{Collective, Counts};
+
+use crate::{Error, Result};
+
+/// What a caller says about a collective, apart from its buffers and its reduction.
+pub(super) struct Shape<'a> {
+    pub collective: Collective,
+    pub root: usize,
+    /// `None` where the buffers' lengths tell the counts.
+    pub counts: Option<Counts<'a>>,
+}
+
+impl<'a> Shape<'a> {
+    #[inline]
+    pub fn of(collective: Collective) -> Self {
+        Self { collective, root: 0, counts: None }
+    }
+
+    #[inline]
+    pub fn root(self, root: usize) -> Self {
+        Self { root, ..self }
+    }
+
+    pub fn counts(self, counts: &'a [usize]) -> Self {
+        Self { counts: Some(Counts::PerRank(counts.into())), ..self }
+    }
+
+    pub fn pair_counts(self, send: &'a [usize], receive: &'a [usize]) -> Self {
+        Self { counts: Some(Counts::PerPair { send: send.into(), receive: receive.into() }), ..self }
+    }
+
+    pub fn into_static(self) -> Shape<'static> {
+        Shape {
+            collective: self.collective,
+            root: self.root,
+            counts: self.counts.as_ref().map(Counts::to_static),
+        }
+    }
+
+    /// The call's counts, for the rank at `position` of `size` whose buffers have these lengths.
+    /// An in-place call has no `input`.
+    #[inline]
+    pub fn resolve(
+        &self,
+        position: usize,
+        size: usize,
+        input: Option<usize>,
+        output: usize,
+    ) -> Result<Counts<'_>> {
+        if self.root >= size {
+            return Err(self.refuse(format!("root {} is not in a group of {size}", self.root)));
+        }
+        match &self.counts {
+            None => self.equal_count(position == self.root, size, input, output).map(Counts::Equal),
+            Some(counts) => self.check_counts(counts, position, size, input, output),
+        }
+    }
+
+    #[inline]
+    fn equal_count(&self, is_root: bool, size: usize, input: Option<usize>, output: usize) -> Result<usize> {
+        use Collective::{
+            AllGather, AllGatherV, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
+        };
+        // How many blocks each buffer holds on this rank, if it is used.
+        let (input_blocks, output_blocks) = match self.collective {
+            Reduce | Gather if !is_root => (Some(1), None),
+            Broadcast | Scatter if !is_root => (None, Some(1)),
+            ReduceScatter | Scatter => (Some(size), Some(1)),
+            AllGather | AllGatherV | Gather => (Some(1), Some(size)),
+            AllToAll => (Some(size), Some(size)),
+            _ => (Some(1), Some(1)),
+        };
+        let (name, len, blocks) = match (input, input_blocks) {
+            (None, _) => ("buffer", output, input_blocks.max(output_blocks).unwrap_or(1)),
+            (Some(len), Some(blocks)) => ("input", len, blocks),
+            (Some(_), None) => ("output", output, 1),
+        };
+        let count = if blocks == 1 { len } else { len / blocks };
+        if count * blocks != len {
+            return Err(self
+                .refuse(format!("the {name} has {len} elements, which is no multiple of the {size} ranks")));
+        }
+        if let (Some(_), Some(blocks)) = (input, output_blocks) {
+            self.expect("output", output, count.checked_mul(blocks))?;
+        }
+        Ok(count)
+    }
+
+    fn check_counts<'c>(
+        &self,
+        counts: &'c Counts,
+        position: usize,
+        size: usize,
+        input: Option<usize>,
+        output: usize,
+    ) -> Result<Counts<'c>> {
+        let (input_needed, output_needed, borrowed) = match counts {
+            Counts::Equal(count) => return Ok(Counts::Equal(*count)),
+            Counts::PerRank(counts) => {
+                let (total, own) = (self.total(counts, size)?, counts[position]);
+                let scatters = self.collective == Collective::ReduceScatter;
+                let (input, output) = if scatters { (total, own) } else { (own, total) };
+                (input, output, Counts::PerRank(Cow::Borrowed(counts)))
+            }
+            Counts::PerPair { send, receive } => {
+                let totals = (self.total(send, size)?, self.total(receive, size)?);
+                let (sent, received) = (send[position], receive[position]);
+                if sent != received {
+                    return Err(
+                        self.refuse(format!("this rank sends itself {sent} elements but expects {received}"))
+                    );
+                }
+                (
+                    totals.0,
+                    totals.1,
+                    Counts::PerPair { send: Cow::Borrowed(send), receive: Cow::Borrowed(receive) },
+                )
+            }
+        };
+        match input {
+            Some(input) => {
+                self.expect("input", input, Some(input_needed))?;
+                self.expect("output", output, Some(output_needed))?;
+            }
+            None => self.expect("buffer", output, Some(input_needed.max(output_needed)))?,
+        }
+        Ok(borrowed)
+    }
+
+    /// The sum of `counts`, which has one for each of `size` ranks.
+    pub fn total(&self, counts: &[usize], size: usize) -> Result<usize> {
+        if counts.len() != size {
+            return Err(self.refuse(format!("there are {} counts for {size} ranks", counts.len())));
+        }
+        let total = counts.iter().try_fold(0usize, |total, &count| total.checked_add(count));
+        total.ok_or_else(|| self.refuse("the total of the counts overflows".to_owned()))
+    }
+
+    #[inline]
+    pub fn expect(&self, buffer: &str, len: usize, needed: Option<usize>) -> Result<()> {
+        match needed {
+            Some(needed) if needed == len => Ok(()),
+            Some(needed) => Err(self.refuse(format!("the {buffer} has {len} elements but needs {needed}"))),
+            None => Err(self.refuse(format!("the length of the {buffer} overflows"))),
+        }
+    }
+
+    #[cold]
+    fn refuse(&self, reason: String) -> Error {
+        Error::invalid(format!("{}: {reason}", self.collective.to_string().replace('-', "_")))
+    }
+}

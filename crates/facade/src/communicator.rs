@@ -1,0 +1,217 @@
+//! A rank's membership of a group.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use allfold_device::{Element, Host, RankDevice};
+use parking_lot::Mutex;
+
+use crate::{
+    Builder, DeviceCollective, Error, Result,
+    runtime::{Engine, Group, digest},
+};
+
+/// The longest name of a group, which errors and notices carry.
+const MAX_NAME_BYTES: usize = 256;
+
+/// How long a failed communicator's last notices get to arrive.
+const PARTING: Duration = Duration::from_millis(50);
+
+/// One rank's membership of a group of ranks: the whole world, or a part of it.
+///
+/// It can be shared between threads. Its collectives run in the order of their calls, so threads
+/// that call at once should each have a [`group`](Self::group) of their own.
+///
+/// Dropping it lets its non-blocking calls end and delivers what it has sent, within the liveness
+/// timeout, and says goodbye. That fails only calls that still need this rank.
+pub struct Communicator {
+    group: Arc<Group>,
+    /// How many groups have been made from each list of ranks and name, by their hash.
+    groups_made: Mutex<HashMap<u64, u64>>,
+    connection: Arc<Connection>,
+}
+
+/// A rank's links, which close when its last communicator is dropped.
+struct Connection {
+    engine: Arc<Engine>,
+    local_rank: usize,
+    process: u32,
+    /// How long the goodbye may take, as the last communicator found.
+    patience: Mutex<Duration>,
+}
+
+impl Communicator {
+    /// Joins the job that launched this process: `allfold run`, torchrun, `mpirun` or `srun`.
+    /// With no launcher, it is a world of one.
+    pub fn from_env() -> Result<Self> {
+        Self::builder().connect()
+    }
+
+    /// Settings for joining a job, each of which overrides its environment variable.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// A world of `size` ranks in this process, linked through memory, for tests. Give each its own
+    /// thread. [`Builder::connect_local`] does the same over any link.
+    pub fn local(size: usize) -> Result<Vec<Self>> {
+        Self::builder().connect_local(size)
+    }
+
+    pub(crate) fn world(engine: Engine, local_rank: usize) -> Self {
+        let (rank, size) = (engine.transport.rank(), engine.transport.world_size());
+        let (engine, process) = (Arc::new(engine), std::process::id());
+        let connection = Arc::new(Connection { engine, local_rank, process, patience: Mutex::default() });
+        Self::new(connection, 0, "world", (0..size).collect(), rank)
+    }
+
+    fn new(connection: Arc<Connection>, id: u64, name: &str, members: Vec<usize>, position: usize) -> Self {
+        let group = Arc::new(Group::new(connection.engine.clone(), id, name, members, position));
+        Self { group, groups_made: Mutex::default(), connection }
+    }
+
+    /// This rank's number in the group, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.group.position()
+    }
+
+    /// The number of ranks in the group.
+    #[inline]
+    pub fn world_size(&self) -> usize {
+        self.group.size()
+    }
+
+    /// This rank's number among the job's ranks on its host, by which to pick a GPU.
+    pub fn local_rank(&self) -> usize {
+        self.connection.local_rank
+    }
+
+    /// The group's name, which errors show. The whole job is `world`.
+    pub fn name(&self) -> &str {
+        &self.group.health.name
+    }
+
+    /// The number in the world of each rank of the group.
+    pub fn global_ranks(&self) -> &[usize] {
+        &self.group.health.members
+    }
+
+    /// The kind of link to `rank`, such as `shm` or `quic`; `None` for this rank or one outside the group.
+    pub fn link_to(&self, rank: usize) -> Option<&'static str> {
+        let peer = self.global_ranks().get(rank).filter(|_| rank != self.rank())?;
+        Some(self.group.engine.transport.link_name(*peer))
+    }
+
+    /// The group's calls on buffers of `device`.
+    #[inline]
+    pub fn on<'a, T: Element, D: RankDevice<T>>(&'a self, device: &'a D) -> DeviceCollective<'a, T, D> {
+        DeviceCollective::new(&self.group, device)
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&self) -> Result<()> {
+        self.on::<u8, _>(&Host).barrier().map(drop)
+    }
+
+    /// Makes a group of the ranks that give each `colour`, in the order of `key` and then of rank.
+    ///
+    /// Every rank of this group calls it. One that gives no colour joins no group.
+    pub fn split(&self, name: &str, colour: Option<usize>, key: usize) -> Result<Option<Self>> {
+        check_name(name)?;
+        let own = [colour.is_some().into(), colour.unwrap_or(0), key];
+        let (all, call) = self.on::<u8, _>(&Host).exchange_for_split(&own)?;
+        let Some(colour) = colour else { return Ok(None) };
+        let alike = all.chunks(own.len()).zip(0..).filter(|(theirs, _)| theirs[..2] == own[..2]);
+        let mut keyed: Vec<(usize, usize)> = alike.map(|(theirs, rank)| (theirs[2], rank)).collect();
+        keyed.sort_unstable();
+        let ranks: Vec<usize> = keyed.into_iter().map(|(_, rank)| rank).collect();
+        self.subgroup(digest(self.group.health.id, [0, call, colour as u64]), name, &ranks).map(Some)
+    }
+
+    /// Makes a group of these `ranks` of this one, in this order, at once and with no messages.
+    ///
+    /// Only they call it, each with the same name and list.
+    pub fn group(&self, name: &str, ranks: &[usize]) -> Result<Self> {
+        check_name(name)?;
+        let mut seen = HashSet::new();
+        if let Some(rank) = ranks.iter().find(|&&rank| rank >= self.world_size() || !seen.insert(rank)) {
+            let fault = if *rank < self.world_size() { "is listed twice" } else { "is not in its parent" };
+            return Err(Error::invalid(format!("group {name:?}: rank {rank} {fault}")));
+        }
+        let words =
+            ranks.iter().map(|&rank| rank as u64).chain([u64::MAX]).chain(name.bytes().map(u64::from));
+        let key = digest(self.group.health.id, [1].into_iter().chain(words));
+        let mut groups_made = self.groups_made.lock();
+        let made = groups_made.entry(key).or_default();
+        *made += 1;
+        self.subgroup(digest(key, [*made]), name, ranks)
+    }
+
+    fn subgroup(&self, id: u64, name: &str, ranks: &[usize]) -> Result<Self> {
+        let Some(position) = ranks.iter().position(|&rank| rank == self.rank()) else {
+            return Err(Error::invalid(format!(
+                "group {name:?}: rank {} makes it but is not in it",
+                self.rank()
+            )));
+        };
+        let members = ranks.iter().map(|&rank| self.global_ranks()[rank]).collect();
+        Ok(Self::new(self.connection.clone(), id, name, members, position))
+    }
+
+    /// Fails the group on every rank, from any thread. Calls that are waiting end with `reason`.
+    pub fn abort(&self, reason: &str) {
+        self.group.abort(reason);
+    }
+
+    /// This rank's last collectives in the group, oldest first, as errors would name them.
+    pub fn recent_calls(&self) -> Vec<String> {
+        self.group.health.recent_calls()
+    }
+}
+
+fn check_name(name: &str) -> Result<()> {
+    if name.len() > MAX_NAME_BYTES {
+        return Err(Error::invalid(format!(
+            "a group's name has at most {MAX_NAME_BYTES} bytes, not {}",
+            name.len()
+        )));
+    }
+    Ok(())
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Communicator");
+        fields
+            .field("name", &self.name())
+            .field("rank", &self.rank())
+            .field("world_size", &self.world_size())
+            .finish()
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        // A forked child shares its parent's links but has none of its threads, and must touch neither.
+        if self.connection.process != std::process::id() {
+            std::mem::forget((self.group.clone(), self.connection.clone()));
+            return;
+        }
+        let (start, liveness) = (Instant::now(), self.group.engine.settings.liveness);
+        self.group.leave(liveness);
+        let remaining = liveness.saturating_sub(start.elapsed()).max(PARTING);
+        *self.connection.patience.lock() = if self.group.has_failed() { PARTING } else { remaining };
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.engine.progress.stop();
+        self.engine.transport.close(*self.patience.get_mut());
+    }
+}

@@ -1,0 +1,166 @@
+//! What all of one rank's groups share, and how a thread waits for it.
+
+use std::{
+    hint,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    task::{Context, Poll, Waker},
+    thread,
+    time::{Duration, Instant},
+};
+
+use allfold_algorithms::{Algorithm, executor::Progress};
+use allfold_transport::{Doorbell, Site, Transport, mux::Mux};
+use parking_lot::Mutex;
+
+use super::{notices::Directory, progress::ProgressThread};
+
+/// Polls between looks at the clock, and before the first yield: a few microseconds.
+const SPINS: u32 = 64;
+/// How long a thread with nothing to do yields before it sleeps. Waking costs tens of microseconds.
+const YIELD_FOR: Duration = Duration::from_micros(500);
+/// A yield that takes longer than this has let another thread run.
+const CONTENDED_YIELD: Duration = Duration::from_micros(3);
+/// The longest sleep, which is how late a deadline can be noticed.
+const SLEEP: Duration = Duration::from_millis(20);
+/// The longest sleep while a device is at work, since a device rings no doorbell.
+const DEVICE_SLEEP: Duration = Duration::from_micros(50);
+
+/// The defaults of every call, and the limits of the whole communicator.
+#[derive(Clone, Copy)]
+pub(crate) struct Settings {
+    pub timeout: Duration,
+    pub liveness: Duration,
+    pub reproducible: bool,
+    pub algorithm: Option<Algorithm>,
+}
+
+/// One rank's links, clock and threads.
+pub(crate) struct Engine {
+    pub transport: Arc<dyn Transport>,
+    pub settings: Settings,
+    /// By rank of the world.
+    pub sites: Vec<Site>,
+    pub progress: ProgressThread,
+    pub(super) mux: Mutex<Mux>,
+    pub(super) directory: Arc<Directory>,
+    pub(super) doorbell: Doorbell,
+    epoch: Instant,
+    /// Nanoseconds since `epoch`, as last read by a waiting thread. A quick call never reads the clock.
+    now: AtomicU64,
+    /// Counts the polls that got somewhere.
+    advances: AtomicU64,
+    /// Counts the polls that found a device at work.
+    device_waits: AtomicU64,
+    /// Whether other threads want this core, so that spinning would only hold them up.
+    crowded: AtomicBool,
+}
+
+impl Engine {
+    pub fn new(transport: Arc<dyn Transport>, settings: Settings, sites: Vec<Site>) -> Self {
+        Self {
+            mux: Mutex::new(Mux::new(transport.clone())),
+            directory: Directory::listening_to(&transport),
+            doorbell: transport.doorbell().clone(),
+            progress: ProgressThread::default(),
+            epoch: Instant::now(),
+            now: AtomicU64::new(0),
+            advances: AtomicU64::new(0),
+            device_waits: AtomicU64::new(0),
+            crowded: AtomicBool::new(false),
+            transport,
+            settings,
+            sites,
+        }
+    }
+
+    /// The time of the last look at the clock.
+    #[inline]
+    pub(super) fn now(&self) -> Duration {
+        Duration::from_nanos(self.now.load(Relaxed))
+    }
+
+    /// Tells the waiting threads what a poll achieved.
+    #[inline]
+    pub(super) fn report(&self, progress: Progress) {
+        match progress {
+            Progress::Stalled => {}
+            Progress::DeviceBusy => drop(self.device_waits.fetch_add(1, Relaxed)),
+            Progress::Advanced | Progress::Finished => {
+                self.advances.fetch_add(1, Relaxed);
+                // Another thread's call may have been stuck behind this one.
+                self.doorbell.ring();
+            }
+        }
+    }
+
+    /// Runs `call` on this thread.
+    #[inline]
+    pub fn block_on<F: Future>(&self, call: F) -> F::Output {
+        let mut call = pin!(call);
+        let mut output = None;
+        self.wait_until(&mut || match call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(value) => {
+                output = Some(value);
+                true
+            }
+            Poll::Pending => false,
+        });
+        output.expect("the wait ends with an output")
+    }
+
+    /// Polls until `is_done`, and no further. With nothing to do it spins, then yields, then sleeps.
+    pub(super) fn wait_until(&self, is_done: &mut dyn FnMut() -> bool) {
+        let mut advances = self.advances.load(Relaxed);
+        let (mut polls, mut idle_polls) = (0u32, 0);
+        let mut idle_since = None;
+        while !is_done() {
+            polls = polls.wrapping_add(1);
+            if polls.is_multiple_of(SPINS) {
+                self.tick();
+            }
+            let seen = std::mem::replace(&mut advances, self.advances.load(Relaxed));
+            if seen != advances {
+                (idle_polls, idle_since) = (0, None);
+            } else if idle_polls < SPINS && !self.crowded.load(Relaxed) {
+                idle_polls += 1;
+                hint::spin_loop();
+            } else {
+                let now = self.tick();
+                if now - *idle_since.get_or_insert(now) < YIELD_FOR {
+                    thread::yield_now();
+                    self.crowded.store(self.tick() - now > CONTENDED_YIELD, Relaxed);
+                } else if self.sleep(advances, is_done) {
+                    return;
+                }
+            }
+            self.transport.poll();
+        }
+    }
+
+    /// Sleeps after one last poll, and tells whether that poll was the end.
+    fn sleep(&self, advances: u64, is_done: &mut dyn FnMut() -> bool) -> bool {
+        let device_waits = self.device_waits.load(Relaxed);
+        let (mut done, mut device_is_busy) = (false, false);
+        self.transport.rest();
+        self.doorbell.sleep_unless(SLEEP, || {
+            done = is_done();
+            device_is_busy = self.device_waits.load(Relaxed) != device_waits;
+            done || device_is_busy || self.advances.load(Relaxed) != advances
+        });
+        if device_is_busy && !done && self.advances.load(Relaxed) == advances {
+            thread::sleep(DEVICE_SLEEP);
+        }
+        self.tick();
+        done
+    }
+
+    fn tick(&self) -> Duration {
+        let now = self.epoch.elapsed();
+        self.now.fetch_max(now.as_nanos() as u64, Relaxed);
+        now
+    }
+}

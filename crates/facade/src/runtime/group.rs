@@ -1,0 +1,126 @@
+//! One rank's state in one group, from its making to its goodbye.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use allfold_algorithms::{Call, executor::Executor, post::PostOffice};
+use allfold_planner::Wishes;
+use allfold_transport::mux::Channel;
+use parking_lot::Mutex;
+
+use super::{
+    Engine, Prepared,
+    health::{Departure, Failure, Health},
+    notices::{News, Notice},
+    plans::Plans,
+    progress::InFlight,
+};
+use crate::{Error, ErrorKind, Result, error::Cause};
+
+/// How long the calls of a failed group may take to notice, before its communicator goes anyway.
+const UNWIND: Duration = Duration::from_millis(40);
+
+pub(crate) struct Group {
+    pub engine: Arc<Engine>,
+    pub health: Arc<Health>,
+    pub in_flight: InFlight,
+    /// The number of the collective whose turn it is.
+    pub(super) serving: AtomicU64,
+    pub(super) channel: Channel,
+    // Each of these is locked before the engine's `mux`.
+    pub(super) executor: Mutex<Executor>,
+    pub(super) office: Mutex<PostOffice>,
+    plans: Plans,
+}
+
+impl Group {
+    /// The group that its `members`, this rank at `position`, all know as `id`.
+    pub fn new(engine: Arc<Engine>, id: u64, name: &str, members: Vec<usize>, position: usize) -> Self {
+        let plans = Plans::new(members.iter().map(|&rank| engine.sites[rank]));
+        let health = Arc::new(Health::new(id, name.to_owned(), members, position));
+        engine.directory.add(&health);
+        let mut mux = engine.mux.lock();
+        let (channel, office) = (mux.channel(id), PostOffice::new(mux.channel(!id)));
+        drop(mux);
+        Self {
+            engine,
+            health,
+            in_flight: InFlight::default(),
+            serving: AtomicU64::new(0),
+            channel,
+            executor: Mutex::default(),
+            office: Mutex::new(office),
+            plans,
+        }
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.health.members.len()
+    }
+
+    #[inline]
+    pub fn position(&self) -> usize {
+        self.health.position
+    }
+
+    #[inline]
+    pub fn prepare(&self, call: Call, element_bytes: usize, wishes: Wishes) -> Result<Arc<Prepared>> {
+        self.plans.get(&self.health, call, element_bytes, wishes)
+    }
+
+    /// Fails the group from collective `from_call` on, and returns its first cause.
+    pub(super) fn fail(&self, cause: Cause, from_call: u64) -> Error {
+        self.health.fail(&*self.engine.transport, Failure { cause, from_call })
+    }
+
+    /// Fails every call that has not ended on this rank.
+    pub(super) fn fail_now(&self, cause: Cause) -> Error {
+        let cause = cause.within(format_args!("group {:?}", self.health.name));
+        self.fail(cause, self.serving.load(Ordering::Acquire))
+    }
+
+    pub fn abort(&self, reason: &str) {
+        // The reason has to fit a notice.
+        let reason = &reason[..reason.floor_char_boundary(4096)];
+        let rank = self.health.own_rank();
+        self.fail_now(Cause::new(ErrorKind::Aborted, format!("rank {rank} aborted: {reason}"), [rank]));
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.health.failure().is_some()
+    }
+
+    /// Lets the calls in flight end within `patience`, and tells the members that this rank is gone.
+    pub fn leave(&self, patience: Duration) {
+        if !self.in_flight.wait(patience) {
+            self.abort("its communicator was dropped with a call in flight");
+            self.in_flight.wait(UNWIND);
+        }
+        let (health, transport) = (&self.health, &*self.engine.transport);
+        // Repeating the cause keeps this rank's going from being taken for it.
+        if let Some(failure) = health.failure() {
+            health.tell_all(transport, &News::Failed(failure));
+        } else {
+            for peer in health.peers() {
+                let departure =
+                    Departure { calls: health.calls(), messages: self.office.lock().messages_sent(peer) };
+                Notice { group: health.id, news: News::Left(departure) }.send(transport, peer);
+            }
+        }
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.engine.directory.remove(self.health.id);
+        let mut mux = self.engine.mux.lock();
+        mux.close(self.channel);
+        mux.close(self.office.get_mut().channel());
+    }
+}

@@ -1,0 +1,182 @@
+//! What a rank knows of a group's fate: the first cause of failure, and who has left.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use allfold_algorithms::executor::Signature;
+use allfold_transport::{Transport, TransportError};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    describe,
+    notices::{News, Notice},
+};
+use crate::{Error, error::Cause};
+
+/// How many calls a rank remembers in each group.
+const HISTORY: usize = 16;
+
+/// The first cause of a group's failure.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Failure {
+    pub cause: Cause,
+    /// The first collective that cannot complete. A slow rank may still finish earlier ones.
+    pub from_call: u64,
+}
+
+/// What a member had done when it left.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Departure {
+    /// The collectives that it made.
+    pub calls: u64,
+    /// The messages that it sent to this rank.
+    pub messages: u64,
+}
+
+/// The part of a group that notices reach, on any thread.
+pub(crate) struct Health {
+    pub id: u64,
+    pub name: String,
+    /// Ranks of the world, by position.
+    pub members: Vec<usize>,
+    pub position: usize,
+    /// The first collective that a failure or a departure rules out.
+    doomed_from: AtomicU64,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    calls: u64,
+    history: VecDeque<Signature>,
+    failure: Option<Failure>,
+    departures: HashMap<usize, Departure>,
+    /// How many collectives each member has entered, by its answer to the last inquiry.
+    answers: HashMap<usize, u64>,
+}
+
+impl Health {
+    pub(super) fn new(id: u64, name: String, members: Vec<usize>, position: usize) -> Self {
+        Self { id, name, members, position, doomed_from: AtomicU64::new(u64::MAX), state: Mutex::default() }
+    }
+
+    /// This rank's number in the world.
+    pub(super) fn own_rank(&self) -> usize {
+        self.members[self.position]
+    }
+
+    pub(super) fn peers(&self) -> impl Iterator<Item = usize> {
+        self.members.iter().copied().filter(|&rank| rank != self.own_rank())
+    }
+
+    /// Records a collective, and returns its number.
+    #[inline]
+    pub(super) fn enter(&self, signature: Signature) -> u64 {
+        let mut state = self.state.lock();
+        if state.history.len() == HISTORY {
+            state.history.pop_front();
+        }
+        state.history.push_back(signature);
+        state.calls += 1;
+        state.calls - 1
+    }
+
+    /// The collectives that this rank has entered.
+    pub(super) fn calls(&self) -> u64 {
+        self.state.lock().calls
+    }
+
+    pub fn recent_calls(&self) -> Vec<String> {
+        let state = self.state.lock();
+        let numbers = state.calls - state.history.len() as u64..;
+        numbers
+            .zip(&state.history)
+            .map(|(number, call)| format!("call {number}: {}", describe::call(call)))
+            .collect()
+    }
+
+    /// Whether collective `number` is ruled out.
+    #[inline]
+    pub(super) fn is_doomed(&self, number: u64) -> bool {
+        number >= self.doomed_from.load(Ordering::Acquire)
+    }
+
+    /// Whether the group has failed, or a member has left.
+    #[inline]
+    pub(super) fn has_news(&self) -> bool {
+        self.is_doomed(u64::MAX - 1)
+    }
+
+    /// What rules out the earliest collective, once [`Health::is_doomed`].
+    pub(super) fn doom(&self) -> Option<Cause> {
+        let state = self.state.lock();
+        let first_to_leave =
+            state.departures.iter().min_by_key(|(rank, departure)| (departure.calls, **rank));
+        let left = first_to_leave.map(|(&rank, _)| left(rank));
+        state.failure.as_ref().map(|failure| failure.cause.clone()).or(left)
+    }
+
+    pub(super) fn failure(&self) -> Option<Failure> {
+        self.state.lock().failure.clone()
+    }
+
+    pub(super) fn departure(&self, rank: usize) -> Option<Departure> {
+        self.state.lock().departures.get(&rank).copied()
+    }
+
+    /// Fails the group for a cause that this rank found, tells the others, and returns the first cause.
+    pub(super) fn fail(&self, transport: &dyn Transport, failure: Failure) -> Error {
+        let (first, is_news) = self.record(failure);
+        if is_news {
+            self.tell_all(transport, &News::Failed(first.clone()));
+        }
+        transport.doorbell().ring();
+        Error::after(first.cause, self.recent_calls())
+    }
+
+    /// Keeps the first cause and the earliest call, and tells whether either changed.
+    pub(super) fn record(&self, failure: Failure) -> (Failure, bool) {
+        let mut state = self.state.lock();
+        let from_call = failure.from_call;
+        let is_news = state.failure.as_ref().is_none_or(|known| from_call < known.from_call);
+        let known = state.failure.get_or_insert(failure);
+        known.from_call = known.from_call.min(from_call);
+        self.doomed_from.fetch_min(from_call.min(u64::MAX - 1), Ordering::Release);
+        (known.clone(), is_news)
+    }
+
+    pub(super) fn record_departure(&self, rank: usize, departure: Departure) {
+        self.state.lock().departures.insert(rank, departure);
+        self.doomed_from.fetch_min(departure.calls, Ordering::Release);
+    }
+
+    /// Asks every member how many collectives it has entered.
+    pub(super) fn inquire(&self, transport: &dyn Transport) {
+        self.state.lock().answers.clear();
+        self.tell_all(transport, &News::Inquiry);
+    }
+
+    pub(super) fn record_answer(&self, rank: usize, calls: u64) {
+        self.state.lock().answers.insert(rank, calls);
+    }
+
+    /// The members that have not entered collective `number`, and those that have not answered.
+    pub(super) fn absentees(&self, number: u64) -> (Vec<usize>, Vec<usize>) {
+        let answers = &self.state.lock().answers;
+        let absent = self.peers().filter(|rank| answers.get(rank).is_some_and(|&calls| calls <= number));
+        (absent.collect(), self.peers().filter(|rank| !answers.contains_key(rank)).collect())
+    }
+
+    pub(super) fn tell_all(&self, transport: &dyn Transport, news: &News) {
+        let notice = Notice { group: self.id, news: news.clone() };
+        self.peers().for_each(|peer| notice.send(transport, peer));
+    }
+}
+
+/// The cause of needing `rank` after it has left.
+pub(super) fn left(rank: usize) -> Cause {
+    Error::from(TransportError::left(rank)).into_cause()
+}

@@ -1,0 +1,132 @@
+//! News that ranks send each other apart from data, and its delivery to the right group.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
+
+use allfold_transport::{Event, Transport};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::health::{Departure, Failure, Health};
+use crate::{Error, error::Cause};
+
+/// How many notices are kept for groups that this rank has not made yet, or has dropped.
+const UNCLAIMED: usize = 1024;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Notice {
+    pub group: u64,
+    pub news: News,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum News {
+    Failed(Failure),
+    Left(Departure),
+    /// Asks how many collectives the receiver has entered.
+    Inquiry,
+    Answer(u64),
+}
+
+impl Notice {
+    pub fn send(&self, transport: &dyn Transport, peer: usize) {
+        transport.notify(peer, &postcard::to_stdvec(self).expect("a notice is plain data"));
+    }
+}
+
+/// A rank's groups, by id.
+#[derive(Default)]
+pub(super) struct Directory(Mutex<Entries>);
+
+#[derive(Default)]
+struct Entries {
+    groups: HashMap<u64, Arc<Health>>,
+    unclaimed: VecDeque<(usize, Notice)>,
+    lost: Vec<(usize, Cause)>,
+}
+
+impl Directory {
+    pub fn listening_to(transport: &Arc<dyn Transport>) -> Arc<Self> {
+        let directory = Arc::new(Self::default());
+        let (listener, weak_transport) = (directory.clone(), Arc::downgrade(transport));
+        transport.listen(Arc::new(move |event| {
+            if let Some(transport) = weak_transport.upgrade() {
+                listener.hear(&*transport, event);
+                transport.doorbell().ring();
+            }
+        }));
+        directory
+    }
+
+    /// Adds a group, and gives it the news that came before it.
+    pub fn add(&self, health: &Arc<Health>) {
+        let mut entries = self.0.lock();
+        entries.groups.insert(health.id, health.clone());
+        entries.unclaimed.retain(|(sender, notice)| {
+            if notice.group == health.id {
+                record(health, *sender, notice.news.clone());
+            }
+            notice.group != health.id
+        });
+        for (_, cause) in entries.lost.iter().filter(|(rank, _)| health.members.contains(rank)) {
+            health.record(loss(health, cause));
+        }
+    }
+
+    pub fn remove(&self, id: u64) {
+        self.0.lock().groups.remove(&id);
+    }
+
+    // Nothing is sent with the lock held, since a transport may deliver on the sender's thread.
+    fn hear(&self, transport: &dyn Transport, event: Event) {
+        let mut entries = self.0.lock();
+        match event {
+            Event::Notice(sender, bytes) => {
+                let Ok(notice) = postcard::from_bytes::<Notice>(&bytes) else { return };
+                match (entries.groups.get(&notice.group), notice.news) {
+                    (health, News::Inquiry) => {
+                        let news = News::Answer(health.map_or(0, |health| health.calls()));
+                        drop(entries);
+                        Notice { group: notice.group, news }.send(transport, sender);
+                    }
+                    (Some(health), news) => record(health, sender, news),
+                    (None, news) => {
+                        if entries.unclaimed.len() == UNCLAIMED {
+                            entries.unclaimed.pop_front();
+                        }
+                        entries.unclaimed.push_back((sender, Notice { group: notice.group, news }));
+                    }
+                }
+            }
+            Event::Lost(rank, error) => {
+                let cause = Error::from(error).into_cause();
+                entries.lost.push((rank, cause.clone()));
+                // A group that the rank had already left does not miss it.
+                let misses_it = |health: &&Arc<Health>| {
+                    health.members.contains(&rank) && health.departure(rank).is_none()
+                };
+                let bereaved: Vec<_> = entries.groups.values().filter(misses_it).cloned().collect();
+                drop(entries);
+                for health in bereaved {
+                    health.fail(transport, loss(&health, &cause));
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+fn record(health: &Health, sender: usize, news: News) {
+    match news {
+        News::Failed(failure) => drop(health.record(failure)),
+        News::Left(departure) => health.record_departure(sender, departure),
+        News::Answer(calls) => health.record_answer(sender, calls),
+        News::Inquiry => {}
+    }
+}
+
+fn loss(health: &Health, cause: &Cause) -> Failure {
+    Failure { cause: cause.clone().within(format_args!("group {:?}", health.name)), from_call: 0 }
+}

@@ -1,0 +1,118 @@
+//! The one thread that runs a rank's non-blocking calls.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Waker},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::Engine;
+use crate::{Error, ErrorKind, Result};
+
+type Job = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+/// Started by the first non-blocking call. It sleeps while there is none.
+#[derive(Default)]
+pub(crate) struct ProgressThread {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    new_jobs: Vec<Job>,
+    thread: Option<JoinHandle<()>>,
+    stopping: bool,
+}
+
+fn is_pending(job: &mut Job) -> bool {
+    job.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending()
+}
+
+impl ProgressThread {
+    /// Ends the thread, once no call is in flight.
+    pub fn stop(&self) {
+        let mut state = self.state.lock();
+        state.stopping = true;
+        let thread = state.thread.take();
+        drop(state);
+        self.changed.notify_all();
+        // A buffer that the thread drops may own the last communicator.
+        if let Some(thread) = thread.filter(|thread| thread.thread().id() != thread::current().id()) {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Engine {
+    /// Makes sure that [`Engine::submit`] has a thread to hand to.
+    pub fn prepare_to_submit(self: &Arc<Self>) -> Result<()> {
+        let mut state = self.progress.state.lock();
+        if state.thread.is_none() {
+            let engine = self.clone();
+            let thread =
+                thread::Builder::new().name("allfold-progress".to_owned()).spawn(move || run(&engine));
+            let refused =
+                |error| Error::new(ErrorKind::Io, format!("cannot start the progress thread: {error}"));
+            state.thread = Some(thread.map_err(refused)?);
+        }
+        Ok(())
+    }
+
+    /// Polls `job` once here, which gives it its place among the caller's calls and after the
+    /// caller's work on the device, and leaves the rest to the progress thread.
+    pub fn submit(&self, mut job: Job) {
+        if is_pending(&mut job) {
+            self.progress.state.lock().new_jobs.push(job);
+            self.progress.changed.notify_all();
+            self.doorbell.ring();
+        }
+    }
+}
+
+fn run(engine: &Engine) {
+    let progress = &engine.progress;
+    let mut jobs = Vec::new();
+    loop {
+        let mut state = progress.state.lock();
+        progress.changed.wait_while(&mut state, |state| state.new_jobs.is_empty() && !state.stopping);
+        if state.new_jobs.is_empty() {
+            return;
+        }
+        drop(state);
+        engine.wait_until(&mut || {
+            jobs.append(&mut progress.state.lock().new_jobs);
+            jobs.retain_mut(is_pending);
+            jobs.is_empty()
+        });
+    }
+}
+
+/// Counts a group's non-blocking calls, so that its communicator can wait for them.
+#[derive(Default)]
+pub(crate) struct InFlight {
+    count: Mutex<usize>,
+    emptied: Condvar,
+}
+
+impl InFlight {
+    pub fn enter(&self) {
+        *self.count.lock() += 1;
+    }
+
+    pub fn leave(&self) {
+        *self.count.lock() -= 1;
+        self.emptied.notify_all();
+    }
+
+    /// Tells whether all calls ended within `patience`.
+    pub(super) fn wait(&self, patience: Duration) -> bool {
+        let mut count = self.count.lock();
+        self.emptied.wait_while_for(&mut count, |count| *count > 0, patience);
+        *count == 0
+    }
+}

@@ -1,0 +1,154 @@
+//! Running sends and receives to their end, all at once.
+
+use std::{future::poll_fn, task::Poll, time::Duration};
+
+use allfold_algorithms::{
+    executor::{Progress, Tally},
+    post::{Contents, PostFault, PostOffice, Transfer},
+};
+use allfold_device::Queue;
+
+use super::{
+    Group, describe,
+    health::left,
+    watch::{Countdown, Patience, contain, explain},
+};
+use crate::{ErrorKind, Result, error::Cause};
+
+/// A send or a receive, with its buffer bound to a queue.
+pub(crate) struct Parcel<Q> {
+    pub queue: Q,
+    pub label: ParcelLabel,
+}
+
+/// The part of a [`Parcel`] that does not depend on the device.
+pub(crate) struct ParcelLabel {
+    is_send: bool,
+    /// A rank of the world; `None` until a receive from any rank has its message.
+    peer: Option<usize>,
+    tag: u64,
+    contents: Contents,
+    transfer: Option<Transfer>,
+    finished: bool,
+}
+
+impl<Q> Parcel<Q> {
+    pub fn new(queue: Q, is_send: bool, peer: Option<usize>, tag: u64, contents: Contents) -> Self {
+        Self { queue, label: ParcelLabel { is_send, peer, tag, contents, transfer: None, finished: false } }
+    }
+
+    /// The other rank's number in the world, once the transfer has ended.
+    pub fn peer(&self) -> Option<usize> {
+        self.label.peer
+    }
+}
+
+impl Group {
+    /// Runs `parcels` together, so that their order cannot cause a deadlock.
+    pub async fn transfer<Q: Queue>(&self, parcels: &mut [Parcel<Q>], timeout: Duration) -> Result<Tally> {
+        let (mut deadline, mut patience) = (Countdown::new(timeout), Patience::default());
+        let mut tally = Tally { steps: 1, ..Tally::default() };
+        poll_fn(|_| {
+            if self.health.has_news()
+                && let Some(failure) = self.health.failure()
+            {
+                return Poll::Ready(Err(self.fail(failure.cause, failure.from_call)));
+            }
+            for Parcel { queue, label } in parcels.iter_mut().filter(|parcel| !parcel.label.finished) {
+                let cause = match contain(self, || label.poll(self, queue, &mut tally)) {
+                    Ok(None) => None,
+                    Ok(Some(certain)) => Some(certain),
+                    Err(cause) => patience.filter(cause, self.engine.now()),
+                };
+                if let Some(cause) = cause {
+                    return Poll::Ready(Err(self.fail_now(cause)));
+                }
+            }
+            match parcels.iter().find(|parcel| !parcel.label.finished) {
+                None => Poll::Ready(Ok(tally)),
+                Some(Parcel { label, .. }) if deadline.has_ended(self.engine.now()) => {
+                    let message = deadline.timed_out(&label.describe(), self);
+                    Poll::Ready(Err(self.fail_now(Cause::new(
+                        ErrorKind::Timeout,
+                        message,
+                        label.peer.as_slice(),
+                    ))))
+                }
+                Some(_) => Poll::Pending,
+            }
+        })
+        .await
+    }
+}
+
+impl ParcelLabel {
+    /// Advances the transfer. A cause in `Ok` is a goodbye that leaves it no way to end.
+    fn poll(
+        &mut self,
+        group: &Group,
+        queue: &mut dyn Queue,
+        tally: &mut Tally,
+    ) -> Result<Option<Cause>, Cause> {
+        let mut office = group.office.lock();
+        let transfer = self.transfer.get_or_insert_with(|| match self.peer {
+            Some(peer) if self.is_send => Transfer::send(&mut office, peer, self.tag, self.contents),
+            peer => Transfer::receive(&mut office, peer, self.tag, self.contents),
+        });
+        let outcome = transfer.poll(&mut office, &group.health.members, &mut group.engine.mux.lock(), queue);
+        let (awaits_peer, bytes) = (transfer.awaits_peer(), transfer.bytes_moved() as u64);
+        self.peer = transfer.peer();
+        let progress = match outcome {
+            Ok(progress) => Ok(progress),
+            Err(PostFault::Fault(fault)) => Err(explain(group, fault)),
+            Err(PostFault::Contents(peer, sent)) => return Err(self.mismatch(group, peer, sent)),
+        };
+        if awaits_peer
+            && group.health.has_news()
+            && matches!(progress, Ok(Progress::Stalled) | Err(Cause { kind: ErrorKind::Left, .. }))
+            && let Some(cause) = self.forsaken(group, &office)
+        {
+            return Ok(Some(cause));
+        }
+        let progress = progress?;
+        group.engine.report(progress);
+        if progress == Progress::Finished {
+            self.finished = true;
+            *(if self.is_send { &mut tally.bytes_sent } else { &mut tally.bytes_received }) += bytes;
+        }
+        Ok(None)
+    }
+
+    /// The cause, if every rank that could end this transfer has left and all its messages are in.
+    fn forsaken(&self, group: &Group, office: &PostOffice) -> Option<Cause> {
+        let is_gone = |rank| {
+            let departure = group.health.departure(rank);
+            departure
+                .is_some_and(|departure| self.is_send || office.messages_seen(rank) >= departure.messages)
+        };
+        let others: Vec<usize> = self.peer.map_or_else(|| group.health.peers().collect(), |peer| vec![peer]);
+        let cause = match others[..] {
+            [] => return None,
+            [only] => left(only),
+            _ => Cause::new(ErrorKind::Left, format!("{} left", describe::ranks(&others)), others.clone()),
+        };
+        others.into_iter().all(is_gone).then(|| cause.within(self.describe()))
+    }
+
+    fn mismatch(&self, group: &Group, peer: usize, sent: Contents) -> Cause {
+        let rank = group.health.own_rank();
+        let (send, receive) = (describe(true, Some(rank), self.tag, sent), self.describe());
+        let message = format!("rank {peer} called {send} but rank {rank} called {receive}");
+        Cause::new(ErrorKind::Mismatch, message, [peer, rank])
+    }
+
+    fn describe(&self) -> String {
+        describe(self.is_send, self.peer, self.tag, self.contents)
+    }
+}
+
+fn describe(is_send: bool, peer: Option<usize>, tag: u64, contents: Contents) -> String {
+    let (name, direction) = if is_send { ("send", "to") } else { ("receive", "from") };
+    let peer = peer.map_or("any rank".to_owned(), |peer| format!("rank {peer}"));
+    let element = describe::element(contents.element, contents.element_bytes);
+    format!("{name}({element}, {}, {direction} {peer}, tag {tag})", contents.count)
+}

@@ -1,0 +1,174 @@
+//! One collective call's place in its group's order, from its entry to its end.
+
+use std::{future::poll_fn, sync::atomic::Ordering, task::Poll, time::Duration};
+
+use allfold_algorithms::executor::{Progress, Run, Signature, Tally};
+use allfold_device::Queue;
+
+use super::{
+    Group, Prepared, describe,
+    watch::{Countdown, GRACE, Patience, contain, explain, local_cause},
+};
+use crate::{Error, ErrorKind, Result, error::Cause};
+
+/// The most programs that one call runs. Frames carry the phase with the call's number.
+const PHASES: u32 = 8;
+
+/// One program's run within a call.
+pub(crate) struct Phase<'a> {
+    pub prepared: &'a Prepared,
+    pub signature: Signature,
+    pub factor: Option<f64>,
+    pub divisor: Option<f64>,
+    pub joints: &'a [usize],
+}
+
+/// A collective call that has been entered. Later calls of its group wait until it is finished.
+pub(crate) struct Turn<'a> {
+    group: &'a Group,
+    number: u64,
+    headline: Signature,
+    phases: u32,
+    deadline: Countdown,
+    /// The wait for the members' answers, once the deadline has passed.
+    inquiry: Option<Countdown>,
+    patience: Patience,
+    tally: Tally,
+    ended: bool,
+}
+
+impl<'a> Turn<'a> {
+    #[inline]
+    pub fn enter(group: &'a Group, headline: Signature, timeout: Duration) -> Self {
+        Self {
+            group,
+            number: group.health.enter(headline),
+            headline,
+            phases: 0,
+            deadline: Countdown::new(timeout),
+            inquiry: None,
+            patience: Patience::default(),
+            tally: Tally::default(),
+            ended: false,
+        }
+    }
+
+    /// The call's number in its group, which is the same on every member.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    /// Runs a program, and tells whether a device that rounds in its own way took part.
+    pub async fn run(&mut self, phase: Phase<'_>, queue: &mut dyn Queue) -> Result<bool> {
+        let group = self.group;
+        let mut signature = phase.signature;
+        signature.number = (self.number as u32).wrapping_mul(PHASES) + self.phases;
+        self.phases += 1;
+        let Phase { prepared, factor, divisor, joints, .. } = phase;
+        let run =
+            Run { program: &prepared.program, channel: group.channel, signature, factor, divisor, joints };
+        let mut started = false;
+        let mut outcome = (Tally::default(), false);
+        let mut step = || {
+            let mut executor = group.executor.lock();
+            if !std::mem::replace(&mut started, true) {
+                executor.start(&run, queue);
+            }
+            let progress = executor
+                .poll(&run, &mut group.engine.mux.lock(), queue)
+                .map_err(|fault| explain(group, fault))?;
+            outcome = (executor.tally(), executor.met_inexact_device());
+            Ok(progress)
+        };
+        poll_fn(|_| self.poll(&mut step)).await?;
+        self.tally += outcome.0;
+        Ok(outcome.1)
+    }
+
+    /// Waits until the device has done all that `queue` has been given, or stands behind.
+    pub async fn settle(&mut self, queue: &mut dyn Queue) -> Result<()> {
+        let group = self.group;
+        let mut step = || match queue.is_finished() {
+            Ok(finished) => Ok(if finished { Progress::Finished } else { Progress::DeviceBusy }),
+            Err(error) => Err(local_cause(group, error.into())),
+        };
+        poll_fn(|_| self.poll(&mut step)).await
+    }
+
+    /// `result`, whose error fails the group, since the others are in the call too.
+    pub fn require<T>(&mut self, result: Result<T, impl Into<Error>>) -> Result<T> {
+        result.map_err(|error| self.fail(local_cause(self.group, error.into())))
+    }
+
+    /// Lets the group's next call start, and returns what this one did.
+    #[inline]
+    pub fn finish(mut self) -> Tally {
+        self.ended = true;
+        self.group.serving.store(self.number + 1, Ordering::Release);
+        self.group.engine.report(Progress::Finished);
+        self.tally
+    }
+
+    fn poll(&mut self, step: &mut dyn FnMut() -> Result<Progress, Cause>) -> Poll<Result<()>> {
+        let (group, engine) = (self.group, &self.group.engine);
+        if group.health.is_doomed(self.number)
+            && let Some(cause) = group.health.doom()
+        {
+            return Poll::Ready(Err(self.fail(cause)));
+        }
+        if group.serving.load(Ordering::Acquire) == self.number {
+            match contain(group, step) {
+                Ok(Progress::Finished) => return Poll::Ready(Ok(())),
+                Ok(progress) => engine.report(progress),
+                Err(cause) => {
+                    if let Some(cause) = self.patience.filter(cause, engine.now()) {
+                        return Poll::Ready(Err(self.fail(cause)));
+                    }
+                }
+            }
+        }
+        if self.deadline.has_ended(engine.now()) { self.time_out().map(Err) } else { Poll::Pending }
+    }
+
+    /// Finds out who is holding the call up, and then fails it.
+    #[cold]
+    fn time_out(&mut self) -> Poll<Error> {
+        let (health, engine) = (&self.group.health, &self.group.engine);
+        let inquiry = self.inquiry.get_or_insert_with(|| {
+            health.inquire(&*engine.transport);
+            Countdown::new(GRACE)
+        });
+        let (absent, silent) = health.absentees(self.number);
+        if !inquiry.has_ended(engine.now()) && !silent.is_empty() {
+            return Poll::Pending;
+        }
+        let mut message = self.deadline.timed_out(&describe::call(&self.headline), self.group);
+        for (ranks, finding) in [(&absent, "never entered it"), (&silent, "did not answer")] {
+            if !ranks.is_empty() {
+                message += &format!("; {} {finding}", describe::ranks(ranks));
+            }
+        }
+        if absent.is_empty() && silent.is_empty() {
+            message += "; every rank had entered it";
+        }
+        Poll::Ready(self.fail(Cause::new(ErrorKind::Timeout, message, [absent, silent].concat())))
+    }
+
+    #[cold]
+    fn fail(&mut self, cause: Cause) -> Error {
+        self.ended = true;
+        let context = format!("call {} in group {:?}", self.number, self.group.health.name);
+        self.group.fail(cause.within(context), self.number)
+    }
+}
+
+impl Drop for Turn<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // Only a panic between two phases gets here. The others must not wait for the rest.
+        if !self.ended {
+            let rank = self.group.health.own_rank();
+            self.fail(Cause::new(ErrorKind::Aborted, format!("rank {rank} abandoned the call"), [rank]));
+        }
+    }
+}
