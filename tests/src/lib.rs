@@ -1,1 +1,14 @@
-//! allfold
+//! allfold's conformance suite and the plumbing of its tests. It uses only the public API.
+//!
+//! [`Suite::run`] is one rank's part of the suite, on any communicator and any [`TestDevice`].
+//! [`run_ranks`] gives each rank of a world in this process a thread, under a watchdog.
+
+mod conformance;
+mod random;
+mod test_device;
+mod worlds;
+
+pub use conformance::{Case, Counts, Effort, Failure, Form, Suite, Values, algorithms_for};
+pub use random::Random;
+pub use test_device::{Buffer, Owned, TestDevice};
+pub use worlds::{CALL_TIMEOUT, Links, run_ranks, unequal_hosts, watchdog};
