@@ -7,6 +7,8 @@ mod custom;
 mod kernels;
 mod queue;
 mod scratch;
+#[cfg(test)]
+mod tests;
 
 pub use custom::HostKernel;
 pub use queue::HostQueue;
