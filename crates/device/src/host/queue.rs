@@ -53,14 +53,17 @@ impl<'a> HostQueue<'a> {
             Some(Combine::Op(op)) => Some(Reducer::builtin(level, element, op)?),
             Some(Combine::Kernel(kernel)) => Some(Reducer::Custom(&kernel.untyped)),
         };
-        let mut outputs = SmallVec::new();
-        for output in bindings.outputs.iter_mut() {
-            // SAFETY: if `T` is `bool` then so is `element`, checked above. Every write to an output
-            // is then by `copy_valid` or by a `bool` kernel, and those write only 0 and 1.
-            outputs.push(unsafe { cast::bytes_mut(std::mem::take(output)) });
-        }
+        let scratch = Scratch::new(bindings.scratch_bytes, 1)?;
+        // SAFETY: if `T` is `bool` then so is `element`, checked above. Every write to an output is
+        // then by `copy_valid` or by a `bool` kernel, and those write only 0 and 1.
+        let bytes = |output: &mut &'a mut [T]| unsafe { cast::bytes_mut(std::mem::take(output)) };
+        let outputs = match &mut *bindings.outputs {
+            // The usual case, spared the general loop.
+            [only] => SmallVec::from_buf([bytes(only)]),
+            outputs => outputs.iter_mut().map(bytes).collect(),
+        };
         let input = bindings.input.map_or(&[][..], bytemuck::cast_slice);
-        let areas = Areas { input, outputs, scratch: Scratch::new(bindings.scratch_bytes, 1)? };
+        let areas = Areas { input, outputs, scratch };
         Ok(Self { areas, element, reducer, factor: bindings.factor.map(bytemuck::cast_slice), level })
     }
 
