@@ -102,7 +102,8 @@ pub struct Method {
     /// The algorithm.
     pub algorithm: Algorithm,
     /// Whether to take the form for long buffers, where the algorithm has two: direct all-reduce
-    /// and reduce by blocks and not whole; a pipelined tree and not a binomial one.
+    /// and reduce by blocks and not whole; a pipelined tree and not a binomial one; a hierarchical
+    /// all-reduce or broadcast through all of a host's ranks and not one leader.
     pub bulk: bool,
     /// The number of rings that share the data; 1 for other algorithms.
     pub channels: usize,

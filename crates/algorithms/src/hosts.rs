@@ -1,8 +1,8 @@
 //! Which members share a host.
 
-/// The members of each host, in order of position.
-pub(crate) struct Hosts<'a> {
-    host_of: &'a [usize],
+/// The members of each host, in order of position. Hosts are in the order of their first members.
+pub(crate) struct Hosts {
+    host_of: Vec<usize>,
     members: Vec<Vec<usize>>,
 }
 
@@ -11,11 +11,17 @@ pub(crate) fn host_count(host_of: &[usize]) -> usize {
     host_of.iter().max().map_or(0, |last| last + 1)
 }
 
-impl<'a> Hosts<'a> {
-    pub fn new(host_of: &'a [usize]) -> Self {
-        let mut members = vec![Vec::new(); host_count(host_of)];
-        for (position, &host) in host_of.iter().enumerate() {
+impl Hosts {
+    pub fn new(numbers: &[usize]) -> Self {
+        let mut renumbered = vec![None; host_count(numbers)];
+        let (mut host_of, mut members) = (Vec::with_capacity(numbers.len()), Vec::new());
+        for (position, &number) in numbers.iter().enumerate() {
+            let host = *renumbered[number].get_or_insert_with(|| {
+                members.push(Vec::new());
+                members.len() - 1
+            });
             members[host].push(position);
+            host_of.push(host);
         }
         Self { host_of, members }
     }

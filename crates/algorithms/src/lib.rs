@@ -8,6 +8,7 @@
 
 mod builder;
 mod call;
+pub mod checker;
 mod cut;
 pub mod executor;
 mod group;

@@ -37,7 +37,8 @@ pub fn build(call: &Call, method: Method, position: usize, hosts: &[usize]) -> R
     let method = method.validated(call, hosts)?;
     let everyone: Vec<usize> = (0..hosts.len()).collect();
     let task = Task { call, method, world: Group::new(position, &everyone), hosts: Hosts::new(hosts) };
-    let Cut { layout, origins, results } = Cut::new(call, position, task.parts(), method.channels);
+    let Cut { layout, origins, results } =
+        Cut::new(call, position, method.parts(call, hosts), method.channels);
 
     let mut schedule = Builder::new(position, layout.input.len(), origins.clone());
     if method.scales(call, hosts) {
@@ -55,23 +56,10 @@ struct Task<'a> {
     call: &'a Call<'a>,
     method: Method,
     world: Group<'a>,
-    hosts: Hosts<'a>,
+    hosts: Hosts,
 }
 
 impl Task<'_> {
-    /// How many parts the data is cut into.
-    fn parts(&self) -> usize {
-        use {Algorithm as A, Collective as C};
-        match (self.call.collective, self.method.algorithm, self.method.bulk) {
-            (C::AllReduce, A::Direct | A::Hierarchical, false) => 1,
-            (C::AllReduce, A::RecursiveDoubling | A::Tree, _) => 1,
-            (C::Reduce, A::Direct, true) => self.world.size(),
-            (C::Broadcast, A::Hierarchical, true) => self.hosts.largest(),
-            (C::Reduce | C::Broadcast, ..) => 1,
-            _ => self.world.size(),
-        }
-    }
-
     fn append_to(&self, schedule: &mut Builder) {
         use {Algorithm as A, Collective as C};
         let Self { call, method, world, ref hosts } = *self;

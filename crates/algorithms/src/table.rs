@@ -6,7 +6,7 @@ use crate::{
     Algorithm, Call,
     Collective::{self, *},
     Counts, Method, Scaling,
-    hosts::host_count,
+    hosts::{Hosts, host_count},
 };
 
 /// The most rings that can share a call.
@@ -120,6 +120,18 @@ impl Method {
             obstacle.unwrap_or_default(),
             names.join(", ")
         )))
+    }
+
+    /// The number of parts that it cuts the data of `call` into. Each part is one block a channel.
+    pub fn parts(self, call: &Call, hosts: &[usize]) -> usize {
+        match (call.collective, self.algorithm, self.bulk) {
+            (AllReduce, Algorithm::Direct | Algorithm::Hierarchical, false) => 1,
+            (AllReduce, Algorithm::RecursiveDoubling | Algorithm::Tree, _) => 1,
+            (Reduce, Algorithm::Direct, true) => hosts.len(),
+            (Broadcast, Algorithm::Hierarchical, true) => Hosts::new(hosts).largest(),
+            (Reduce | Broadcast, ..) => 1,
+            _ => hosts.len(),
+        }
     }
 
     /// Whether its schedules for `call` start by scaling each rank's share.

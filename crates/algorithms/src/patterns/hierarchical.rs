@@ -110,12 +110,12 @@ fn rail_members(rail: usize, hosts: &Hosts) -> Vec<usize> {
 }
 
 /// A member's own block travels on the first rail through it.
-fn owned_on<'a>(rail: usize, hosts: &'a Hosts) -> Blocks<'a> {
+fn owned_on(rail: usize, hosts: &Hosts) -> Blocks<'_> {
     Blocks::new(move |member| if hosts.local_index(member) == rail { vec![member] } else { Vec::new() })
 }
 
 /// For its host, a member carries the blocks of all the rails through it.
-fn carried_by_rails<'a>(hosts: &'a Hosts) -> Blocks<'a> {
+fn carried_by_rails(hosts: &Hosts) -> Blocks<'_> {
     let owners_on = move |rail: usize| hosts.iter().filter_map(move |host| host.get(rail).copied());
     Blocks::new(move |member| rails_through(member, hosts).flat_map(owners_on).collect())
 }
