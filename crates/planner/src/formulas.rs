@@ -27,19 +27,6 @@ fn log_down(count: u128) -> u128 {
     count.ilog2().into()
 }
 
-/// The number of parts that `method` cuts the data of `collective` into.
-pub(crate) fn parts(collective: Collective, method: Method, topology: &Topology) -> usize {
-    use {Algorithm as A, Collective as C};
-    match (collective, method.algorithm, method.bulk) {
-        (C::AllReduce, A::Direct | A::Hierarchical, false)
-        | (C::AllReduce, A::RecursiveDoubling | A::Tree, _) => 1,
-        (C::Reduce, A::Direct, true) => topology.hosts().len(),
-        (C::Broadcast, A::Hierarchical, true) => topology.sizes().last().map_or(1, |(size, _)| size as usize),
-        (C::Reduce | C::Broadcast, ..) => 1,
-        _ => topology.hosts().len(),
-    }
-}
-
 /// A reduce-scatter is an all-gather run backwards, and a reduce a broadcast, with reductions added.
 fn backwards(stages: Vec<Stage>, peers_per_step: u128) -> Vec<Stage> {
     stages.into_iter().rev().map(|stage| stage.reversed().reducing(peers_per_step)).collect()

@@ -25,6 +25,7 @@
 
 #![forbid(unsafe_code)]
 
+mod drawing;
 mod formulas;
 mod planner;
 mod profile;
@@ -32,6 +33,7 @@ mod stage;
 mod topology;
 mod window;
 
+pub use drawing::{ByteSize, MOST_RANKS_DRAWN, draw, draw_rank};
 pub use planner::{Candidate, Choice, Planner, Wishes};
 pub use profile::{LinkProfile, Profile};
 pub use topology::{LinkClass, Topology};

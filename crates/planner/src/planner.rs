@@ -6,7 +6,7 @@ use allfold_algorithms::{Algorithm, Call, Collective, Counts, Method, NotApplica
 
 use crate::{
     Profile, Topology,
-    formulas::{self, Formulas},
+    formulas::Formulas,
     stage::{self, Flow, Stage},
     window::{self, Window},
 };
@@ -123,7 +123,7 @@ impl Planner {
         method: Method,
         segment_bytes: Option<usize>,
     ) -> Candidate {
-        let parts = formulas::parts(call.collective, method, &self.topology);
+        let parts = method.parts(call, self.hosts());
         let (whole, part) = lengths(call, parts, element_bytes);
         let longest_chunk = part.div_ceil(method.channels);
 
