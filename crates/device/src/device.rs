@@ -59,7 +59,10 @@ impl<'a, B: ?Sized, K> Bindings<'a, B, K> {
         input: Option<&'a B>,
         outputs: impl IntoIterator<Item = &'a mut B>,
     ) -> Self {
-        let outputs = Outputs(outputs.into_iter().collect());
+        let mut each = outputs.into_iter();
+        let mut outputs =
+            Outputs(each.next().map_or_else(SmallVec::new, |first| SmallVec::from_buf([first])));
+        each.for_each(|output| outputs.0.push(output));
         Self { element, input, outputs, scratch_bytes: 0, combine: None, factor: None }
     }
 }

@@ -4,6 +4,8 @@ use std::{borrow::Borrow, sync::Arc};
 
 use allfold_device::{Combine, Element, RankDevice, ReduceOp};
 
+use crate::runtime::Reducer;
+
 /// A [`ReduceOp`], or a reduction that needs something on the device.
 ///
 /// Calls take anything that converts into one: a `ReduceOp`, or a `Reduction` by value or by
@@ -51,6 +53,17 @@ impl<'a, T: Element, D: RankDevice<T>> Reduction<'a, T, D> {
             Kind::Op(op) => Some(op),
             Kind::Factor(_) => Some(ReduceOp::PremulSum(1.0)),
             Kind::Kernel(_) => None,
+        }
+    }
+
+    pub(crate) fn reducer(&self) -> Reducer {
+        self.op().map_or(Reducer::KERNEL, Reducer::of)
+    }
+
+    pub(crate) fn scalar_factor(&self) -> Option<f64> {
+        match self.0 {
+            Kind::Op(ReduceOp::PremulSum(factor)) => Some(factor),
+            _ => None,
         }
     }
 

@@ -59,11 +59,17 @@ struct Peer {
 }
 
 impl Peer {
+    #[inline]
     fn flow(&mut self, slot: usize) -> &mut Flow {
         if slot >= self.flows.len() {
-            self.flows.resize_with(slot + 1, Flow::default);
+            self.add_flows(slot);
         }
         &mut self.flows[slot]
+    }
+
+    #[cold]
+    fn add_flows(&mut self, slot: usize) {
+        self.flows.resize_with(slot + 1, Flow::default);
     }
 
     fn set_head_aside(&mut self) {

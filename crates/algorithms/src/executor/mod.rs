@@ -15,6 +15,7 @@ mod program;
 mod receive;
 mod run;
 mod send;
+mod shortcut;
 mod signature;
 
 use allfold_device::DeviceError;

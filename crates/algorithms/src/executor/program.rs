@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use allfold_device::Area;
 
+use super::shortcut::Move;
 use crate::{Call, Chunk, Counts, Layout, Place, Plan, Round, Source, Step};
 
 /// Scratch slots start on cache lines, and on offsets that GPUs can bind.
@@ -75,6 +76,8 @@ pub(super) struct Port {
 #[derive(Debug)]
 pub struct Program {
     pub(super) rounds: Vec<BoundRound>,
+    /// The same steps as a plain list, if they are all short.
+    pub(super) moves: Option<Vec<Move>>,
     pub(super) ports: Vec<Port>,
     pub(super) element_bytes: usize,
     pub(super) segment_bytes: usize,
@@ -139,6 +142,7 @@ impl Program {
         Self {
             probe: successor.filter(|&port| first_sends.iter().all(|send| send.message.port != port)),
             predecessor,
+            moves: (segments == 1).then(|| Move::list(&rounds, |port| binder.ports[port].rank)).flatten(),
             widest_round: plan.schedule.rounds.iter().map(Vec::len).max().unwrap_or(0),
             rounds,
             ports: binder.ports,
@@ -152,6 +156,7 @@ impl Program {
     }
 
     /// The scratch that a run needs on the device.
+    #[inline]
     pub fn scratch_bytes(&self) -> usize {
         self.lanes * self.lane_scratch
     }

@@ -130,15 +130,17 @@ impl Executor {
         }
         let (peer, pair_counts) = (run.program.ports[port].rank, run.program.ports[port].pair_counts);
         let Some(label) = mux.poll(run.channel, peer)? else { return Ok(None) };
-        let (theirs, marks) = Signature::read(label);
-        // The peer took another way through a call. Some rank's ring check finds where, and says so.
-        if theirs.number != run.signature.number {
-            return Ok(None);
-        }
-        let count = pair_counts.map_or(run.signature.count, |(_, received)| received);
-        let ours = Signature { count, ..run.signature };
+        let (theirs, marks) = Signature::unmark(label);
+        let ours = run.signature.label(pair_counts.map(|(_, received)| received), 0);
         if theirs != ours {
-            return Err(Fault::Mismatch { peer, ours, theirs });
+            let [ours, theirs]: [Signature; 2] = bytemuck::cast([ours, theirs]);
+            // With another number, the peer took another way through some call. A rank's ring check
+            // finds where, and says so.
+            return if theirs.number == ours.number {
+                Err(Fault::Mismatch { peer, ours, theirs })
+            } else {
+                Ok(None)
+            };
         }
         self.unchecked.take_if(|unchecked| *unchecked == port);
         self.marks |= marks & INEXACT;

@@ -6,6 +6,7 @@ use allfold_transport::mux::{Channel, Label, Mux};
 use super::{
     Fault, Outbox, Program, Progress, Signature,
     program::{Extent, Message},
+    shortcut::Walk,
     signature::{INEXACT, PROBE},
 };
 
@@ -40,6 +41,7 @@ pub struct Tally {
 }
 
 impl std::ops::AddAssign for Tally {
+    #[inline]
     fn add_assign(&mut self, other: Self) {
         self.steps += other.steps;
         self.bytes_sent += other.bytes_sent;
@@ -66,6 +68,9 @@ pub struct Executor {
     pub(super) marks: u8,
     pub(super) advanced: bool,
     pub(super) device_busy: bool,
+    /// Whether the run is still on its list of moves, and how far along.
+    walking: bool,
+    pub(super) moves_made: usize,
     running_lanes: usize,
 }
 
@@ -111,15 +116,24 @@ impl Executor {
         for port in &mut self.ports[..program.ports.len()] {
             (port.send_turn, port.receive_turn, port.frame_len, port.frame_used) = (0, 0, None, 0);
         }
-        self.cursors.resize(program.lanes * program.widest_round, Cursor::default());
         self.tally = Tally::default();
         (self.probe, self.unchecked) = (program.probe, program.predecessor);
         self.staged = queue.is_staged();
         self.marks = if queue.is_exact() { 0 } else { INEXACT };
+        (self.walking, self.moves_made) = (true, 0);
+        if program.moves.is_none() || self.staged || !run.joints.is_empty() {
+            self.start_lanes(program, 0);
+        }
+    }
+
+    /// Puts each lane at `round` of its first segment.
+    pub(super) fn start_lanes(&mut self, program: &Program, round: usize) {
+        self.walking = false;
+        self.cursors.resize(program.lanes * program.widest_round, Cursor::default());
         self.running_lanes = if program.rounds.is_empty() { 0 } else { program.lanes };
         self.lanes.clear();
         for index in 0..self.running_lanes {
-            self.lanes.push(Lane { index, segment: index, ..Lane::default() });
+            self.lanes.push(Lane { index, segment: index, round, ..Lane::default() });
             self.enter_round(program, index);
         }
     }
@@ -127,11 +141,39 @@ impl Executor {
     /// Does what can be done without waiting, up to about a segment in each lane.
     pub fn poll(&mut self, run: &Run, mux: &mut Mux, queue: &mut dyn Queue) -> Result<Progress, Fault> {
         (self.advanced, self.device_busy) = (false, false);
-        if let Some(port) = self.probe
-            && mux.try_send(run.channel, run.program.ports[port].rank, self.label(run, port, PROBE), &[])?
-        {
-            (self.probe, self.advanced) = (None, true);
+        if let Some(port) = self.probe {
+            if mux.try_send(run.channel, run.program.ports[port].rank, self.label(run, port, PROBE), &[])? {
+                (self.probe, self.advanced) = (None, true);
+            } else if self.walking {
+                self.start_lanes(run.program, 0);
+            }
         }
+        let walk = match &run.program.moves {
+            Some(moves) if self.walking => self.walk(run, moves, mux, queue)?,
+            _ => Walk::HandedOver,
+        };
+        let ended = match walk {
+            Walk::Ended => true,
+            Walk::Waiting => false,
+            Walk::HandedOver => self.poll_lanes(run, mux, queue)?,
+        };
+        if let Some(port) = self.unchecked {
+            self.next_frame(run, mux, port)?;
+        }
+        Ok(if ended && self.probe.is_none() && self.unchecked.is_none() {
+            Progress::Finished
+        } else if self.advanced {
+            Progress::Advanced
+        } else if self.device_busy {
+            Progress::DeviceBusy
+        } else {
+            Progress::Stalled
+        })
+    }
+
+    /// Advances every lane, and tells whether all have ended and the device is done.
+    #[inline(never)]
+    fn poll_lanes(&mut self, run: &Run, mux: &mut Mux, queue: &mut dyn Queue) -> Result<bool, Fault> {
         // Sends go first, so that peers have work while this rank reduces.
         for lane in 0..self.lanes.len() {
             self.send_all(run, mux, queue, lane)?;
@@ -139,29 +181,19 @@ impl Executor {
         for lane in 0..self.lanes.len() {
             self.advance_lane(run, mux, queue, lane)?;
         }
-        if let Some(port) = self.unchecked {
-            self.next_frame(run, mux, port)?;
-        }
         let delivered = !self.staged || self.deliver_downloads(run, mux, queue)?;
-        let idle = !self.staged || queue.is_finished()?;
-        let checked = self.probe.is_none() && self.unchecked.is_none();
-        Ok(if self.running_lanes == 0 && checked && delivered && idle {
-            Progress::Finished
-        } else if self.advanced {
-            Progress::Advanced
-        } else if self.device_busy || !idle {
-            Progress::DeviceBusy
-        } else {
-            Progress::Stalled
-        })
+        self.device_busy |= self.staged && !queue.is_finished()?;
+        Ok(self.running_lanes == 0 && delivered && !self.device_busy)
     }
 
     /// What the run has done.
+    #[inline]
     pub fn tally(&self) -> Tally {
         self.tally
     }
 
     /// Whether a rank whose data reached this one has a device that rounds in its own way.
+    #[inline]
     pub fn met_inexact_device(&self) -> bool {
         self.marks & INEXACT != 0
     }
@@ -228,8 +260,7 @@ impl Executor {
     /// The label of this rank's frames to `port`.
     #[inline]
     pub(super) fn label(&self, run: &Run, port: usize, kind: u8) -> Label {
-        let count = run.program.ports[port].pair_counts.map_or(run.signature.count, |(sent, _)| sent);
-        Signature { count, ..run.signature }.label(kind | self.marks)
+        run.signature.label(run.program.ports[port].pair_counts.map(|(sent, _)| sent), kind | self.marks)
     }
 }
 

@@ -39,16 +39,26 @@ pub(crate) const PROBE: u8 = 2;
 /// Marks a frame whose sender is, or has heard of, a device that rounds in its own way.
 pub(crate) const INEXACT: u8 = 4;
 
+/// The bits of a label's first word that hold the marks. Whole words are much quicker than fields.
+const MARKS: u32 = u32::from_ne_bytes([u8::MAX, 0, 0, 0]);
+
 impl Signature {
+    /// This signature with `marks`, and with `pair_count` for its count if there is one.
     #[inline]
-    pub(crate) fn label(self, marks: u8) -> Label {
-        bytemuck::cast(Self { marks, ..self })
+    pub(crate) fn label(&self, pair_count: Option<u64>, marks: u8) -> Label {
+        let mut label: Label = match pair_count {
+            None => bytemuck::cast(*self),
+            Some(count) => bytemuck::cast(Self { count, ..*self }),
+        };
+        label[0] |= u32::from_ne_bytes([marks, 0, 0, 0]);
+        label
     }
 
-    /// The signature and the marks in `label`.
+    /// `label` without its marks, and those.
     #[inline]
-    pub(crate) fn read(label: Label) -> (Self, u8) {
-        let marked: Self = bytemuck::cast(label);
-        (Self { marks: 0, ..marked }, marked.marks)
+    pub(crate) fn unmark(mut label: Label) -> (Label, u8) {
+        let marks = (label[0] & MARKS).to_ne_bytes()[0];
+        label[0] &= !MARKS;
+        (label, marks)
     }
 }

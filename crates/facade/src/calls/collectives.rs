@@ -7,8 +7,8 @@ use allfold_algorithms::Collective::{
 };
 use allfold_device::{Element, RankDevice};
 
-use super::{CollectiveStats, DeviceCollective, NonBlocking, execute::Request, shape::Shape};
-use crate::{Reduction, Result, Work};
+use super::{CollectiveStats, DeviceCollective, NonBlocking, execute::Request};
+use crate::{Reduction, Result, Work, runtime::Shape};
 
 /// Declares each collective once, for its blocking and its non-blocking form.
 ///
@@ -37,7 +37,7 @@ macro_rules! collectives {
         pub fn $name<'r>(
             &self, $buffer: &mut D::Buffer, $($op: impl Into<Reduction<'r, T, D>>,)? $($argument: $type),*
         ) -> Result<CollectiveStats> {
-            self.block_on(self.execute(&$request, None, Some($buffer)))
+            self.execute_now(&$request, self.bind(None, Some($buffer)))
         }
     };
     (@blocking $(#[$doc:meta])* $name:ident ($input:ident $output:ident) ($($op:ident)?) ($($argument:ident: $type:ty),*) $request:expr) => {
@@ -48,7 +48,7 @@ macro_rules! collectives {
             &self, $input: &D::Buffer, $output: &mut D::Buffer,
             $($op: impl Into<Reduction<'r, T, D>>,)? $($argument: $type),*
         ) -> Result<CollectiveStats> {
-            self.block_on(self.execute(&$request, Some($input), Some($output)))
+            self.execute_now(&$request, self.bind(Some($input), Some($output)))
         }
     };
 
@@ -144,18 +144,12 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         op: impl Into<Reduction<'r, T, D>>,
     ) -> Result<CollectiveStats> {
         let request = Request::reducing(Shape::of(AllReduce), op);
-        let (job, mut queue) = self.begin(&request, None, buffers.iter_mut().map(|buffer| &mut **buffer))?;
-        self.block_on(self.run(&job, &mut queue))
+        self.execute_now(&request, self.bind(None, buffers.iter_mut().map(|buffer| &mut **buffer)))
     }
 
     /// Returns once every rank has called it, and its device has done the work given to it before.
     pub fn barrier(&self) -> Result<CollectiveStats> {
-        self.block_on(self.meet())
-    }
-
-    async fn meet(&self) -> Result<CollectiveStats> {
-        let request = Request::moving(Shape::of(Barrier));
-        self.execute(&request, None, None).await
+        self.execute_now(&Request::moving(Shape::of(Barrier)), self.bind(None, None))
     }
 }
 
@@ -173,16 +167,19 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
         self.start(buffers, move |on, buffers| {
             let outputs: Vec<&mut D::Buffer> = buffers.iter_mut().map(B::borrow_mut).collect();
             Box::pin(async move {
-                let (job, mut queue) =
-                    on.begin(&request, None, outputs.into_iter().map(|buffer| &mut *buffer))?;
-                on.run(&job, &mut queue).await
+                let bindings = on.bind(None, outputs.into_iter().map(|buffer| &mut *buffer));
+                on.execute(&request, bindings).await
             })
         })
     }
 
     /// Starts [`DeviceCollective::barrier`].
     pub fn barrier(&self) -> Work<()> {
-        self.start((), |on, ()| Box::pin(async move { on.meet().await }))
+        self.start((), |on, ()| {
+            Box::pin(
+                async move { on.execute(&Request::moving(Shape::of(Barrier)), on.bind(None, None)).await },
+            )
+        })
     }
 
     fn start_in_place<B>(&self, request: Request<'static, 'static, T, D>, buffer: B) -> Work<B>
@@ -191,7 +188,7 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     {
         self.start(buffer, move |on, buffer| {
             let buffer = B::borrow_mut(buffer);
-            Box::pin(async move { on.execute(&request, None, Some(buffer)).await })
+            Box::pin(async move { on.execute(&request, on.bind(None, Some(buffer))).await })
         })
     }
 
@@ -202,7 +199,7 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     {
         self.start((input, output), move |on, (input, output)| {
             let (input, output) = (I::borrow(input), O::borrow_mut(output));
-            Box::pin(async move { on.execute(&request, Some(input), Some(output)).await })
+            Box::pin(async move { on.execute(&request, on.bind(Some(input), Some(output))).await })
         })
     }
 }

@@ -1,15 +1,14 @@
 //! From a caller's arguments to a program running on a device.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use allfold_algorithms::{Algorithm, Call, Collective, Counts, Scaling, executor::Signature};
-use allfold_device::{Bindings, DType, Element, ElementType, Queue, RankDevice, ReduceOp};
-use allfold_planner::Wishes;
+use allfold_algorithms::{Algorithm, executor::Signature};
+use allfold_device::{Bindings, Element, Queue, RankDevice};
 
-use super::{CollectiveStats, DeviceCollective, Options, shape::Shape};
+use super::{CollectiveStats, DeviceCollective, Options};
 use crate::{
-    Error, ErrorKind, Reduction, Result,
-    runtime::{CallName, Group, Phase, Prepared, Turn, digest, element_code, op_code},
+    Error, Reduction, Result,
+    runtime::{Group, Job, Order, Particulars, Reducer, Shape, Turn},
 };
 
 /// The largest element, which is what a frame of every built-in link can carry.
@@ -33,20 +32,28 @@ impl<'a, 'r, T: Element, D: RankDevice<T>> Request<'a, 'r, T, D> {
     }
 
     pub fn into_static(self) -> Request<'static, 'r, T, D> {
-        Request { shape: self.shape.into_static(), reduction: self.reduction }
+        Request { shape: self.shape.to_static(), reduction: self.reduction }
     }
 }
 
-/// A collective that has passed every check and has its program.
-pub(super) struct Job {
-    prepared: Arc<Prepared>,
-    pub signature: Signature,
-    factor: Option<f64>,
-    divisor: Option<f64>,
-    /// Where each output ends, in bytes, if there are several.
-    joints: Vec<usize>,
-    /// Whether ranks whose devices round differently would end with different bits.
-    may_diverge: bool,
+/// A collective that is ready to run.
+struct Checked {
+    job: Arc<Job>,
+    particulars: Particulars,
+}
+
+impl Checked {
+    /// Runs the collective as a call of its own.
+    #[inline]
+    async fn run(&self, group: &Group, timeout: Duration, queue: &mut dyn Queue) -> Result<CollectiveStats> {
+        let mut turn = Turn::enter(group, self.job.signature, timeout);
+        self.job.run(&mut turn, self.job.signature, &self.particulars, queue).await?;
+        Ok(CollectiveStats::new(self.job.algorithm, turn.finish()))
+    }
+
+    fn run_now(&self, group: &Group, timeout: Duration, queue: &mut dyn Queue) -> Result<CollectiveStats> {
+        group.engine.block_on(self.run(group, timeout, queue))
+    }
 }
 
 impl Options {
@@ -61,114 +68,6 @@ impl Options {
             return Err(Error::invalid(format!("a buffer of {bytes} bytes is no whole number of {element}")));
         }
         Ok(bytes / size)
-    }
-
-    /// What ranks compare of a call on this element type.
-    #[inline]
-    pub fn signature(&self, name: CallName, count: usize) -> Signature {
-        let mut signature = Signature::default();
-        (signature.name, signature.count, signature.op) = (name.code(), count as u64, op_code(None));
-        (signature.element, signature.element_bytes) =
-            (element_code(self.element), self.element.size() as u16);
-        signature
-    }
-
-    /// Checks a call and finds its program. `reduction` holds `None` for a user's kernel.
-    pub fn plan(
-        &self,
-        group: &Group,
-        shape: &Shape,
-        reduction: Option<Option<ReduceOp>>,
-        input: Option<usize>,
-        output: usize,
-    ) -> Result<Job> {
-        // Ranks that name different element types are still at the same barrier.
-        if shape.collective == Collective::Barrier && self.element != u8::TYPE {
-            return Self { element: u8::TYPE, ..*self }.plan(group, shape, reduction, input, output);
-        }
-        let op = reduction.flatten();
-        op.map_or(Ok(()), |op| op.check(self.element))?;
-        let counts = shape.resolve(group.position(), group.size(), input, output)?;
-        let count = match &counts {
-            Counts::Equal(count) => *count,
-            Counts::PerRank(counts) => counts.iter().sum(),
-            Counts::PerPair { .. } => input.unwrap_or(output),
-        };
-        let is_float = matches!(self.element, ElementType::Builtin(dtype) if dtype.is_float());
-        // Built-in reductions of integers give the same in any order.
-        let order_matters = reduction.is_some_and(|op| is_float || op.is_none());
-        let scaling = match op {
-            Some(ReduceOp::PremulSum(_)) => Scaling::Always,
-            Some(ReduceOp::Avg) if self.element == DType::F16.into() => Scaling::IfPartial,
-            _ => Scaling::Never,
-        };
-        let (collective, root, reproducible) =
-            (shape.collective, shape.root, self.reproducible && order_matters);
-        let call = Call { collective, counts, root, in_place: input.is_none(), scaling, reproducible };
-        let prepared = self.choose(group, call)?;
-
-        let ranks = group.size() as f64;
-        let (factor, divisor) = match op {
-            Some(ReduceOp::PremulSum(factor)) => (Some(factor), None),
-            // A power of two keeps partial sums in range without rounding the shares.
-            Some(ReduceOp::Avg) if prepared.program.scales() => {
-                let factor = (group.size().next_power_of_two() as f64).recip();
-                (Some(factor), Some(ranks * factor))
-            }
-            Some(ReduceOp::Avg) => (None, Some(ranks)),
-            _ => (None, None),
-        };
-        let mut signature = self.signature(CallName::Single(collective), count);
-        (signature.op, signature.root, signature.reproducible) =
-            (op_code(reduction), root as u32, reproducible.into());
-        (signature.algorithm, signature.digest) = (prepared.algorithm as u8, prepared.digest as u32);
-        let may_diverge = prepared.redundant && order_matters && collective == Collective::AllReduce;
-        Ok(Job { prepared, signature, factor, divisor, joints: Vec::new(), may_diverge })
-    }
-
-    /// The call's own wish is an order. The communicator's holds only for calls that it can serve.
-    #[inline]
-    fn choose(&self, group: &Group, call: Call) -> Result<Arc<Prepared>> {
-        if let (None, algorithm @ Some(_)) = (self.wishes.algorithm, group.engine.settings.algorithm) {
-            match group.prepare(call.clone(), self.element.size(), Wishes { algorithm, ..self.wishes }) {
-                Err(error) if error.kind() == ErrorKind::Unsupported => {}
-                outcome => return outcome,
-            }
-        }
-        group.prepare(call, self.element.size(), self.wishes)
-    }
-}
-
-impl Job {
-    pub fn algorithm(&self) -> Algorithm {
-        self.prepared.algorithm
-    }
-
-    /// Runs the job within `turn`.
-    pub async fn run(
-        &self,
-        group: &Group,
-        options: &Options,
-        turn: &mut Turn<'_>,
-        queue: &mut dyn Queue,
-    ) -> Result<()> {
-        let Self { prepared, signature, factor, divisor, joints, .. } = self;
-        if signature.name == CallName::Single(Collective::Barrier).code() && queue.is_staged() {
-            turn.settle(queue).await?;
-        }
-        let phase =
-            |prepared| Phase { prepared, signature: *signature, factor: *factor, divisor: *divisor, joints };
-        let met_inexact_device = turn.run(phase(prepared), queue).await?;
-        if met_inexact_device && self.may_diverge {
-            // A tree moves the output in place, and needs no scratch.
-            let wishes = Wishes { algorithm: Some(Algorithm::Tree), ..Wishes::default() };
-            let shape = Shape::of(Collective::Broadcast);
-            let broadcast =
-                Options { wishes, ..*options }.plan(group, &shape, None, None, signature.count as usize);
-            let broadcast = turn.require(broadcast)?;
-            turn.run(phase(&broadcast.prepared), queue).await?;
-        }
-        Ok(())
     }
 }
 
@@ -190,57 +89,65 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         Ok(self.device.allocate(bytes / size_of::<T>())?)
     }
 
-    /// Checks a call, and binds its buffers on the device. Nothing is sent.
+    /// The buffers of a call.
     #[inline]
-    pub(super) fn begin<'b>(
-        &'b self,
-        request: &'b Request<'_, '_, T, D>,
+    pub(super) fn bind<'b>(
+        &self,
         input: Option<&'b D::Buffer>,
         outputs: impl IntoIterator<Item = &'b mut D::Buffer>,
-    ) -> Result<(Job, D::Queue<'b>)> {
-        let reduction = request.reduction.as_ref();
-        let mut bindings = Bindings::new(self.options.element, input, outputs);
-        let (mut output, mut joints) = (0, Vec::new());
+    ) -> Bindings<'b, D::Buffer, D::Kernel> {
+        Bindings::new(self.options.element, input, outputs)
+    }
+
+    /// Checks a call, and adds what it needs of the device to `bindings`. Nothing is sent.
+    #[inline]
+    fn check<'b>(
+        &self,
+        request: &'b Request<'_, '_, T, D>,
+        bindings: &mut Bindings<'b, D::Buffer, D::Kernel>,
+    ) -> Result<Checked> {
+        let Options { element, reproducible, wishes, .. } = self.options;
+        let (mut output, mut particulars) = (0, Particulars::default());
         for buffer in bindings.outputs.iter() {
             output += self.count(buffer)?;
             if bindings.outputs.len() > 1 {
-                joints.push(output * self.options.element.size());
+                particulars.joints.push(output * element.size());
             }
         }
-        let input = input.map(|input| self.count(input)).transpose()?;
-        let mut job =
-            self.options.plan(self.group, &request.shape, reduction.map(Reduction::op), input, output)?;
-        job.signature.digest = digest(job.prepared.digest, joints.iter().map(|&end| end as u64)) as u32;
-        job.joints = joints;
-
-        bindings.scratch_bytes = job.prepared.program.scratch_bytes();
-        bindings.combine = reduction.and_then(Reduction::combine);
-        bindings.factor = reduction.and_then(Reduction::factor);
+        let input = bindings.input.map(|input| self.count(input)).transpose()?;
+        let reducer = request.reduction.as_ref().map_or(Reducer::NONE, Reduction::reducer);
+        let shape = request.shape.borrowed();
+        let job = self.group.job(&Order { shape, input, output, element, reducer, reproducible, wishes })?;
+        bindings.scratch_bytes = job.scratch_bytes;
+        if let Some(reduction) = &request.reduction {
+            (bindings.combine, bindings.factor) = (reduction.combine(), reduction.factor());
+            particulars.factor = reduction.scalar_factor();
+        }
         if let Some(factor) = bindings.factor {
             request.shape.expect("factor", self.count(factor)?, Some(1))?;
-            job.factor = None;
         }
-        Ok((job, self.device.begin(bindings)?))
+        Ok(Checked { job, particulars })
+    }
+
+    /// Checks one collective, and runs it on this thread.
+    #[inline]
+    pub(super) fn execute_now<'b>(
+        &'b self,
+        request: &'b Request<'_, '_, T, D>,
+        mut bindings: Bindings<'b, D::Buffer, D::Kernel>,
+    ) -> Result<CollectiveStats> {
+        let checked = self.check(request, &mut bindings)?;
+        checked.run_now(self.group, self.options.timeout, &mut self.device.begin(bindings)?)
     }
 
     /// Checks and runs one collective.
-    #[inline]
     pub(super) async fn execute<'b>(
         &'b self,
         request: &'b Request<'_, '_, T, D>,
-        input: Option<&'b D::Buffer>,
-        output: Option<&'b mut D::Buffer>,
+        mut bindings: Bindings<'b, D::Buffer, D::Kernel>,
     ) -> Result<CollectiveStats> {
-        let (job, mut queue) = self.begin(request, input, output)?;
-        self.run(&job, &mut queue).await
-    }
-
-    /// Runs `job` as a call of its own.
-    #[inline]
-    pub(super) async fn run(&self, job: &Job, queue: &mut dyn Queue) -> Result<CollectiveStats> {
-        let mut turn = Turn::enter(self.group, job.signature, self.options.timeout);
-        job.run(self.group, &self.options, &mut turn, queue).await?;
-        Ok(CollectiveStats::new(job.algorithm(), turn.finish()))
+        let checked = self.check(request, &mut bindings)?;
+        checked.run(self.group, self.options.timeout, &mut self.device.begin(bindings)?).await
     }
 
     /// Runs one collective as a phase of `turn`, which shows ranks `headline` if they disagree.
@@ -253,12 +160,13 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         output: &mut D::Buffer,
     ) -> Result<Algorithm> {
         let request = Request::moving(shape);
-        let (mut job, mut queue) = turn.require(self.begin(&request, Some(input), Some(output)))?;
-        let Signature { algorithm, digest, .. } = job.signature;
-        job.signature = headline;
-        (job.signature.algorithm, job.signature.digest) = (algorithm, digest);
-        job.run(self.group, &self.options, turn, &mut queue).await?;
-        Ok(job.algorithm())
+        let mut bindings = self.bind(Some(input), Some(output));
+        let Checked { job, particulars } = turn.require(self.check(&request, &mut bindings))?;
+        let mut queue = turn.require(self.device.begin(bindings))?;
+        let mut signature = headline;
+        (signature.algorithm, signature.digest) = (job.signature.algorithm, job.signature.digest);
+        job.run(turn, signature, &particulars, &mut queue).await?;
+        Ok(job.algorithm)
     }
 
     /// Runs `call` on this thread.

@@ -5,7 +5,6 @@ mod execute;
 mod messages;
 mod non_blocking;
 mod returning;
-mod shape;
 mod sparse;
 
 use std::{marker::PhantomData, sync::Arc, time::Duration};

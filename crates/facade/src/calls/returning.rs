@@ -9,10 +9,10 @@ use allfold_algorithms::{Collective, Counts, executor::Signature};
 use allfold_device::{Element, Host, RankDevice};
 use allfold_planner::Wishes;
 
-use super::{CollectiveStats, DeviceCollective, NonBlocking, Options, execute::Request, shape::Shape};
+use super::{CollectiveStats, DeviceCollective, NonBlocking, Options, execute::Request};
 use crate::{
     Reduction, Result, Work,
-    runtime::{CallName, Turn},
+    runtime::{CallName, Order, Shape, Turn, signature},
 };
 
 /// Blocks from every rank, whose lengths were not known before the call.
@@ -91,7 +91,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
             _ => 0,
         };
         let mut output = self.allocate(Some(count))?;
-        let stats = self.execute(&request, Some(input), Some(output.borrow_mut())).await?;
+        let stats = self.execute(&request, self.bind(Some(input), Some(output.borrow_mut()))).await?;
         Ok((output, stats))
     }
 
@@ -110,7 +110,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
             shape.expect("input", len, Some(shape.total(counts, size)?))?;
         }
         self.check_wishes(shape.collective)?;
-        let headline = self.options.signature(name, 0);
+        let headline = signature(name, self.options.element, 0);
         let mut turn = Turn::enter(self.group, headline, self.options.timeout);
         let counts = self.exchange(&mut turn, headline, exchange, send_counts.unwrap_or(&[len])).await?;
 
@@ -140,7 +140,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
         } else {
             shape.counts(&zeros)
         };
-        self.options.plan(self.group, &shape, None, Some(0), 0).map(drop)
+        self.group.job(&Order::moving(shape, Some(0), 0, self.options.element, self.options.wishes)).map(drop)
     }
 
     /// The same group and timeout, for this library's own numbers in host memory.
@@ -166,7 +166,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
 
     /// Every rank's `numbers` for a split, and the number of that call.
     pub(crate) fn exchange_for_split(&self, numbers: &[usize]) -> Result<(Vec<usize>, u64)> {
-        let headline = self.options.signature(CallName::Split, 0);
+        let headline = signature(CallName::Split, self.options.element, 0);
         let mut turn = Turn::enter(self.group, headline, self.options.timeout);
         let all = self.block_on(self.exchange(&mut turn, headline, Collective::AllGather, numbers))?;
         let number = turn.number();

@@ -7,10 +7,10 @@ use allfold_device::{
     Area, Bindings, Combine, Element, Operand, Operands, Queue, RankDevice, ReduceOp, Span,
 };
 
-use super::{CollectiveStats, DeviceCollective, NonBlocking, shape::Shape};
+use super::{CollectiveStats, DeviceCollective, NonBlocking};
 use crate::{
     Error, Result, Work,
-    runtime::{CallName, Turn},
+    runtime::{CallName, Shape, Turn, signature},
 };
 
 /// The sum of all ranks' sparse arrays.
@@ -52,7 +52,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
             )));
         }
         self.check_wishes(Collective::AllGatherV)?;
-        let headline = self.options.signature(CallName::Sparse, row_len);
+        let headline = signature(CallName::Sparse, self.options.element, row_len);
         let mut turn = Turn::enter(self.group, headline, self.options.timeout);
         let shape = || Shape::of(Collective::AllGatherV);
 

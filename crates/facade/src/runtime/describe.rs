@@ -1,5 +1,7 @@
 //! The codes in a call's signature, and the words that errors use for them.
 
+use std::mem::discriminant;
+
 use allfold_algorithms::{Algorithm, Collective, executor::Signature};
 use allfold_device::{DType, ElementType, ReduceOp};
 
@@ -17,9 +19,8 @@ pub(crate) enum CallName {
 
 const COMPOSITES: [&str; 4] = ["split", "all_reduce_sparse", "all_gather_v_new", "all_to_all_v_new"];
 const FIRST_COMPOSITE: u8 = 128;
-/// The code of a user's own type or kernel, and of no reduction.
-const CUSTOM: u8 = 254;
-const NONE: u8 = 255;
+/// The code of a user's own type.
+const PLAIN: u8 = 255;
 
 impl CallName {
     #[inline]
@@ -38,17 +39,35 @@ impl CallName {
 pub(crate) fn element_code(element: ElementType) -> u8 {
     match element {
         ElementType::Builtin(dtype) => dtype as u8,
-        _ => CUSTOM,
+        _ => PLAIN,
     }
 }
 
-/// The code of no reduction, of a user's kernel, or of a built-in operation.
-#[inline]
-pub(crate) fn op_code(reduction: Option<Option<ReduceOp>>) -> u8 {
-    let Some(op) = reduction else { return NONE };
-    let is_op =
-        |known: &ReduceOp| op.is_some_and(|op| std::mem::discriminant(known) == std::mem::discriminant(&op));
-    ReduceOp::ALL.iter().position(is_op).map_or(CUSTOM, |index| index as u8)
+/// The code of a call's reduction. A pre-multiplied sum's factor is no part of it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Reducer(pub u8);
+
+impl Reducer {
+    pub const KERNEL: Self = Self(254);
+    pub const NONE: Self = Self(255);
+
+    #[inline]
+    pub fn of(op: ReduceOp) -> Self {
+        let index = ReduceOp::ALL.iter().position(|known| discriminant(known) == discriminant(&op));
+        Self(index.expect("every operation is listed") as u8)
+    }
+
+    pub fn op(self) -> Option<ReduceOp> {
+        ReduceOp::ALL.get(usize::from(self.0)).copied()
+    }
+}
+
+/// What ranks compare of a call that reduces nothing.
+pub(crate) fn signature(name: CallName, element: ElementType, count: usize) -> Signature {
+    let mut signature = Signature::default();
+    (signature.name, signature.count, signature.op) = (name.code(), count as u64, Reducer::NONE.0);
+    (signature.element, signature.element_bytes) = (element_code(element), element.size() as u16);
+    signature
 }
 
 pub(super) fn element(code: u8, bytes: u16) -> ElementType {
@@ -68,9 +87,9 @@ pub(super) fn call(signature: &Signature) -> String {
         };
     };
     let mut arguments = vec![element.to_string(), count.to_string()];
-    match ReduceOp::ALL.get(usize::from(signature.op)) {
+    match Reducer(signature.op).op() {
         Some(op) => arguments.push(op.to_string()),
-        None if signature.op == CUSTOM => arguments.push("kernel".to_owned()),
+        None if signature.op == Reducer::KERNEL.0 => arguments.push("kernel".to_owned()),
         None => {}
     }
     match collective {

@@ -91,10 +91,15 @@ impl Engine {
             Progress::DeviceBusy => drop(self.device_waits.fetch_add(1, Relaxed)),
             Progress::Advanced | Progress::Finished => {
                 self.advances.fetch_add(1, Relaxed);
-                // Another thread's call may have been stuck behind this one.
-                self.doorbell.ring();
+                self.wake_others();
             }
         }
+    }
+
+    /// Wakes this rank's other threads, whose calls may have been stuck behind the one that moved.
+    #[inline]
+    pub(super) fn wake_others(&self) {
+        self.doorbell.ring();
     }
 
     /// Runs `call` on this thread.

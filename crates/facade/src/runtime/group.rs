@@ -8,16 +8,15 @@ use std::{
     time::Duration,
 };
 
-use allfold_algorithms::{Call, executor::Executor, post::PostOffice};
-use allfold_planner::Wishes;
+use allfold_algorithms::{executor::Executor, post::PostOffice};
 use allfold_transport::mux::Channel;
 use parking_lot::Mutex;
 
 use super::{
-    Engine, Prepared,
+    Engine, Job, Order,
     health::{Departure, Failure, Health},
+    jobs::Jobs,
     notices::{News, Notice},
-    plans::Plans,
     progress::InFlight,
 };
 use crate::{Error, ErrorKind, Result, error::Cause};
@@ -35,13 +34,13 @@ pub(crate) struct Group {
     // Each of these is locked before the engine's `mux`.
     pub(super) executor: Mutex<Executor>,
     pub(super) office: Mutex<PostOffice>,
-    plans: Plans,
+    jobs: Jobs,
 }
 
 impl Group {
     /// The group that its `members`, this rank at `position`, all know as `id`.
     pub fn new(engine: Arc<Engine>, id: u64, name: &str, members: Vec<usize>, position: usize) -> Self {
-        let plans = Plans::new(members.iter().map(|&rank| engine.sites[rank]));
+        let jobs = Jobs::new(members.iter().map(|&rank| engine.sites[rank]));
         let health = Arc::new(Health::new(id, name.to_owned(), members, position));
         engine.directory.add(&health);
         let mut mux = engine.mux.lock();
@@ -55,7 +54,7 @@ impl Group {
             channel,
             executor: Mutex::default(),
             office: Mutex::new(office),
-            plans,
+            jobs,
         }
     }
 
@@ -70,8 +69,8 @@ impl Group {
     }
 
     #[inline]
-    pub fn prepare(&self, call: Call, element_bytes: usize, wishes: Wishes) -> Result<Arc<Prepared>> {
-        self.plans.get(&self.health, call, element_bytes, wishes)
+    pub fn job(&self, order: &Order) -> Result<Arc<Job>> {
+        self.jobs.get(self, order)
     }
 
     /// Fails the group from collective `from_call` on, and returns its first cause.

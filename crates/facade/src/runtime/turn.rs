@@ -6,7 +6,7 @@ use allfold_algorithms::executor::{Progress, Run, Signature, Tally};
 use allfold_device::Queue;
 
 use super::{
-    Group, Prepared, describe,
+    Group, describe,
     watch::{Countdown, GRACE, Patience, contain, explain, local_cause},
 };
 use crate::{Error, ErrorKind, Result, error::Cause};
@@ -14,18 +14,9 @@ use crate::{Error, ErrorKind, Result, error::Cause};
 /// The most programs that one call runs. Frames carry the phase with the call's number.
 const PHASES: u32 = 8;
 
-/// One program's run within a call.
-pub(crate) struct Phase<'a> {
-    pub prepared: &'a Prepared,
-    pub signature: Signature,
-    pub factor: Option<f64>,
-    pub divisor: Option<f64>,
-    pub joints: &'a [usize],
-}
-
 /// A collective call that has been entered. Later calls of its group wait until it is finished.
 pub(crate) struct Turn<'a> {
-    group: &'a Group,
+    pub(super) group: &'a Group,
     number: u64,
     headline: Signature,
     phases: u32,
@@ -59,40 +50,38 @@ impl<'a> Turn<'a> {
     }
 
     /// Runs a program, and tells whether a device that rounds in its own way took part.
-    pub async fn run(&mut self, phase: Phase<'_>, queue: &mut dyn Queue) -> Result<bool> {
-        let group = self.group;
-        let mut signature = phase.signature;
-        signature.number = (self.number as u32).wrapping_mul(PHASES) + self.phases;
+    #[inline]
+    pub(super) async fn run(&mut self, run: &mut Run<'_>, queue: &mut dyn Queue) -> Result<bool> {
+        run.signature.number = (self.number as u32).wrapping_mul(PHASES) + self.phases;
         self.phases += 1;
-        let Phase { prepared, factor, divisor, joints, .. } = phase;
-        let run =
-            Run { program: &prepared.program, channel: group.channel, signature, factor, divisor, joints };
-        let mut started = false;
-        let mut outcome = (Tally::default(), false);
-        let mut step = || {
-            let mut executor = group.executor.lock();
-            if !std::mem::replace(&mut started, true) {
-                executor.start(&run, queue);
-            }
-            let progress = executor
-                .poll(&run, &mut group.engine.mux.lock(), queue)
-                .map_err(|fault| explain(group, fault))?;
-            outcome = (executor.tally(), executor.met_inexact_device());
-            Ok(progress)
-        };
-        poll_fn(|_| self.poll(&mut step)).await?;
-        self.tally += outcome.0;
-        Ok(outcome.1)
+        let (mut started, mut met_inexact_device) = (false, false);
+        poll_fn(|_| {
+            self.poll(|group, tally| {
+                let mut executor = group.executor.lock();
+                if !std::mem::replace(&mut started, true) {
+                    executor.start(run, queue);
+                }
+                let progress = executor.poll(run, &mut group.engine.mux.lock(), queue);
+                if matches!(progress, Ok(Progress::Finished)) {
+                    *tally += executor.tally();
+                    met_inexact_device = executor.met_inexact_device();
+                }
+                progress.map_err(|fault| explain(group, fault))
+            })
+        })
+        .await?;
+        Ok(met_inexact_device)
     }
 
     /// Waits until the device has done all that `queue` has been given, or stands behind.
     pub async fn settle(&mut self, queue: &mut dyn Queue) -> Result<()> {
-        let group = self.group;
-        let mut step = || match queue.is_finished() {
-            Ok(finished) => Ok(if finished { Progress::Finished } else { Progress::DeviceBusy }),
-            Err(error) => Err(local_cause(group, error.into())),
-        };
-        poll_fn(|_| self.poll(&mut step)).await
+        poll_fn(|_| {
+            self.poll(|group, _| match queue.is_finished() {
+                Ok(finished) => Ok(if finished { Progress::Finished } else { Progress::DeviceBusy }),
+                Err(error) => Err(local_cause(group, error.into())),
+            })
+        })
+        .await
     }
 
     /// `result`, whose error fails the group, since the others are in the call too.
@@ -102,14 +91,15 @@ impl<'a> Turn<'a> {
 
     /// Lets the group's next call start, and returns what this one did.
     #[inline]
-    pub fn finish(mut self) -> Tally {
+    pub fn finish(&mut self) -> Tally {
         self.ended = true;
         self.group.serving.store(self.number + 1, Ordering::Release);
-        self.group.engine.report(Progress::Finished);
+        self.group.engine.wake_others();
         self.tally
     }
 
-    fn poll(&mut self, step: &mut dyn FnMut() -> Result<Progress, Cause>) -> Poll<Result<()>> {
+    #[inline]
+    fn poll(&mut self, step: impl FnOnce(&Group, &mut Tally) -> Result<Progress, Cause>) -> Poll<Result<()>> {
         let (group, engine) = (self.group, &self.group.engine);
         if group.health.is_doomed(self.number)
             && let Some(cause) = group.health.doom()
@@ -117,7 +107,7 @@ impl<'a> Turn<'a> {
             return Poll::Ready(Err(self.fail(cause)));
         }
         if group.serving.load(Ordering::Acquire) == self.number {
-            match contain(group, step) {
+            match contain(group, || step(group, &mut self.tally)) {
                 Ok(Progress::Finished) => return Poll::Ready(Ok(())),
                 Ok(progress) => engine.report(progress),
                 Err(cause) => {

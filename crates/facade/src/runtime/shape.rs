@@ -7,7 +7,8 @@ use allfold_algorithms::{Collective, Counts};
 use crate::{Error, Result};
 
 /// What a caller says about a collective, apart from its buffers and its reduction.
-pub(super) struct Shape<'a> {
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Shape<'a> {
     pub collective: Collective,
     pub root: usize,
     /// `None` where the buffers' lengths tell the counts.
@@ -33,7 +34,18 @@ impl<'a> Shape<'a> {
         Self { counts: Some(Counts::PerPair { send: send.into(), receive: receive.into() }), ..self }
     }
 
-    pub fn into_static(self) -> Shape<'static> {
+    /// A copy that allocates nothing.
+    #[inline]
+    pub fn borrowed(&self) -> Shape<'_> {
+        let shape = Shape::of(self.collective).root(self.root);
+        match &self.counts {
+            Some(Counts::PerRank(counts)) => shape.counts(counts),
+            Some(Counts::PerPair { send, receive }) => shape.pair_counts(send, receive),
+            Some(Counts::Equal(_)) | None => shape,
+        }
+    }
+
+    pub fn to_static(&self) -> Shape<'static> {
         Shape {
             collective: self.collective,
             root: self.root,
@@ -43,7 +55,6 @@ impl<'a> Shape<'a> {
 
     /// The call's counts, for the rank at `position` of `size` whose buffers have these lengths.
     /// An in-place call has no `input`.
-    #[inline]
     pub fn resolve(
         &self,
         position: usize,
@@ -60,7 +71,6 @@ impl<'a> Shape<'a> {
         }
     }
 
-    #[inline]
     fn equal_count(&self, is_root: bool, size: usize, input: Option<usize>, output: usize) -> Result<usize> {
         use Collective::{
             AllGather, AllGatherV, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
@@ -140,7 +150,6 @@ impl<'a> Shape<'a> {
         total.ok_or_else(|| self.refuse("the total of the counts overflows".to_owned()))
     }
 
-    #[inline]
     pub fn expect(&self, buffer: &str, len: usize, needed: Option<usize>) -> Result<()> {
         match needed {
             Some(needed) if needed == len => Ok(()),

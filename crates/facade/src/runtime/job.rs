@@ -1,0 +1,185 @@
+//! A collective that has passed every check and has its program.
+
+use allfold_algorithms::{
+    Algorithm, Call, Collective, Counts, Scaling, build,
+    executor::{Program, Run, Signature},
+};
+use allfold_device::{DType, ElementType, Queue, ReduceOp};
+use allfold_planner::{Choice, Planner, Wishes};
+
+use super::{
+    CallName, Group, Shape, Turn,
+    describe::{self, Reducer},
+    digest,
+};
+use crate::{Result, error::not_applicable};
+
+/// All that a collective's job depends on, as its caller gave it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Order<'a> {
+    pub shape: Shape<'a>,
+    /// The elements of the input, which an in-place call lacks.
+    pub input: Option<usize>,
+    pub output: usize,
+    pub element: ElementType,
+    pub reducer: Reducer,
+    pub reproducible: bool,
+    pub wishes: Wishes,
+}
+
+impl<'a> Order<'a> {
+    /// An order that reduces nothing.
+    pub fn moving(
+        shape: Shape<'a>,
+        input: Option<usize>,
+        output: usize,
+        element: ElementType,
+        wishes: Wishes,
+    ) -> Self {
+        Self { shape, input, output, element, reducer: Reducer::NONE, reproducible: false, wishes }
+    }
+
+    pub(super) fn to_static(&self) -> Order<'static> {
+        Order { shape: self.shape.to_static(), ..*self }
+    }
+}
+
+pub(crate) struct Job {
+    pub algorithm: Algorithm,
+    pub signature: Signature,
+    pub scratch_bytes: usize,
+    program: Program,
+    /// What an average multiplies each share by, and divides the sum by.
+    factor: Option<f64>,
+    divisor: Option<f64>,
+    /// Whether ranks whose devices round differently would end with different bits.
+    may_diverge: bool,
+}
+
+/// What one run adds to a job that many share.
+#[derive(Default)]
+pub(crate) struct Particulars {
+    /// The factor of a pre-multiplied sum, unless it is on the device.
+    pub factor: Option<f64>,
+    /// Where each output ends, in bytes, if there are several.
+    pub joints: Vec<usize>,
+}
+
+impl Job {
+    /// Checks `order`, and builds this rank's program for it.
+    pub(super) fn new(group: &Group, planner: &Planner, order: &Order) -> Result<Self> {
+        let (Order { shape, input, output, reducer, .. }, collective) = (order, order.shape.collective);
+        // Ranks that name different element types are still at the same barrier.
+        let element = if collective == Collective::Barrier { DType::U8.into() } else { order.element };
+        let op = reducer.op();
+        op.map_or(Ok(()), |op| op.check(element))?;
+        let counts = shape.resolve(group.position(), group.size(), *input, *output)?;
+        let (count, form, per_rank): (usize, usize, &[usize]) = match &counts {
+            Counts::Equal(count) => (*count, 0, &[]),
+            Counts::PerRank(counts) => (counts.iter().sum(), 1, counts),
+            Counts::PerPair { .. } => (input.unwrap_or(*output), 2, &[]),
+        };
+        let is_float = matches!(element, ElementType::Builtin(dtype) if dtype.is_float());
+        // Built-in reductions of integers give the same in any order.
+        let order_matters = *reducer == Reducer::KERNEL || (op.is_some() && is_float);
+        let scaling = match op {
+            Some(ReduceOp::PremulSum(_)) => Scaling::Always,
+            Some(ReduceOp::Avg) if element == DType::F16.into() => Scaling::IfPartial,
+            _ => Scaling::Never,
+        };
+        let (root, reproducible) = (shape.root, order.reproducible && order_matters);
+        let call = Call {
+            collective,
+            counts: counts.clone(),
+            root,
+            in_place: input.is_none(),
+            scaling,
+            reproducible,
+        };
+
+        let Choice { method, segment, lanes } = choose(group, planner, &call, element.size(), order.wishes)?;
+        let plan = build(&call, method, group.position(), planner.hosts()).map_err(not_applicable)?;
+        let members = &group.health.members;
+        let program = Program::bind(&plan, &call, members, group.position(), element.size(), segment, lanes);
+
+        let ranks = group.size() as f64;
+        let (factor, divisor) = match op {
+            // A power of two keeps partial sums in range without rounding the shares.
+            Some(ReduceOp::Avg) if program.scales() => {
+                let factor = (group.size().next_power_of_two() as f64).recip();
+                (Some(factor), Some(ranks * factor))
+            }
+            Some(ReduceOp::Avg) => (None, Some(ranks)),
+            _ => (None, None),
+        };
+        let settings = [form, method.bulk.into(), method.channels, segment, lanes];
+        let hashed = settings.iter().chain(per_rank).chain(planner.hosts()).map(|&word| word as u64);
+        let mut signature = describe::signature(CallName::Single(collective), element, count);
+        (signature.op, signature.root, signature.digest) = (reducer.0, root as u32, digest(0, hashed) as u32);
+        (signature.algorithm, signature.reproducible) = (method.algorithm as u8, reproducible.into());
+        Ok(Self {
+            algorithm: method.algorithm,
+            signature,
+            scratch_bytes: program.scratch_bytes(),
+            program,
+            factor,
+            divisor,
+            may_diverge: plan.redundant && order_matters && collective == Collective::AllReduce,
+        })
+    }
+
+    /// Runs the job within `turn`, whose frames show `signature`.
+    #[inline]
+    pub async fn run(
+        &self,
+        turn: &mut Turn<'_>,
+        signature: Signature,
+        particulars: &Particulars,
+        queue: &mut dyn Queue,
+    ) -> Result<()> {
+        let mut run = Run {
+            program: &self.program,
+            channel: turn.group.channel,
+            signature,
+            factor: self.factor.or(particulars.factor),
+            divisor: self.divisor,
+            joints: &particulars.joints,
+        };
+        if !run.joints.is_empty() {
+            run.signature.digest =
+                digest(signature.digest.into(), run.joints.iter().map(|&end| end as u64)) as u32;
+        }
+        if signature.name == CallName::Single(Collective::Barrier).code() && queue.is_staged() {
+            turn.settle(queue).await?;
+        }
+        let met_inexact_device = turn.run(&mut run, queue).await?;
+        if met_inexact_device && self.may_diverge {
+            // A tree moves the output in place, and needs no scratch.
+            let wishes = Wishes { algorithm: Some(Algorithm::Tree), ..Wishes::default() };
+            let element = describe::element(signature.element, signature.element_bytes);
+            let order = Order::moving(
+                Shape::of(Collective::Broadcast),
+                None,
+                signature.count as usize,
+                element,
+                wishes,
+            );
+            let broadcast = turn.require(turn.group.job(&order))?;
+            turn.run(&mut Run { program: &broadcast.program, ..run }, queue).await?;
+        }
+        Ok(())
+    }
+}
+
+/// The call's own wish is an order. The communicator's holds only for calls that it can serve.
+fn choose(
+    group: &Group,
+    planner: &Planner,
+    call: &Call,
+    element_bytes: usize,
+    wishes: Wishes,
+) -> Result<Choice> {
+    let algorithm = wishes.algorithm.or(group.engine.settings.algorithm);
+    let preferred = planner.choose(call, element_bytes, Wishes { algorithm, ..wishes });
+    preferred.or_else(|_| planner.choose(call, element_bytes, wishes)).map_err(not_applicable)
+}
