@@ -7,7 +7,7 @@ use allfold::{Host, RankDevice};
 /// The suite names its element types at run time, so it needs only buffers of bytes.
 pub trait TestDevice {
     /// The device under test.
-    type Device: RankDevice<u8> + Clone + 'static;
+    type Device: RankDevice<u8, Owned: Sync> + Clone + 'static;
 
     /// The device that calls are made on.
     fn device(&self) -> &Self::Device;

@@ -1,0 +1,16 @@
+//! The public API, with ranks as threads. It is one binary, because each one takes long to build.
+
+mod conformance;
+mod deferred_device;
+mod devices;
+mod groups;
+mod kernels;
+mod messages;
+mod non_blocking;
+mod own_transport;
+mod random_mix;
+mod refusals;
+mod rendezvous;
+mod results;
+mod stats;
+mod typed;
