@@ -150,8 +150,7 @@ fn a_kernel_folds_aligned_elements_in_order_wherever_the_destination_is() {
     let misaligned = operands.each_ref().map(|digits| [&[0], bytemuck::cast_slice::<_, u8>(digits)].concat());
     let expected: Vec<_> = (0..50).map(|index| Digits([100_200_300 + index * 1_001_001; 48])).collect();
 
-    for destination in 0..3 {
-        let mut values = operands[destination].clone();
+    for (destination, mut values) in operands.into_iter().enumerate() {
         let to = output(0, size_of_val(&values[..]));
         let mut slot = vec![0; to.len];
         let get = |index: usize| match index == destination {
