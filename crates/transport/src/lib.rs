@@ -4,6 +4,7 @@
 //! memory, so that a receiver reduces straight out of it. Everything that links have in common,
 //! such as keeping groups apart, is written once above them, in [`mux`].
 
+mod config;
 mod doorbell;
 mod error;
 mod link;
@@ -11,12 +12,19 @@ mod link;
 mod link_checks;
 mod memory;
 pub mod mux;
+mod network;
+mod quic;
+mod rendezvous;
 #[cfg(target_os = "linux")]
 mod shm;
+mod store;
 mod transport;
 
+pub use config::{Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, TransportKind, env_flag, env_value};
 pub use doorbell::Doorbell;
 pub use error::{Result, TransportError, TransportErrorKind};
 pub use link::{Frame, Header, Link, Receiver, Sender};
 pub use memory::MemoryTransport;
+pub use network::connect;
+pub use store::{FolderStore, MemoryStore, Store};
 pub use transport::{Event, Listener, Site, Transport};

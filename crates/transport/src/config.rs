@@ -1,0 +1,167 @@
+//! The settings with which a rank joins its world.
+
+mod env;
+mod launcher;
+
+use std::{fmt, str::FromStr, sync::Arc, time::Duration};
+
+pub use env::{env_flag, env_value};
+
+use crate::{Link, Result, Store, TransportError, TransportErrorKind};
+
+/// How long set-up, or one call, may take.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// How long a rank may be silent before it is declared lost.
+pub const DEFAULT_LIVENESS: Duration = Duration::from_secs(10);
+
+/// Bounds what is allocated for a world, and the messages that list its ranks.
+const MAX_WORLD_SIZE: usize = 1 << 15;
+
+const MIN_SECRET_CHARACTERS: usize = 16;
+
+/// What [`connect`](crate::connect) needs to know. The default is a world of one.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Config {
+    /// This rank (`RANK`).
+    pub rank: Option<usize>,
+    /// The number of ranks (`WORLD_SIZE`).
+    pub world_size: Option<usize>,
+    /// This rank's number among those of its host (`LOCAL_RANK`).
+    pub local_rank: Option<usize>,
+    /// The name or address of rank 0's host (`MASTER_ADDR`).
+    pub master_addr: Option<String>,
+    /// The UDP port on which rank 0 listens (`MASTER_PORT`).
+    pub master_port: Option<u16>,
+    /// The job's secret, 16 characters or more (`ALLFOLD_SECRET`).
+    pub secret: Option<String>,
+    /// Which links to use (`ALLFOLD_TRANSPORT`).
+    pub transport: Option<TransportKind>,
+    /// How long set-up may take (`ALLFOLD_TIMEOUT`); by default [`DEFAULT_TIMEOUT`].
+    pub timeout: Option<Duration>,
+    /// How long a peer may be silent (`ALLFOLD_LIVENESS`); by default [`DEFAULT_LIVENESS`].
+    pub liveness: Option<Duration>,
+    /// This rank's UDP port (`ALLFOLD_PORT`); by default any free one. Without a store, rank 0's is
+    /// `master_port`.
+    pub port: Option<u16>,
+    /// The `host` or `host:port` at which others reach this rank (`ALLFOLD_ADVERTISE`).
+    pub advertise: Option<String>,
+    /// The only network interface on which to listen (`ALLFOLD_INTERFACE`). Without a store, rank 0
+    /// listens at `master_addr`.
+    pub interface: Option<String>,
+    /// A label for this rank's host, in place of the detected one (`ALLFOLD_HOST`). Only ranks of
+    /// one host try to share memory.
+    pub host: Option<String>,
+    /// Shrinks every link to a few frames of this many bytes, for tests.
+    pub max_payload: Option<usize>,
+    /// Where the ranks meet, in place of `master_addr` and `master_port`.
+    pub store: Option<Arc<dyn Store>>,
+    /// Asked at least every 100 ms during set-up, on the caller's thread. `true` ends set-up.
+    pub interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+    /// Whether the launcher says that it started all ranks on this host.
+    pub(crate) single_host: bool,
+    /// What the launcher calls this job, unique on this host.
+    pub(crate) job: Option<String>,
+}
+
+impl Config {
+    /// Fills the fields that are `None` from the environment.
+    ///
+    /// The ranks come from `RANK` and `WORLD_SIZE`, or else from Open MPI, MPICH or Slurm. An empty
+    /// variable counts as unset, and a bad one is an error that names it.
+    pub fn fill_from_env(&mut self) -> Result<()> {
+        env::Variables(&|name| std::env::var_os(name)).fill(self)
+    }
+
+    /// Checks the settings that need no network, and gives the rank and the world's size.
+    pub(crate) fn validate(&self) -> Result<(usize, usize)> {
+        if self.secret.as_ref().is_some_and(|secret| secret.chars().count() < MIN_SECRET_CHARACTERS) {
+            return Err(invalid(format!("ALLFOLD_SECRET needs {MIN_SECRET_CHARACTERS} characters or more")));
+        }
+        if self.max_payload.is_some_and(|bytes| bytes < Link::MIN_PAYLOAD) {
+            return Err(invalid(format!("max_payload must be {} or more", Link::MIN_PAYLOAD)));
+        }
+        for (name, duration) in [("ALLFOLD_TIMEOUT", self.timeout), ("ALLFOLD_LIVENESS", self.liveness)] {
+            if duration.is_some_and(|duration| duration.is_zero()) {
+                return Err(invalid(format!("{name} must be longer than zero")));
+            }
+        }
+        match (self.rank, self.world_size) {
+            (None, None | Some(1)) => Ok((0, 1)),
+            (Some(_), None) => Err(invalid("RANK is set but WORLD_SIZE is not")),
+            (_, Some(size)) if !(1..=MAX_WORLD_SIZE).contains(&size) => {
+                Err(invalid(format!("WORLD_SIZE is {size}, but must be from 1 to {MAX_WORLD_SIZE}")))
+            }
+            (None, Some(_)) => Err(invalid("WORLD_SIZE is set but RANK is not")),
+            (Some(rank), Some(size)) if rank >= size => {
+                Err(invalid(format!("RANK is {rank}, but must be below WORLD_SIZE, which is {size}")))
+            }
+            (Some(rank), Some(size)) => Ok((rank, size)),
+        }
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("rank", &self.rank)
+            .field("world_size", &self.world_size)
+            .field("local_rank", &self.local_rank)
+            .field("master_addr", &self.master_addr)
+            .field("master_port", &self.master_port)
+            .field("secret", &self.secret.as_ref().map(|_| "hidden"))
+            .field("transport", &self.transport)
+            .field("timeout", &self.timeout)
+            .field("liveness", &self.liveness)
+            .field("port", &self.port)
+            .field("advertise", &self.advertise)
+            .field("interface", &self.interface)
+            .field("host", &self.host)
+            .field("max_payload", &self.max_payload)
+            .field("store", &self.store.is_some())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Which links carry data between ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum TransportKind {
+    /// Shared memory to the peers that it reaches, and QUIC to the others.
+    #[default]
+    Auto,
+    /// Only shared memory: set-up fails if it does not reach every peer.
+    Shm,
+    /// Only QUIC, even on one host.
+    Quic,
+}
+
+impl FromStr for TransportKind {
+    type Err = TransportError;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "shm" => Ok(Self::Shm),
+            "quic" => Ok(Self::Quic),
+            "tcp" => Err(invalid("this version has no tcp transport; use auto, shm or quic")),
+            _ => Err(invalid("the transports are auto, shm and quic")),
+        }
+    }
+}
+
+impl fmt::Display for TransportKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Shm => "shm",
+            Self::Quic => "quic",
+        })
+    }
+}
+
+/// The error for a missing or malformed setting.
+pub(crate) fn invalid(message: impl Into<String>) -> TransportError {
+    TransportError::new(TransportErrorKind::Config, message)
+}

@@ -1,0 +1,122 @@
+//! What torchrun, Open MPI, MPICH and Slurm tell the processes that they start.
+
+use super::{
+    Config,
+    env::{Variables, fill as fill_field},
+    invalid,
+};
+use crate::Result;
+
+/// The variables that one launcher sets. Of several names, the first that is set counts.
+struct Launcher {
+    rank: &'static str,
+    world_size: &'static [&'static str],
+    local_rank: &'static str,
+    /// The number of ranks on this host.
+    local_size: &'static [&'static str],
+    /// The number of hosts.
+    hosts: &'static [&'static str],
+    job: fn(&Variables) -> Option<String>,
+}
+
+/// Innermost first: torchrun may run under mpirun, and both under Slurm.
+const LAUNCHERS: [Launcher; 4] = [
+    Launcher {
+        rank: "RANK",
+        world_size: &["WORLD_SIZE"],
+        local_rank: "LOCAL_RANK",
+        local_size: &["LOCAL_WORLD_SIZE"],
+        hosts: &[],
+        job: |_| None,
+    },
+    Launcher {
+        rank: "OMPI_COMM_WORLD_RANK",
+        world_size: &["OMPI_COMM_WORLD_SIZE"],
+        local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+        local_size: &["OMPI_COMM_WORLD_LOCAL_SIZE"],
+        hosts: &[],
+        job: |variables| variables.text("PMIX_NAMESPACE").ok()?,
+    },
+    Launcher {
+        rank: "PMI_RANK",
+        world_size: &["PMI_SIZE"],
+        local_rank: "MPI_LOCALRANKID",
+        local_size: &["MPI_LOCALNRANKS"],
+        hosts: &[],
+        job: |_| hydra_proxy().map(|pid| format!("hydra {pid}")),
+    },
+    Launcher {
+        rank: "SLURM_PROCID",
+        world_size: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"],
+        local_rank: "SLURM_LOCALID",
+        local_size: &[],
+        hosts: &["SLURM_STEP_NUM_NODES", "SLURM_NNODES"],
+        job: |variables| {
+            let step = variables.text("SLURM_STEP_ID").ok()?.unwrap_or_default();
+            Some(format!("slurm {}.{step}", variables.text("SLURM_JOB_ID").ok()??))
+        },
+    },
+];
+
+/// Fills in the ranks, and what is known of the job.
+pub(super) fn fill(variables: &Variables, config: &mut Config) -> Result<()> {
+    let launchers = if is_batch_script(variables)? { &LAUNCHERS[..3] } else { &LAUNCHERS[..] };
+    fill_field(&mut config.world_size, || variables.count("WORLD_SIZE"))?;
+    fill_field(&mut config.local_rank, || variables.count("LOCAL_RANK"))?;
+    for launcher in launchers {
+        if config.rank.is_some() {
+            break;
+        }
+        config.rank = variables.count(launcher.rank)?;
+        if config.rank.is_some() && config.world_size.is_none() {
+            let missing =
+                || invalid(format!("{} is set but {} is not", launcher.rank, launcher.world_size[0]));
+            config.world_size = Some(first_count(variables, launcher.world_size)?.ok_or_else(missing)?);
+        }
+    }
+    let (Some(rank), Some(world_size)) = (config.rank, config.world_size) else { return Ok(()) };
+
+    // A launcher that counts the ranks differently started something else, such as our launcher.
+    for launcher in launchers {
+        if variables.count(launcher.rank).ok() != Some(Some(rank))
+            || first_count(variables, launcher.world_size).ok() != Some(Some(world_size))
+        {
+            continue;
+        }
+        fill_field(&mut config.local_rank, || variables.count(launcher.local_rank))?;
+        if first_count(variables, launcher.local_size)? == Some(world_size)
+            || first_count(variables, launcher.hosts)? == Some(1)
+        {
+            config.single_host = true;
+            fill_field(&mut config.job, || Ok((launcher.job)(variables)))?;
+        }
+    }
+    Ok(())
+}
+
+fn first_count(variables: &Variables, names: &[&str]) -> Result<Option<usize>> {
+    names.iter().find_map(|name| variables.count(name).transpose()).transpose()
+}
+
+/// Slurm gives a batch script a rank and a task count too, though it runs alone until `srun`.
+fn is_batch_script(variables: &Variables) -> Result<bool> {
+    let is_batch = (variables.0)("ENVIRONMENT").is_some_and(|value| value == "BATCH");
+    Ok(is_batch && variables.text("SLURM_STEP_NUM_TASKS")?.is_none())
+}
+
+/// MPICH names no job, but one proxy process starts all of a host's ranks, perhaps through scripts.
+#[cfg(unix)]
+fn hydra_proxy() -> Option<u32> {
+    let field = |pid: u32, name: &str| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
+    };
+    let parent = std::os::unix::process::parent_id();
+    let mut ancestors = std::iter::successors(Some(parent), |&pid| field(pid, "PPid:")?.parse().ok());
+    ancestors.find(|&pid| field(pid, "Name:").as_deref() == Some("hydra_pmi_proxy")).or(Some(parent))
+}
+
+#[cfg(not(unix))]
+fn hydra_proxy() -> Option<u32> {
+    None
+}

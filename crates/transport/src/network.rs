@@ -1,0 +1,214 @@
+//! The transport between real processes: shared memory where it reaches, and QUIC elsewhere.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+
+use crate::{
+    Config, Doorbell, Event, Link, Listener, Result, Site, Transport, TransportError, TransportErrorKind,
+    quic::{ConnectionId, End, Endpoint, News, Remote},
+    rendezvous::{self, Mesh, World, unwrap_notice, wrap_notice},
+};
+
+/// Meets the other ranks as `config` says, and gives this rank's connection to them.
+///
+/// It returns once every rank is connected to every other. A world of one opens no socket and
+/// starts no thread. It reads no setting from the environment: see [`Config::fill_from_env`].
+pub fn connect(config: &Config) -> Result<Box<dyn Transport>> {
+    let (rank, world_size) = config.validate()?;
+    if world_size == 1 {
+        return Ok(Box::new(Alone(Doorbell::new())));
+    }
+    let (endpoint, world) = rendezvous::meet(config, rank, world_size)?;
+    let doorbell = world.mesh.as_ref().map_or_else(Doorbell::new, |mesh| mesh.doorbell().clone());
+    let shared = Arc::new(Shared { world, doorbell, audience: Mutex::default() });
+    let ranks = shared.world.peers.iter().map(|(&rank, peer)| (peer.connection, rank)).collect();
+    let mut relay = Relay { shared: shared.clone(), endpoint: endpoint.remote(), ranks };
+    endpoint.hand_over(Box::new(move |id, news| relay.hear(id, news)), shared.doorbell.clone());
+    Ok(Box::new(Network { rank, endpoint, shared, has_quic_links: AtomicBool::new(false) }))
+}
+
+struct Network {
+    rank: usize,
+    endpoint: Endpoint,
+    shared: Arc<Shared>,
+    /// Until then, callers leave the socket to the background thread.
+    has_quic_links: AtomicBool,
+}
+
+/// What callers and the background thread both use.
+struct Shared {
+    world: World,
+    doorbell: Doorbell,
+    audience: Mutex<Audience>,
+}
+
+/// The listener, or the events that wait for one.
+#[derive(Default)]
+struct Audience {
+    listener: Option<Listener>,
+    backlog: Vec<Event>,
+}
+
+impl Network {
+    fn mesh_to(&self, peer: usize) -> Option<&Mesh> {
+        self.shared.world.mesh.as_ref().filter(|mesh| mesh.reaches(peer))
+    }
+}
+
+impl Transport for Network {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.shared.world.sites.len()
+    }
+
+    fn open(&self, peer: usize) -> Result<Link> {
+        if let Some(mesh) = self.mesh_to(peer) {
+            return Ok(mesh.open(peer));
+        }
+        let World { peers, max_payload, .. } = &self.shared.world;
+        let peer = peers.get(&peer).ok_or_else(|| no_such_peer(peer))?;
+        self.has_quic_links.store(true, Ordering::Relaxed);
+        Ok(self.endpoint.link(peer.connection, peer.signals.clone(), *max_payload))
+    }
+
+    fn doorbell(&self) -> &Doorbell {
+        &self.shared.doorbell
+    }
+
+    fn notify(&self, peer: usize, notice: &[u8]) {
+        if let Some(peer) = self.shared.world.peers.get(&peer) {
+            self.endpoint.send(peer.connection, &wrap_notice(notice));
+        }
+    }
+
+    fn listen(&self, listener: Listener) {
+        let mut audience = self.shared.audience.lock();
+        audience.backlog.drain(..).for_each(&*listener);
+        audience.listener = Some(listener);
+    }
+
+    fn close(&self, patience: Duration) {
+        self.endpoint.close(patience);
+        // Only now, or a peer could see the goodbye before the last notice that explains it.
+        if let Some(mesh) = &self.shared.world.mesh {
+            mesh.close();
+        }
+    }
+
+    fn poll(&self) {
+        if self.has_quic_links.load(Ordering::Relaxed) {
+            self.endpoint.poll();
+        }
+    }
+
+    fn rest(&self) {
+        if self.has_quic_links.load(Ordering::Relaxed) {
+            self.endpoint.rest();
+        }
+    }
+
+    fn site(&self, rank: usize) -> Site {
+        self.shared.world.sites[rank]
+    }
+
+    fn link_name(&self, peer: usize) -> &'static str {
+        if self.mesh_to(peer).is_some() { "shm" } else { "quic" }
+    }
+}
+
+/// Passes the endpoint's news on to the links and the listener, on the background thread.
+struct Relay {
+    shared: Arc<Shared>,
+    endpoint: Remote,
+    /// The peers that are not yet gone.
+    ranks: HashMap<ConnectionId, usize>,
+}
+
+impl Relay {
+    fn hear(&mut self, id: ConnectionId, news: News) {
+        let Some(&rank) = self.ranks.get(&id) else { return };
+        match news {
+            News::Connected => {}
+            News::Message(bytes) => match unwrap_notice(&bytes) {
+                Ok(notice) => self.announce(Event::Notice(rank, notice.to_vec())),
+                Err(what) => self.lose(rank, &what),
+            },
+            News::Ended(End::Left) => self.part(rank, TransportError::left(rank)),
+            News::Ended(end) => self.lose(rank, &end.to_string()),
+        }
+    }
+
+    fn lose(&mut self, rank: usize, what: &str) {
+        let name = &self.shared.world.peers[&rank].name;
+        let error = TransportError::new(TransportErrorKind::Lost(rank), format!("{name} {what}"));
+        tracing::debug!(%error, "a peer is lost");
+        self.part(rank, error.clone());
+        self.announce(Event::Lost(rank, error));
+    }
+
+    fn part(&mut self, rank: usize, cause: TransportError) {
+        let Shared { world, doorbell, .. } = &*self.shared;
+        let peer = &world.peers[&rank];
+        self.ranks.remove(&peer.connection);
+        peer.signals.fail(cause.clone());
+        if let Some(mesh) = &world.mesh {
+            mesh.fail(rank, cause);
+        }
+        doorbell.ring();
+        self.endpoint.hang_up(peer.connection);
+    }
+
+    fn announce(&self, event: Event) {
+        let mut audience = self.shared.audience.lock();
+        match &audience.listener {
+            Some(listener) => listener(event),
+            None => audience.backlog.push(event),
+        }
+    }
+}
+
+/// A world of one.
+struct Alone(Doorbell);
+
+impl Transport for Alone {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn world_size(&self) -> usize {
+        1
+    }
+
+    fn open(&self, peer: usize) -> Result<Link> {
+        Err(no_such_peer(peer))
+    }
+
+    fn doorbell(&self) -> &Doorbell {
+        &self.0
+    }
+
+    fn notify(&self, _: usize, _: &[u8]) {}
+
+    fn listen(&self, _: Listener) {}
+
+    fn close(&self, _: Duration) {}
+
+    fn link_name(&self, _: usize) -> &'static str {
+        "none"
+    }
+}
+
+fn no_such_peer(rank: usize) -> TransportError {
+    crate::config::invalid(format!("rank {rank} is not a peer of this rank"))
+}

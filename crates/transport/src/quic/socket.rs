@@ -1,0 +1,139 @@
+//! The UDP socket, with segmentation and receive offload where the system has them.
+
+use std::{
+    io::{self, IoSliceMut},
+    net::{IpAddr, SocketAddr},
+};
+
+use quinn_proto::Transmit;
+use quinn_udp::{EcnCodepoint, RecvMeta, UdpSocketState};
+use socket2::{Domain, Type};
+
+/// The most that one read or write carries, offloaded or not: 64 KiB less the IP and UDP headers.
+pub(super) const MAX_DATAGRAM: usize = 65_487;
+
+/// What we ask for in each direction. Linux often grants a twentieth of it.
+const BUFFER_BYTES: usize = 4 << 20;
+
+const READS_PER_CALL: usize = 8;
+const READ_BYTES: usize = 1 << 16;
+
+pub(crate) struct Socket {
+    udp: mio::net::UdpSocket,
+    state: UdpSocketState,
+    address: SocketAddr,
+    receive_buffer_bytes: usize,
+    /// A write for which the system had no room. It goes before any other.
+    stalled: Option<(Transmit, Vec<u8>)>,
+}
+
+impl Socket {
+    /// Binds `address`. The unspecified IPv6 address serves IPv4 as well.
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        let socket = socket2::Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+        if address.is_ipv6() && address.ip().is_unspecified() {
+            socket.set_only_v6(false)?;
+        }
+        // Smaller buffers only cost speed.
+        let _ = socket.set_recv_buffer_size(BUFFER_BYTES);
+        let _ = socket.set_send_buffer_size(BUFFER_BYTES);
+        socket.bind(&address.into())?;
+        let state = UdpSocketState::new((&socket).into())?;
+        let receive_buffer_bytes = socket.recv_buffer_size()?;
+        let udp = mio::net::UdpSocket::from_std(socket.into());
+        Ok(Self { address: udp.local_addr()?, udp, state, receive_buffer_bytes, stalled: None })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub(super) fn register(&mut self, registry: &mio::Registry, token: mio::Token) -> io::Result<()> {
+        registry.register(&mut self.udp, token, mio::Interest::READABLE)
+    }
+
+    pub(super) fn receive_buffer_bytes(&self) -> usize {
+        self.receive_buffer_bytes
+    }
+
+    pub(super) fn may_fragment(&self) -> bool {
+        self.state.may_fragment()
+    }
+
+    /// `remote` in the form in which this socket will see it, if it can send there at all.
+    pub(super) fn route_to(&self, remote: SocketAddr) -> Option<SocketAddr> {
+        match (self.address.ip(), remote.ip()) {
+            (IpAddr::V6(own), IpAddr::V4(ip)) if own.is_unspecified() => {
+                Some((ip.to_ipv6_mapped(), remote.port()).into())
+            }
+            (own, ip) => (own.is_ipv4() == ip.is_ipv4()).then_some(remote),
+        }
+    }
+
+    /// How many packets of `mtu` bytes one write takes. It falls to 1 if offload starts failing.
+    pub(super) fn packets_per_write(&self, mtu: u16) -> usize {
+        self.state.max_gso_segments().min(MAX_DATAGRAM / usize::from(mtu)).max(1)
+    }
+
+    /// Sends `bytes`, or keeps them for [`Socket::has_room`] to send.
+    pub(super) fn send(&mut self, transmit: &Transmit, bytes: &[u8]) {
+        let contents = &bytes[..transmit.size];
+        let datagrams = quinn_udp::Transmit {
+            destination: transmit.destination,
+            ecn: transmit.ecn.and_then(|ecn| EcnCodepoint::from_bits(ecn as u8)),
+            contents,
+            segment_size: transmit.segment_size,
+            src_ip: transmit.src_ip,
+        };
+        match self.state.try_send((&self.udp).into(), &datagrams) {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                self.stalled.get_or_insert_with(|| (Transmit { ..*transmit }, contents.to_vec()));
+            }
+            // To QUIC this is a lost packet, and a path that stays broken is a silent peer.
+            Err(error) => tracing::trace!(%error, to = %transmit.destination, "a send failed"),
+        }
+    }
+
+    /// Retries a stalled write, and tells whether the next may follow.
+    pub(super) fn has_room(&mut self) -> bool {
+        if let Some((transmit, bytes)) = self.stalled.take() {
+            self.send(&transmit, &bytes);
+        }
+        !self.is_stalled()
+    }
+
+    pub(super) fn is_stalled(&self) -> bool {
+        self.stalled.is_some()
+    }
+
+    /// Reads what is waiting, up to a full batch. `false` means that nothing was.
+    pub(super) fn receive(&self, batch: &mut Batch) -> bool {
+        let (slots, _) = batch.bytes.as_chunks_mut::<READ_BYTES>();
+        let mut slots = slots.iter_mut().map(|slot| IoSliceMut::new(slot));
+        let mut slots: [_; READS_PER_CALL] = std::array::from_fn(|_| slots.next().expect("a slot for each"));
+        let read = self.udp.try_io(|| self.state.recv((&self.udp).into(), &mut slots, &mut batch.reads));
+        batch.count = *read.as_ref().unwrap_or(&0);
+        // Windows reports here that an earlier send found no listener; more may be waiting.
+        read.map_or_else(|error| error.kind() == io::ErrorKind::ConnectionReset, |_| true)
+    }
+}
+
+/// Room for what one call of [`Socket::receive`] reads.
+pub(super) struct Batch {
+    bytes: Vec<u8>,
+    reads: [RecvMeta; READS_PER_CALL],
+    count: usize,
+}
+
+impl Batch {
+    pub fn new() -> Self {
+        Self { bytes: vec![0; READS_PER_CALL * READ_BYTES], reads: Default::default(), count: 0 }
+    }
+
+    /// Each read: one datagram, or several of `stride` bytes from one sender.
+    pub fn reads(&self) -> impl Iterator<Item = (&RecvMeta, &[u8])> {
+        let slots = self.bytes.chunks(READ_BYTES);
+        self.reads[..self.count].iter().zip(slots).map(|(read, slot)| (read, &slot[..read.len]))
+    }
+}
