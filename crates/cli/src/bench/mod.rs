@@ -1,0 +1,71 @@
+//! `allfold bench`
+
+mod args;
+mod device;
+mod pattern;
+mod report;
+mod trial;
+mod values;
+
+use std::{
+    env,
+    io::{self, IsTerminal},
+    process::ExitCode,
+};
+
+use allfold::{Communicator, Host};
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::launch::Job;
+pub use args::Args;
+use args::DeviceKind;
+use device::BenchDevice;
+use report::Report;
+use trial::Trial;
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let sizes = args.sizes()?;
+    let sweep_on_device = match args.device {
+        DeviceKind::Host => |args, world, sizes| sweep(args, world, &Host, sizes),
+        DeviceKind::Wgpu => bail!("the wgpu back end is not in this build"),
+        DeviceKind::Cuda => bail!("the cuda back end is not in this build"),
+    };
+    if let Some(ranks) = args.ranks.filter(|_| !args.launched) {
+        args.check(ranks)?;
+        return launch(ranks, args.bind);
+    }
+
+    let mut builder = Communicator::builder();
+    if let Some(transport) = args.transport {
+        builder = builder.transport(transport);
+    }
+    let world = builder.connect()?;
+    args.check(world.world_size())?;
+    sweep_on_device(&args, &world, &sizes).with_context(|| format!("rank {}", world.rank()))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs this same command line as each of `ranks` processes.
+fn launch(ranks: usize, bind: bool) -> Result<ExitCode> {
+    let program = env::current_exe().context("cannot find this program to start its ranks")?.into();
+    let arguments = ["bench".into(), "--launched".into()].into_iter().chain(env::args_os().skip(2)).collect();
+    Job { program, arguments, ranks, bind, first_rank_draws: io::stderr().is_terminal() }.run()
+}
+
+fn sweep<D: BenchDevice>(args: &Args, world: &Communicator, device: &D, sizes: &[usize]) -> Result<()> {
+    let mut report = (world.rank() == 0).then(|| Report::start(args, world, sizes.len())).transpose()?;
+    let mut wrong = 0;
+    for &bytes in sizes {
+        let trial = Trial::new(args, world, device, bytes)?;
+        let measurement = trial.measure(|| report.iter().for_each(Report::advance))?;
+        wrong += measurement.wrong;
+        if let Some(report) = &mut report {
+            report.add(&measurement)?;
+        }
+    }
+    if let Some(report) = report {
+        report.finish(wrong)?;
+    }
+    ensure!(wrong == 0, "{wrong} values were wrong");
+    Ok(())
+}

@@ -1,0 +1,87 @@
+//! Starts a job's ranks on this machine, and sees that none outlives it.
+
+mod cores;
+mod group;
+mod output;
+mod rendezvous;
+mod supervisor;
+
+use std::{
+    env,
+    ffi::OsString,
+    io::{self, ErrorKind, IsTerminal},
+    process::{Command, ExitCode, Stdio},
+};
+
+use anyhow::Result;
+
+use crate::complain;
+use cores::Cores;
+use rendezvous::Rendezvous;
+use supervisor::Supervisor;
+
+/// Far more than one machine runs well: a larger number is a slip, and would swamp it.
+const MAX_RANKS: usize = 4096;
+
+/// The shell's statuses for a program that could not be started.
+const NOT_FOUND: u8 = 127;
+const NOT_EXECUTABLE: u8 = 126;
+
+/// Copies of one program, each with its own rank.
+pub struct Job {
+    pub program: OsString,
+    pub arguments: Vec<OsString>,
+    pub ranks: usize,
+    /// Whether each rank is bound to one core.
+    pub bind: bool,
+    /// Whether rank 0 writes straight to the launcher's output, so that it can draw on a terminal.
+    pub first_rank_draws: bool,
+}
+
+impl Job {
+    /// Runs the job to its end. The status is that of the first rank that failed.
+    pub fn run(&self) -> Result<ExitCode> {
+        let rendezvous = Rendezvous::new()?;
+        let cores = self.bind.then(Cores::allowed).transpose()?;
+        let mut supervisor = Supervisor::new()?;
+        for rank in 0..self.ranks {
+            let mut command = self.command(rank, &rendezvous);
+            let started = match &cores {
+                Some(cores) => cores.bound(rank, || supervisor.start(rank, &mut command))?,
+                None => supervisor.start(rank, &mut command),
+            };
+            if let Err(error) = started {
+                complain(format_args!("cannot start {:?} as rank {rank}: {error}", self.program));
+                return Ok(
+                    if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE }.into()
+                );
+            }
+        }
+        Ok(supervisor.wait())
+    }
+
+    fn command(&self, rank: usize, rendezvous: &Rendezvous) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments).envs(rendezvous.variables());
+        command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+        command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.ranks.to_string())));
+        // Python holds back what it writes to a pipe, and loses it if the job is ended.
+        if env::var_os("PYTHONUNBUFFERED").is_none() {
+            command.env("PYTHONUNBUFFERED", "1");
+        }
+        // Reading a terminal from outside its foreground process group would stop every rank.
+        if rank > 0 || io::stdin().is_terminal() {
+            command.stdin(Stdio::null());
+        }
+        if rank > 0 || !self.first_rank_draws {
+            command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        }
+        command
+    }
+}
+
+/// Parses the value of `--ranks`.
+pub fn parse_ranks(text: &str) -> Result<usize, String> {
+    let ranks = text.parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks));
+    ranks.ok_or_else(|| format!("expected a number from 1 to {MAX_RANKS}"))
+}

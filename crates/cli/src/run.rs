@@ -1,0 +1,29 @@
+//! `allfold run`
+
+use std::{ffi::OsString, process::ExitCode};
+
+use crate::launch::{Job, parse_ranks};
+
+/// Start the ranks of a job on this machine.
+///
+/// Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR, MASTER_PORT and ALLFOLD_SECRET. When
+/// one fails the others are ended, and its status is this command's.
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many ranks to start
+    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
+    ranks: usize,
+
+    /// Bind each rank to one core
+    #[arg(long)]
+    bind: bool,
+
+    /// The program of every rank, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+pub fn run(Args { ranks, bind, mut command }: Args) -> anyhow::Result<ExitCode> {
+    let program = command.remove(0);
+    Job { program, arguments: command, ranks, bind, first_rank_draws: false }.run()
+}
