@@ -1,1 +1,30 @@
-//! WGSL fragments, which the wgpu device joins into one shader for each type and operation.
+//! WGSL fragments, which the wgpu device joins into one shader for each type.
+//!
+//! A shader is [`FOLD`], a format that says how elements are stored, and an arithmetic.
+
+/// The entry point, and the layout of the step that it reads.
+pub const FOLD: &str = include_str!("../wgsl/fold.wgsl");
+
+/// The built-in operations on integers and `bool`.
+pub const INTEGER: &str = include_str!("../wgsl/integer.wgsl");
+/// The built-in operations on floats, computed on their bits.
+pub const FLOAT: &str = include_str!("../wgsl/float.wgsl");
+
+macro_rules! format_of {
+    ($($file:literal),+) => { concat!($(include_str!(concat!("../wgsl/formats/", $file, ".wgsl"))),+) };
+}
+
+/// The format of `u8`, `u16`, `u32` and `f32`.
+pub const UNSIGNED: &str = format_of!("word", "unsigned");
+/// The format of `i8`, `i16` and `i32`.
+pub const SIGNED: &str = format_of!("signed");
+/// The format of `bool`.
+pub const BOOL: &str = format_of!("word", "bool");
+/// The format of `f16`.
+pub const F16: &str = format_of!("word", "f16");
+/// The format of `bf16`.
+pub const BF16: &str = format_of!("word", "bf16");
+/// The format of `u64` and `f64`.
+pub const UNSIGNED_LONG: &str = concat!("alias Value = u64;\n", format_of!("long"));
+/// The format of `i64`.
+pub const SIGNED_LONG: &str = concat!("alias Value = i64;\n", format_of!("long"));

@@ -86,6 +86,14 @@ impl<B: ?Sized> DerefMut for Outputs<'_, B> {
     }
 }
 
+impl<'a, B: ?Sized> Outputs<'a, B> {
+    /// The buffers, for as long as the call lasts.
+    #[inline]
+    pub fn into_buffers(self) -> impl ExactSizeIterator<Item = &'a mut B> {
+        self.0.into_iter()
+    }
+}
+
 /// How a call combines elements.
 #[non_exhaustive]
 pub enum Combine<'a, K> {

@@ -11,6 +11,8 @@ mod host;
 mod local;
 mod op;
 mod queue;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 pub use device::{Bindings, Combine, Outputs, RankDevice};
 pub use element::{DType, Element, ElementType, PlainData};
@@ -19,3 +21,5 @@ pub use host::{Host, HostKernel, HostQueue};
 pub use local::{Factor, LocalCall, LocalCollective, LocalDevice};
 pub use op::ReduceOp;
 pub use queue::{Area, Download, Operand, Operands, Queue, Span};
+#[cfg(feature = "wgpu")]
+pub use wgpu::{Wgpu, WgpuBuffer, WgpuKernel, WgpuQueue};

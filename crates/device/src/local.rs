@@ -35,7 +35,7 @@ pub struct LocalCall<'a, T: Element, D: RankDevice<T>> {
     /// What to do.
     pub collective: LocalCollective,
     /// One buffer or more, each with the device that it is on. They are equally long, and not empty.
-    /// A reduction of only one has a factor or a divisor.
+    /// A reduction of only one has a factor.
     pub buffers: Vec<(&'a D, &'a mut D::Buffer)>,
     /// The index of the root's buffer. Its device does the reducing, in an all-reduce too.
     pub root: usize,

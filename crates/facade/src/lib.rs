@@ -32,21 +32,25 @@ mod work;
 
 pub use allfold_algorithms::{Algorithm, Collective};
 pub use allfold_device::{DType, Element, ElementType, Host, HostKernel, PlainData, RankDevice, ReduceOp};
+#[cfg(feature = "wgpu")]
+pub use allfold_device::{Wgpu, WgpuBuffer, WgpuKernel};
 pub use allfold_transport::{FolderStore, MemoryStore, Store, TransportKind};
 pub use builder::Builder;
 pub use bytemuck;
-pub use calls::{CollectiveStats, DeviceCollective, Gathered, Message, NonBlocking, Sparse};
+pub use calls::{CollectiveStats, DeviceCollective, Gathered, Local, Message, NonBlocking, Sparse};
 pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use reduction::Reduction;
+#[cfg(feature = "wgpu")]
+pub use wgpu;
 pub use work::{Failed, Work};
 
 /// What it takes to implement [`RankDevice`] for your own memory.
 pub mod device {
     pub use allfold_device::{
-        Area, Bindings, Combine, DeviceError, DeviceErrorKind, Download, Operand, Operands, Outputs, Queue,
-        Result, Span,
+        Area, Bindings, Combine, DeviceError, DeviceErrorKind, Download, Factor, LocalCall, LocalCollective,
+        LocalDevice, Operand, Operands, Outputs, Queue, Result, Span,
     };
 }
 

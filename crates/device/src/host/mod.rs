@@ -5,6 +5,7 @@ mod builtin;
 mod cast;
 mod custom;
 mod kernels;
+mod local;
 mod queue;
 mod scratch;
 #[cfg(test)]

@@ -7,7 +7,7 @@ use allfold_device::{Bindings, Element, Queue, RankDevice};
 
 use super::{CollectiveStats, DeviceCollective, Options};
 use crate::{
-    Error, Reduction, Result,
+    Error, ErrorKind, Reduction, Result,
     runtime::{Group, Job, Order, Particulars, Reducer, Shape, Turn},
 };
 
@@ -46,6 +46,12 @@ impl Checked {
     /// Runs the collective as a call of its own.
     #[inline]
     async fn run(&self, group: &Group, timeout: Duration, queue: &mut dyn Queue) -> Result<CollectiveStats> {
+        let Signature { reproducible, op, .. } = self.job.signature;
+        // A user's kernel has no host result to equal: it only has to be applied in rank order.
+        if reproducible != 0 && op != Reducer::KERNEL.0 && !queue.is_exact() {
+            let reason = "reproducible mode needs a device that rounds as the host does";
+            return Err(Error::new(ErrorKind::Unsupported, reason));
+        }
         let mut turn = Turn::enter(group, self.job.signature, timeout);
         self.job.run(&mut turn, self.job.signature, &self.particulars, queue).await?;
         Ok(CollectiveStats::new(self.job.algorithm, turn.finish()))
@@ -138,6 +144,28 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     ) -> Result<CollectiveStats> {
         let checked = self.check(request, &mut bindings)?;
         checked.run_now(self.group, self.options.timeout, &mut self.device.begin(bindings)?)
+    }
+
+    /// [`Self::execute_now`], where an average divides by `shares` if there are any.
+    pub(super) fn execute_shares_now<'b>(
+        &'b self,
+        request: &'b Request<'_, '_, T, D>,
+        mut bindings: Bindings<'b, D::Buffer, D::Kernel>,
+        shares: Option<f64>,
+    ) -> Result<CollectiveStats> {
+        let mut checked = self.check(request, &mut bindings)?;
+        checked.particulars.shares = shares;
+        checked.run_now(self.group, self.options.timeout, &mut self.device.begin(bindings)?)
+    }
+
+    /// Fails if the checks or the device would refuse the collective. Nothing is sent or changed.
+    pub(super) fn vet<'b>(
+        &'b self,
+        request: &'b Request<'_, '_, T, D>,
+        mut bindings: Bindings<'b, D::Buffer, D::Kernel>,
+    ) -> Result<()> {
+        self.check(request, &mut bindings)?;
+        Ok(self.device.begin(bindings).map(drop)?)
     }
 
     /// Checks and runs one collective.

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod execute;
+mod local;
 mod messages;
 mod non_blocking;
 mod returning;
@@ -13,6 +14,7 @@ use allfold_algorithms::{Algorithm, executor::Tally};
 use allfold_device::{Element, ElementType, RankDevice};
 use allfold_planner::Wishes;
 
+pub use local::Local;
 pub use messages::Message;
 pub use non_blocking::NonBlocking;
 pub use returning::Gathered;

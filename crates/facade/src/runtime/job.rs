@@ -61,6 +61,8 @@ pub(crate) struct Job {
 pub(crate) struct Particulars {
     /// The factor of a pre-multiplied sum, unless it is on the device.
     pub factor: Option<f64>,
+    /// What an average divides by in place of the number of ranks, if each holds a sum already.
+    pub shares: Option<f64>,
     /// Where each output ends, in bytes, if there are several.
     pub joints: Vec<usize>,
 }
@@ -142,7 +144,7 @@ impl Job {
             channel: turn.group.channel,
             signature,
             factor: self.factor.or(particulars.factor),
-            divisor: self.divisor,
+            divisor: particulars.shares.map(|shares| shares * self.factor.unwrap_or(1.0)).or(self.divisor),
             joints: &particulars.joints,
         };
         if !run.joints.is_empty() {

@@ -1,0 +1,190 @@
+//! The calls of the driver that cudarc has no safe form of.
+//!
+//! Work on a [`Region`] is enqueued here and runs later. The back end makes regions only of memory
+//! that is never freed, or whose owner is ordered after that work (`buffer::release`).
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{CStr, c_void},
+    ptr::NonNull,
+    slice,
+    sync::{Arc, OnceLock},
+};
+
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, result, sys};
+
+use super::{launch::Pass, unsupported};
+use crate::Result;
+
+/// CUDA 12.0, whose compiler made the built-in kernels.
+const OLDEST_DRIVER: i32 = 12_000;
+/// Beyond the range of every GPU, so the driver takes its most urgent.
+const URGENT: i32 = -100;
+
+/// Loads the driver, which cudarc would panic without.
+pub fn start() -> Result<()> {
+    static OUTCOME: OnceLock<Result<()>> = OnceLock::new();
+    let start = || {
+        // SAFETY: this only loads NVIDIA's library, as any use of CUDA does.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(unsupported(
+                "no CUDA driver was found (libcuda.so.1, or nvcuda.dll on Windows): install NVIDIA's driver, \
+                 and in a container pass the GPU in",
+            ));
+        }
+        result::init().map_err(|error| unsupported(format!("the CUDA driver cannot start: {:?}", error.0)))?;
+        let mut version = 0;
+        // SAFETY: it writes one integer.
+        unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+        if version < OLDEST_DRIVER {
+            let (major, minor) = (version / 1000, version % 1000 / 10);
+            return Err(unsupported(format!("the driver is for CUDA {major}.{minor}; 12.0 or later is needed")));
+        }
+        Ok(())
+    };
+    OUTCOME.get_or_init(start).clone()
+}
+
+/// A number that no other context of this process ever has.
+pub fn context_id(context: &CudaContext) -> Result<u64> {
+    let mut id = 0;
+    // SAFETY: the context is alive, and it writes one integer.
+    unsafe { sys::cuCtxGetId(context.cu_ctx(), &mut id) }.result()?;
+    Ok(id)
+}
+
+/// Lets kernels of `context` read the plain allocations of `peer`, and tells whether they now can.
+pub fn enable_peer_access(context: &CudaContext, peer: &CudaContext) -> bool {
+    use sys::CUresult::{CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, CUDA_SUCCESS};
+    // SAFETY: both contexts are alive.
+    let enable = || unsafe { sys::cuCtxEnablePeerAccess(peer.cu_ctx(), 0) };
+    context.bind_to_thread().is_ok() && matches!(enable(), CUDA_SUCCESS | CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+}
+
+/// A stream for the rest of the process, ahead of the user's kernels since peers wait for its work.
+///
+/// cudarc's own would wait for the whole device, and make it track events on all the user's buffers.
+pub fn new_stream(context: &Arc<CudaContext>) -> Result<Arc<CudaStream>> {
+    context.bind_to_thread()?;
+    let stream = result::stream::create_with_priority(result::stream::StreamKind::NonBlocking, URGENT)?;
+    // SAFETY: the stream is of this context, and is never destroyed.
+    Ok(unsafe { context.wrap_borrowed_stream(stream) })
+}
+
+/// Device memory with any contents, which comes and goes in the order of `stream`.
+pub fn allocate(stream: &Arc<CudaStream>, bytes: usize) -> Result<CudaSlice<u8>> {
+    // SAFETY: any byte is a valid `u8`.
+    Ok(unsafe { stream.alloc(bytes) }?)
+}
+
+/// Bytes that a GPU can address.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Region {
+    pub address: u64,
+    pub len: usize,
+}
+
+impl Region {
+    /// The `len` bytes at `offset`, if they lie within this region.
+    pub fn part(self, offset: usize, len: usize) -> Option<Self> {
+        (offset.checked_add(len)? <= self.len).then(|| Self { address: self.address + offset as u64, len })
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.address < other.address + other.len as u64 && other.address < self.address + self.len as u64
+    }
+}
+
+/// Enqueues `to = from`, each on the device or in [`Pinned`] memory.
+pub fn copy(stream: &CudaStream, to: Region, from: Region) -> Result<()> {
+    assert_eq!(to.len, from.len);
+    stream.context().bind_to_thread()?;
+    // SAFETY: both regions have that many bytes, and outlive the copy.
+    Ok(unsafe { sys::cuMemcpyAsync(to.address, from.address, to.len, stream.cu_stream()) }.result()?)
+}
+
+/// Enqueues `to = from` between two contexts. The driver goes through the host if it has to.
+pub fn copy_between(stream: &CudaStream, to: (&CudaContext, Region), from: (&CudaContext, Region)) -> Result<()> {
+    let ((to_context, to), (from_context, from)) = ((to.0.cu_ctx(), to.1), (from.0.cu_ctx(), from.1));
+    assert_eq!(to.len, from.len);
+    stream.context().bind_to_thread()?;
+    // SAFETY: both regions have that many bytes in their contexts, and outlive the copy.
+    Ok(unsafe {
+        result::memcpy_peer_async(to_context, to.address, from_context, from.address, to.len, stream.cu_stream())
+    }?)
+}
+
+/// Page-locked host memory, which the GPU reaches at the same address. It is never freed, since
+/// freeing waits for the whole device.
+pub struct Pinned(NonNull<u8>, usize);
+
+// SAFETY: it owns its memory, as a `Box<[u8]>` does.
+unsafe impl Send for Pinned {}
+
+impl Pinned {
+    pub fn new(context: &CudaContext, len: usize) -> Result<Self> {
+        context.bind_to_thread()?;
+        // SAFETY: the memory is zeroed before any use. With no flags it is cached, so quick to read.
+        let start = unsafe { result::malloc_host(len, 0) }?.cast::<u8>();
+        let start = NonNull::new(start).ok_or_else(|| super::failed("CUDA gave no pinned memory"))?;
+        // SAFETY: `len` bytes were just allocated there.
+        unsafe { start.write_bytes(0, len) };
+        Ok(Self(start, len))
+    }
+
+    pub fn region(&self) -> Region {
+        Region { address: self.0.as_ptr().expose_provenance() as u64, len: self.1 }
+    }
+
+    /// The first `len` bytes, which no work in flight may be writing.
+    pub fn read(&self, len: usize) -> &[u8] {
+        assert!(len <= self.1);
+        // SAFETY: they are within the allocation, and initialised.
+        unsafe { slice::from_raw_parts(self.0.as_ptr(), len) }
+    }
+
+    /// Puts `bytes` at `offset`, where no work in flight may be reading, and tells where they are.
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Region {
+        let region = self.region().part(offset, bytes.len()).expect("the bytes fit the block");
+        // SAFETY: the destination is within the allocation, which `bytes` cannot borrow from.
+        unsafe { self.0.as_ptr().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        region
+    }
+}
+
+/// Kernels that stay loaded until the process ends, so that no launch can outlive them.
+pub struct Module(sys::CUmodule);
+
+impl Module {
+    /// Loads a cubin, or PTX that ends in a zero byte.
+    pub fn load(context: &CudaContext, image: &[u8]) -> Result<Self> {
+        context.bind_to_thread()?;
+        // SAFETY: the image is a compiler's whole output, so the driver finds its end.
+        Ok(Self(unsafe { result::module::load_data(image.as_ptr().cast()) }?))
+    }
+
+    pub fn function(&self, name: &CStr) -> Result<Function> {
+        // SAFETY: the module is loaded.
+        Ok(Function(unsafe { result::module::get_function(self.0, name.to_owned()) }?))
+    }
+}
+
+/// A kernel whose one parameter is a [`Pass`].
+#[derive(Clone, Copy)]
+pub struct Function(sys::CUfunction);
+
+// SAFETY: the handle never changes or ends, and the driver takes it from any thread.
+unsafe impl Send for Function {}
+// SAFETY: as above.
+unsafe impl Sync for Function {}
+
+impl Function {
+    /// Enqueues the kernel on a stream of its own context.
+    pub fn launch(self, stream: &CudaStream, blocks: u32, threads: u32, pass: &mut Pass) -> Result<()> {
+        stream.context().bind_to_thread()?;
+        let parameters = &mut [std::ptr::from_mut(pass).cast::<c_void>()];
+        // SAFETY: the parameter has the kernel's layout, and its addresses are of regions of
+        // `pass.bytes`, beyond which no thread goes.
+        Ok(unsafe { result::launch_kernel(self.0, (blocks, 1, 1), (threads, 1, 1), 0, stream.cu_stream(), parameters) }?)
+    }
+}

@@ -1,0 +1,85 @@
+//! What all calls in one CUDA context share.
+
+use std::{collections::HashMap, ffi::CString, sync::Arc};
+
+use cudarc::driver::CudaContext;
+use parking_lot::Mutex;
+
+use super::{
+    driver::{self, Function, Module},
+    pool::Imports,
+    unsupported,
+    workspace::Workspace,
+};
+use crate::{DType, Result};
+
+/// What the built-in PTX was compiled for.
+const OLDEST_GPU: (i32, i32) = (7, 5);
+
+/// One context's kernels and spare memory.
+///
+/// It lasts until the process ends. Freeing any of it would wait for the whole device, and a call
+/// that failed may have left work that uses it, in this process or a peer's.
+pub struct Gpu {
+    pub context: Arc<CudaContext>,
+    /// By [`DType`].
+    typed: Vec<Function>,
+    /// The bitwise operations of every integer type, and copies.
+    pub bitwise: Function,
+    /// Users' kernels, by their whole source.
+    pub compiled: Mutex<HashMap<String, Function>>,
+    pub imports: Imports,
+    spare: Mutex<Vec<Workspace>>,
+}
+
+impl Gpu {
+    pub fn of(context: &Arc<CudaContext>) -> Result<&'static Self> {
+        static ALL: Mutex<Vec<(u64, &Gpu)>> = Mutex::new(Vec::new());
+        let id = driver::context_id(context)?;
+        let mut all = ALL.lock();
+        if let Some((_, gpu)) = all.iter().find(|(known, _)| *known == id) {
+            return Ok(gpu);
+        }
+        let gpu = Box::leak(Box::new(Self::load(context.clone())?));
+        all.push((id, gpu));
+        Ok(gpu)
+    }
+
+    fn load(context: Arc<CudaContext>) -> Result<Self> {
+        let capability @ (major, minor) = context.compute_capability()?;
+        if capability < OLDEST_GPU {
+            let name = context.name()?;
+            return Err(unsupported(format!("{name} has compute capability {major}.{minor}; 7.5 or more is needed")));
+        }
+        let module = Module::load(&context, &[allfold_kernels::cuda::BUILTIN_PTX.as_bytes(), b"\0"].concat())?;
+        let function = |dtype: &DType| module.function(&CString::new(format!("fold_{dtype}")).expect("a name"));
+        Ok(Self {
+            typed: DType::ALL.iter().map(function).collect::<Result<_>>()?,
+            bitwise: module.function(c"fold_bits")?,
+            compiled: Mutex::default(),
+            imports: Imports::default(),
+            spare: Mutex::default(),
+            context,
+        })
+    }
+
+    pub fn kernel(&self, dtype: DType) -> Function {
+        self.typed[dtype as usize]
+    }
+
+    /// A workspace with no work in flight: the last one used, which is the most likely to be grown.
+    pub fn take_workspace(&self) -> Result<Workspace> {
+        let mut spare = self.spare.lock();
+        for index in (0..spare.len()).rev() {
+            if spare[index].reclaim()? {
+                return Ok(spare.remove(index));
+            }
+        }
+        drop(spare);
+        Workspace::new(&self.context)
+    }
+
+    pub fn return_workspace(&self, workspace: Workspace) {
+        self.spare.lock().push(workspace);
+    }
+}

@@ -1,0 +1,170 @@
+//! From a type and an operation to a launch of the one pass in `kernels/cuda/fold.cu`.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use super::{
+    CudaKernel,
+    buffer::Memory,
+    driver::{Function, Region},
+    gpu::Gpu,
+    invalid,
+};
+use crate::{Combine, DType, ElementType, ReduceOp, Result};
+
+const BLOCK_THREADS: u32 = 256;
+const INLINE_ADDRESSES: usize = 64;
+/// The bytes of a 128-bit access.
+pub const PACK_BYTES: usize = 16;
+
+/// A kernel's parameter. Its fields are explained in `fold.cu`.
+#[repr(C)]
+pub struct Pass {
+    bytes: u64,
+    skew: u64,
+    argument: u64,
+    table: u64,
+    sources: u32,
+    destinations: u32,
+    operation: Operation,
+    finish: u32,
+    addresses: [u64; INLINE_ADDRESSES],
+}
+
+#[derive(Clone, Copy)]
+#[repr(u32)]
+enum Operation {
+    Sum,
+    Product,
+    Min,
+    Max,
+    And,
+    Or,
+    Xor,
+}
+
+/// What is done to a float result before it is rounded.
+#[derive(Clone, Copy)]
+pub enum Finish {
+    Keep,
+    Divide(f64),
+    Multiply(f64),
+    /// By the one element there.
+    MultiplyBy(Region),
+}
+
+/// A kernel with its operation.
+#[derive(Clone, Copy)]
+pub struct Fold {
+    function: Function,
+    operation: Operation,
+    element: ElementType,
+    /// Whether the kernel can divide and multiply.
+    finishes: bool,
+    /// An `f16` average stays in range even where it is not asked to divide.
+    saturates: bool,
+}
+
+impl Fold {
+    /// The reduction of a call on `element`.
+    pub fn new<T>(gpu: &Gpu, element: ElementType, combine: &Combine<'_, CudaKernel<T>>) -> Result<Self> {
+        match *combine {
+            Combine::Op(op) => Self::builtin(gpu, element, op),
+            Combine::Kernel(kernel) if std::ptr::eq(kernel.gpu, gpu) => Ok(Self::plain(kernel.function, kernel.element)),
+            Combine::Kernel(_) => Err(invalid("the kernel was compiled for another CUDA context")),
+        }
+    }
+
+    pub fn builtin(gpu: &Gpu, element: ElementType, op: ReduceOp) -> Result<Self> {
+        op.check(element)?;
+        let ElementType::Builtin(dtype) = element else { unreachable!("`check` refuses plain data") };
+        let is_bool = dtype == DType::Bool;
+        let operation = match op {
+            ReduceOp::Prod | ReduceOp::Min if is_bool => Operation::And,
+            ReduceOp::Sum | ReduceOp::Max if is_bool => Operation::Or,
+            ReduceOp::Sum | ReduceOp::Avg | ReduceOp::PremulSum(_) => Operation::Sum,
+            ReduceOp::Prod => Operation::Product,
+            ReduceOp::Min => Operation::Min,
+            ReduceOp::Max => Operation::Max,
+            ReduceOp::Band => Operation::And,
+            ReduceOp::Bor => Operation::Or,
+            ReduceOp::Bxor => Operation::Xor,
+        };
+        let is_bitwise = matches!(operation, Operation::And | Operation::Or | Operation::Xor);
+        let function = if is_bitwise && !is_bool { gpu.bitwise } else { gpu.kernel(dtype) };
+        let saturates = dtype == DType::F16 && op == ReduceOp::Avg;
+        Ok(Self { function, operation, element, finishes: dtype.is_float(), saturates })
+    }
+
+    /// The copy of one source. A `bool` arrives as 0 or 1 whatever its byte was.
+    pub fn copy(gpu: &Gpu, element: ElementType) -> Self {
+        let function = if element == DType::Bool.into() { gpu.kernel(DType::Bool) } else { gpu.bitwise };
+        Self::plain(function, DType::U8.into())
+    }
+
+    fn plain(function: Function, element: ElementType) -> Self {
+        Self { function, operation: Operation::Sum, element, finishes: false, saturates: false }
+    }
+
+    /// Fails unless this kernel can end with `finish`.
+    pub fn check(&self, finish: Finish) -> Result<()> {
+        match finish {
+            Finish::Keep => Ok(()),
+            _ if !self.finishes => Err(invalid("only a built-in reduction of floats can divide or multiply")),
+            Finish::MultiplyBy(factor) if factor.len != self.element.size() => {
+                Err(invalid(format!("the factor must be one {}", self.element)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Enqueues the fold of the first `sources` of `addresses` into each of the others. All are of
+    /// regions of `bytes`.
+    pub fn launch(
+        &self,
+        stream: &Arc<CudaStream>,
+        addresses: &[u64],
+        sources: usize,
+        bytes: usize,
+        finish: Finish,
+    ) -> Result<()> {
+        self.check(finish)?;
+        let size = self.element.size();
+        if !bytes.is_multiple_of(size) {
+            return Err(invalid(format!("{bytes} bytes are not whole elements of {}", self.element)));
+        }
+        let (finish, argument) = match finish {
+            Finish::Keep if self.saturates => (1, 1.0_f64.to_bits()),
+            Finish::Keep => (0, 0),
+            Finish::Divide(divisor) => (1, divisor.to_bits()),
+            Finish::Multiply(factor) => (2, factor.to_bits()),
+            Finish::MultiplyBy(factor) => (3, factor.address),
+        };
+        // A pack holds whole elements, so it can be aligned only if they are.
+        let skew = Some(addresses[sources] as usize % PACK_BYTES).filter(|skew| skew % size == 0).unwrap_or(0);
+        let threads = match self.element {
+            ElementType::Builtin(_) => (skew + bytes).div_ceil(PACK_BYTES),
+            ElementType::Plain(_) => bytes / size,
+        };
+        let blocks = i32::try_from(threads.div_ceil(BLOCK_THREADS as usize))
+            .map_err(|_| invalid(format!("{bytes} bytes are too many for one kernel")))?;
+
+        let table = (addresses.len() > INLINE_ADDRESSES).then(|| stream.clone_htod(addresses)).transpose()?;
+        let mut pass = Pass {
+            bytes: bytes as u64,
+            skew: skew as u64,
+            argument,
+            table: table.as_ref().map_or(0, |table| table.read_on(stream).address),
+            sources: sources as u32,
+            destinations: (addresses.len() - sources) as u32,
+            operation: self.operation,
+            finish,
+            addresses: [0; INLINE_ADDRESSES],
+        };
+        if table.is_none() {
+            pass.addresses[..addresses.len()].copy_from_slice(addresses);
+        }
+        self.function.launch(stream, blocks as u32, BLOCK_THREADS, &mut pass)
+    }
+}

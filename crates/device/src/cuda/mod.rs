@@ -1,0 +1,128 @@
+//! The device for buffers on an NVIDIA GPU.
+//!
+//! A call works on streams of its own, behind an event on the user's, and the host polls for its
+//! end. Nothing on the GPU ever waits for a peer, so work in flight always completes.
+
+mod buffer;
+mod driver;
+mod gpu;
+mod kernel;
+mod launch;
+mod local;
+mod nvrtc;
+mod pool;
+mod queue;
+mod staging;
+mod timeline;
+mod workspace;
+
+use std::{fmt, sync::Arc};
+
+pub use buffer::{CudaBuffer, CudaPointer};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DriverError};
+use gpu::Gpu;
+pub use kernel::CudaKernel;
+pub use queue::CudaQueue;
+
+use crate::{Bindings, DeviceError, DeviceErrorKind, Element, RankDevice, Result};
+
+/// The driver's handle for the calling thread's own default stream.
+const PER_THREAD_STREAM: usize = 2;
+
+/// Buffers on one NVIDIA GPU, reduced there. It needs the driver of CUDA 12 or later, and no toolkit.
+///
+/// Calls take any [`CudaBuffer`]. Each runs after the work that its [`stream`](Self::stream) already
+/// has. When it ends, even with an error, later work on that stream comes after all of its own.
+///
+/// A clone is cheap. A context's kernels and staging memory are kept until the process ends.
+///
+/// ```no_run
+/// use allfold_device::Cuda;
+///
+/// let cuda = Cuda::new(0)?;
+/// let gradients = cuda.stream().clone_htod(&[1.0f32, 2.0])?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Cuda {
+    gpu: &'static Gpu,
+    stream: Arc<CudaStream>,
+    /// Whether local collectives wait for their results, since the caller named no stream.
+    waits: bool,
+}
+
+impl Cuda {
+    /// The GPU with this number, on its default stream. With no driver, the error says so.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        driver::start()?;
+        let count = CudaContext::device_count()?;
+        if ordinal >= count as usize {
+            return Err(invalid(format!("there is no CUDA device {ordinal}: the driver shows {count}")));
+        }
+        Ok(Self { waits: true, ..Self::on_stream(CudaContext::new(ordinal)?.default_stream())? })
+    }
+
+    /// The GPU of your `stream`, with calls ordered on it. Local collectives return without waiting.
+    ///
+    /// For a stream from outside cudarc, see [`CudaContext::wrap_borrowed_stream`].
+    pub fn on_stream(stream: Arc<CudaStream>) -> Result<Self> {
+        driver::start()?;
+        if stream.cu_stream().addr() == PER_THREAD_STREAM {
+            return Err(invalid("a per-thread default stream cannot order calls that run on another thread"));
+        }
+        Ok(Self { gpu: Gpu::of(stream.context())?, stream, waits: false })
+    }
+
+    /// The stream that calls are ordered on, and that new buffers belong to.
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+}
+
+impl fmt::Debug for Cuda {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Cuda({})", self.stream.context().ordinal())
+    }
+}
+
+impl<T: Element> RankDevice<T> for Cuda {
+    type Buffer = dyn CudaBuffer<T>;
+    type Owned = CudaSlice<T>;
+    type Kernel = CudaKernel<T>;
+    type Queue<'a> = CudaQueue<'a>;
+
+    fn len(&self, buffer: &Self::Buffer) -> usize {
+        buffer.len()
+    }
+
+    fn allocate(&self, len: usize) -> Result<CudaSlice<T>> {
+        buffer::zeros(&self.stream, len)
+    }
+
+    fn begin<'a>(&'a self, bindings: Bindings<'a, Self::Buffer, CudaKernel<T>>) -> Result<CudaQueue<'a>> {
+        CudaQueue::new(self, bindings)
+    }
+}
+
+impl From<DriverError> for DeviceError {
+    #[cold]
+    fn from(error: DriverError) -> Self {
+        let reason = error.error_string().map_or("unknown error".into(), |text| text.to_string_lossy());
+        failed(format!("CUDA failed: {reason} ({:?})", error.0))
+    }
+}
+
+#[cold]
+fn invalid(message: impl Into<String>) -> DeviceError {
+    DeviceError::new(DeviceErrorKind::InvalidArgument, message)
+}
+
+#[cold]
+fn unsupported(message: impl Into<String>) -> DeviceError {
+    DeviceError::new(DeviceErrorKind::Unsupported, message)
+}
+
+#[cold]
+fn failed(message: impl Into<String>) -> DeviceError {
+    DeviceError::new(DeviceErrorKind::Failed, message)
+}

@@ -1,0 +1,145 @@
+//! Device memory that other ranks read directly: through CUDA IPC, or within the process.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::VecDeque,
+    hash::{BuildHasher, RandomState},
+    sync::{Arc, LazyLock},
+};
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::{CudaContext, CudaStream, result, sys};
+use parking_lot::Mutex;
+
+use super::driver::{self, Region};
+use crate::Result;
+
+const ALLOCATION_BYTES: usize = 64 << 20;
+/// The rest of an allocation holds its name.
+const POOL_BYTES: usize = ALLOCATION_BYTES - size_of::<Name>();
+/// Pools that stay open though no call uses them. Each may keep a dead peer's memory allocated.
+const IDLE_IMPORTS: usize = 16;
+
+/// Random, so that no two pools anywhere have the same.
+type Name = [u64; 2];
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Ticket {
+    name: Name,
+    machine: [u8; 32],
+    /// All zeros where the driver has no IPC.
+    handle: [u8; 64],
+}
+
+/// The start of this boot's random id, where the system has one.
+static MACHINE: LazyLock<[u8; 32]> = LazyLock::new(|| {
+    let id = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    id.first_chunk().copied().unwrap_or_default()
+});
+
+/// The driver does not open a handle in the process that made it.
+static EXPORTS: Mutex<Vec<&Export>> = Mutex::new(Vec::new());
+
+/// A pool of this process. It is never freed.
+pub struct Export {
+    pub region: Region,
+    context: Arc<CudaContext>,
+    ticket: Ticket,
+}
+
+impl Export {
+    /// Allocates a pool. This waits for `stream`, which should be idle.
+    pub fn new(stream: &CudaStream) -> Result<&'static Self> {
+        stream.context().bind_to_thread()?;
+        let name = [0, 1].map(|half| RandomState::new().hash_one(half));
+        // SAFETY: the memory is only read after it was written. Stream-ordered memory has no handle.
+        let address = unsafe { result::malloc_sync(ALLOCATION_BYTES) }?;
+        // SAFETY: the name's place is within the allocation, and `name` outlives the wait.
+        unsafe { result::memcpy_htod_async(address + POOL_BYTES as u64, &name, stream.cu_stream()) }?;
+        stream.synchronize()?;
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        // SAFETY: the address starts an allocation, and it writes one handle.
+        let has_handle = unsafe { sys::cuIpcGetMemHandle(&mut handle, address) }.result().is_ok();
+        let handle = if has_handle { bytemuck::cast(handle.reserved) } else { [0; 64] };
+        let export = Box::leak(Box::new(Self {
+            region: Region { address, len: POOL_BYTES },
+            context: stream.context().clone(),
+            ticket: Ticket { name, machine: *MACHINE, handle },
+        }));
+        EXPORTS.lock().push(export);
+        Ok(export)
+    }
+
+    pub fn ticket(&self) -> &[u8] {
+        bytemuck::bytes_of(&self.ticket)
+    }
+}
+
+/// A peer's pool, which kernels of one context can read.
+pub struct Import {
+    pub region: Region,
+    /// The context that has it mapped, if it is another process's.
+    mapped_in: Option<Arc<CudaContext>>,
+}
+
+impl Import {
+    /// This waits for `stream`, which should be idle.
+    fn open(stream: &CudaStream, ticket: &Ticket) -> Option<Self> {
+        let context = stream.context();
+        if let Some(export) = EXPORTS.lock().iter().find(|export| export.ticket.name == ticket.name) {
+            let reaches = export.context == *context || driver::enable_peer_access(context, &export.context);
+            return reaches.then_some(Self { region: export.region, mapped_in: None });
+        }
+        if ticket.handle == [0; 64] {
+            return None;
+        }
+        context.bind_to_thread().ok()?;
+        let (mut address, handle) = (0, sys::CUipcMemHandle { reserved: bytemuck::cast(ticket.handle) });
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        // SAFETY: the driver checks the handle, and it writes one address.
+        unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags) }.result().ok()?;
+        let import = Self { region: Region { address, len: POOL_BYTES }, mapped_in: Some(context.clone()) };
+
+        // A handle from a cloned machine could open something else. The name proves the size too.
+        let mut name = Name::default();
+        // SAFETY: the driver checks the range, and a copy to pageable memory has ended on return.
+        unsafe { result::memcpy_dtoh_async(&mut name, address + POOL_BYTES as u64, stream.cu_stream()) }.ok()?;
+        stream.synchronize().ok()?;
+        (name == ticket.name).then_some(import)
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        if self.mapped_in.as_ref().is_some_and(|context| context.bind_to_thread().is_ok()) {
+            // SAFETY: a workspace holds each import until its work has completed.
+            let _ = unsafe { sys::cuIpcCloseMemHandle(self.region.address) };
+        }
+    }
+}
+
+/// The pools that one context has tried to open, the latest used last. Opening takes milliseconds.
+#[derive(Default)]
+pub struct Imports(Mutex<VecDeque<(Name, Option<Arc<Import>>)>>);
+
+impl Imports {
+    pub fn open(&self, stream: &CudaStream, ticket: &[u8]) -> Option<Arc<Import>> {
+        let ticket: Ticket = bytemuck::try_pod_read_unaligned(ticket).ok()?;
+        if ticket.machine != *MACHINE {
+            return None;
+        }
+        let mut known = self.0.lock();
+        let cached = known.iter().position(|(name, _)| *name == ticket.name).and_then(|index| known.remove(index));
+        let import = cached.map_or_else(|| Import::open(stream, &ticket).map(Arc::new), |(_, import)| import);
+        known.push_back((ticket.name, import.clone()));
+
+        let is_idle = |import: &Option<Arc<Import>>| import.as_ref().is_none_or(|import| Arc::strong_count(import) == 1);
+        if known.iter().filter(|(_, import)| is_idle(import)).count() > IDLE_IMPORTS
+            && let Some(oldest) = known.iter().position(|(_, import)| is_idle(import))
+        {
+            known.remove(oldest);
+        }
+        import
+    }
+}

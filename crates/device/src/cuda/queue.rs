@@ -1,0 +1,262 @@
+//! One call's work on a GPU: checks each request, and enqueues it.
+
+use cudarc::driver::CudaEvent;
+use smallvec::SmallVec;
+
+use super::{
+    Cuda, CudaBuffer, CudaKernel,
+    buffer::Use,
+    driver::{self, Region},
+    invalid,
+    launch::{Finish, Fold},
+    pool::Export,
+    workspace::Workspace,
+};
+use crate::{
+    Area, Bindings, Combine, DType, Download, Element, ElementType, Operand, Operands, Queue, ReduceOp, Result,
+    Sharing, Span,
+};
+
+/// The work of one call on [`Cuda`].
+///
+/// A kernel reads a peer's bytes straight from pinned memory, so a step is one launch. If the queue
+/// is dropped with work in flight, the user's stream and the buffers' owners wait for that work.
+pub struct CudaQueue<'a> {
+    device: &'a Cuda,
+    element: ElementType,
+    reducer: Option<Fold>,
+    is_exact: bool,
+    buffers: SmallVec<[Use<'a>; 2]>,
+    input: Region,
+    /// The call's outputs, then the pools.
+    outputs: SmallVec<[Region; 2]>,
+    factor: Option<Region>,
+    scratch_bytes: usize,
+    /// The user's work before the call, until the workspace has been made to wait for it.
+    earlier_work: Option<CudaEvent>,
+    /// Taken at the first work, so that calls that wait for their turn hold nothing.
+    workspace: Option<Workspace>,
+}
+
+impl<'a> CudaQueue<'a> {
+    pub(super) fn new<T: Element>(
+        device: &'a Cuda,
+        bindings: Bindings<'a, dyn CudaBuffer<T>, CudaKernel<T>>,
+    ) -> Result<Self> {
+        let element = bindings.element;
+        if element != T::TYPE && T::TYPE != DType::U8.into() {
+            return Err(invalid(format!("a buffer of {} cannot be used as {element}", T::TYPE)));
+        }
+        let reducer = bindings.combine.as_ref().map(|combine| Fold::new(device.gpu, element, combine)).transpose()?;
+        let mut buffers = SmallVec::new();
+        let mut acquire = |mut buffer: Use<'a>| {
+            let region = buffer.acquire(&device.stream);
+            buffers.push(buffer);
+            region
+        };
+        let input = bindings.input.map(|input| acquire(Use::Read(input))).transpose()?.unwrap_or_default();
+        let factor = bindings.factor.map(|factor| acquire(Use::Read(factor))).transpose()?;
+        let outputs = bindings.outputs.into_iter().map(|output| acquire(Use::Write(output))).collect::<Result<_>>()?;
+        Ok(Self {
+            device,
+            element,
+            reducer,
+            // Nothing says that a snippet rounds as its twin on the host, or on another GPU, does.
+            is_exact: !matches!(bindings.combine, Some(Combine::Kernel(_))),
+            buffers,
+            input,
+            outputs,
+            factor,
+            scratch_bytes: bindings.scratch_bytes,
+            earlier_work: Some(device.stream.record_event(None)?),
+            workspace: None,
+        })
+    }
+
+    /// The workspace, which need not be behind the user's work yet.
+    fn hold_workspace(&mut self) -> Result<&mut Workspace> {
+        match &mut self.workspace {
+            Some(workspace) => Ok(workspace),
+            none => Ok(none.insert(self.device.gpu.take_workspace()?)),
+        }
+    }
+
+    fn workspace(&mut self) -> Result<&mut Workspace> {
+        let earlier_work = self.earlier_work.take();
+        let workspace = self.hold_workspace()?;
+        if let Some(event) = earlier_work {
+            workspace.work.enqueue().wait(&event)?;
+        }
+        Ok(workspace)
+    }
+
+    fn region(&mut self, span: Span) -> Result<Region> {
+        let area = match (span.area, self.scratch_bytes) {
+            (Area::Input, _) => Some(self.input),
+            (Area::Output(index), _) => self.outputs.get(index).copied(),
+            (Area::Scratch, bytes) => Some(self.workspace()?.scratch(bytes)?),
+        };
+        let region = area.and_then(|area| area.part(span.offset, span.len));
+        region.ok_or_else(|| invalid(format!("{span:?} is outside the call's buffers")))
+    }
+
+    fn destination(&mut self, span: Span) -> Result<Region> {
+        if span.area == Area::Input {
+            return Err(invalid("the input cannot be written"));
+        }
+        self.region(span)
+    }
+
+    fn source(&mut self, operand: Operand<'_>, to: Region) -> Result<Region> {
+        let from = match operand {
+            Operand::Local(span) => self.region(span)?,
+            Operand::Remote(bytes) => self.workspace()?.stage(bytes, to)?,
+        };
+        if from.len != to.len {
+            return Err(invalid(format!("{} bytes do not match a destination of {} bytes", from.len, to.len)));
+        }
+        if from != to && from.overlaps(to) {
+            return Err(invalid("an operand overlaps part of its destination"));
+        }
+        Ok(from)
+    }
+
+    fn fold<'o>(
+        &mut self,
+        fold: Fold,
+        to: Span,
+        operands: impl IntoIterator<Item = Operand<'o>>,
+        finish: Finish,
+    ) -> Result<()> {
+        let to = self.destination(to)?;
+        let mut addresses = SmallVec::<[u64; 64]>::new();
+        for operand in operands {
+            addresses.push(self.source(operand, to)?.address);
+        }
+        let sources = addresses.len();
+        addresses.push(to.address);
+        self.workspace()?.write(to, |work| fold.launch(work.enqueue(), &addresses, sources, to.len, finish))
+    }
+
+    fn add_pool(&mut self, pool: Region) -> Span {
+        self.outputs.push(pool);
+        Span { area: Area::Output(self.outputs.len() - 1), offset: 0, len: pool.len }
+    }
+
+    /// Orders the user's stream and buffers after the work that is still in flight.
+    fn hand_over(&mut self, workspace: &mut Workspace) -> Result<()> {
+        let Some(end) = workspace.end()? else { return Ok(()) };
+        self.device.stream.wait(end)?;
+        self.buffers.iter_mut().try_for_each(|buffer| buffer.release(&self.device.stream, end))
+    }
+}
+
+impl Queue for CudaQueue<'_> {
+    fn copy(&mut self, to: Span, from: Operand<'_>) -> Result<()> {
+        if self.element == DType::Bool.into() {
+            return self.fold(Fold::copy(self.device.gpu, self.element), to, [from], Finish::Keep);
+        }
+        let to = self.destination(to)?;
+        match self.source(from, to)? {
+            from if from == to => Ok(()),
+            from => self.workspace()?.write(to, |work| driver::copy(work.enqueue(), to, from)),
+        }
+    }
+
+    fn reduce(&mut self, to: Span, operands: Operands<'_>, divisor: Option<f64>) -> Result<()> {
+        let reducer = self.reducer.ok_or_else(|| invalid("the call was begun with no reduction"))?;
+        match operands.iter().len() {
+            count @ ..2 => Err(invalid(format!("a reduction needs two operands or more, not {count}"))),
+            _ => self.fold(reducer, to, operands.iter(), divisor.map_or(Finish::Keep, Finish::Divide)),
+        }
+    }
+
+    fn scale(&mut self, to: Span, from: Span, factor: Option<f64>) -> Result<()> {
+        let finish = factor.map(Finish::Multiply).or(self.factor.map(Finish::MultiplyBy));
+        let finish = finish.ok_or_else(|| invalid("the call was begun with no factor"))?;
+        let product = Fold::builtin(self.device.gpu, self.element, ReduceOp::Prod)?;
+        self.fold(product, to, [Operand::Local(from)], finish)
+    }
+
+    fn is_staged(&self) -> bool {
+        true
+    }
+
+    fn is_exact(&self) -> bool {
+        self.is_exact
+    }
+
+    fn start_download(&mut self, from: Span) -> Result<Download> {
+        let from = self.region(from)?;
+        self.workspace()?.start_download(from)
+    }
+
+    fn poll_download(&mut self, download: Download) -> Result<Option<&[u8]>> {
+        self.workspace()?.poll_download(download)
+    }
+
+    fn end_download(&mut self, download: Download) {
+        if let Some(workspace) = &mut self.workspace {
+            workspace.end_download(download);
+        }
+    }
+
+    fn has_room(&mut self) -> Result<bool> {
+        self.workspace.as_mut().map_or(Ok(true), Workspace::has_room)
+    }
+
+    fn is_finished(&mut self) -> Result<bool> {
+        match &self.earlier_work {
+            Some(event) => Ok(event.try_is_complete()?),
+            None => self.workspace()?.is_idle(),
+        }
+    }
+
+    fn sharing(&mut self) -> Option<&mut dyn Sharing> {
+        Some(self)
+    }
+}
+
+// Pools are made and opened before the workspace follows the user's stream, since the first time
+// each takes a short wait for the workspace's own.
+impl Sharing for CudaQueue<'_> {
+    fn grow_scratch(&mut self, bytes: usize) {
+        self.scratch_bytes = self.scratch_bytes.max(bytes);
+    }
+
+    fn export(&mut self) -> Option<(Span, &[u8])> {
+        let workspace = self.hold_workspace().ok()?;
+        let export = match workspace.export {
+            Some(export) => export,
+            None => *workspace.export.insert(Export::new(workspace.work.enqueue()).ok()?),
+        };
+        Some((self.add_pool(export.region), export.ticket()))
+    }
+
+    fn import(&mut self, ticket: &[u8]) -> Option<Span> {
+        let gpu = self.device.gpu;
+        let workspace = self.hold_workspace().ok()?;
+        let import = gpu.imports.open(workspace.work.enqueue(), ticket)?;
+        let region = import.region;
+        workspace.imports.push(import);
+        Some(self.add_pool(region))
+    }
+
+    fn mark(&mut self) -> Result<u64> {
+        self.workspace()?.work.mark()
+    }
+
+    fn has_passed(&mut self, mark: u64) -> Result<bool> {
+        self.workspace()?.work.has_passed(mark)
+    }
+}
+
+impl Drop for CudaQueue<'_> {
+    fn drop(&mut self) {
+        if let Some(mut workspace) = self.workspace.take() {
+            // The driver refuses these calls only once the context has failed and runs nothing more.
+            let _ = self.hand_over(&mut workspace);
+            self.device.gpu.return_workspace(workspace);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! What all calls on one wgpu device share.
+
+use std::{
+    collections::HashMap,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use wgpu::{BufferUsages, ErrorFilter};
+
+use super::{
+    failed,
+    pool::Pool,
+    shader::{Shader, WORKGROUP_SIZE},
+    unsupported,
+};
+use crate::{DType, Result};
+
+/// The buffers that a call's own shaders bind: its input, an output and its scratch.
+pub const CALL_SLOTS: usize = 3;
+/// Each further slot is one more case in every read and write of the shader.
+const MAX_SLOTS: usize = 16;
+/// The bytes that a batch usually uploads at most: several frames, and a short wait for the first.
+const BATCH_BYTES: u64 = 1 << 20;
+/// Keeps a shader's addresses within 32 bits.
+const MAX_WINDOW_BYTES: u64 = 1 << 30;
+const MIN_WINDOW_BYTES: u64 = 64 << 10;
+
+pub struct Context {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub limits: Limits,
+    pub pool: Pool,
+    /// Fills the slots that a dispatch does not use, each with a range of its own.
+    pub filler: wgpu::Buffer,
+    shaders: Mutex<HashMap<DType, Arc<Shader>>>,
+}
+
+/// The device's limits, as they bear on steps.
+pub struct Limits {
+    /// The most buffers that one dispatch binds, besides its step.
+    pub slots: usize,
+    /// What a binding's offset is a multiple of.
+    pub alignment: u64,
+    /// The largest binding.
+    pub window_bytes: u64,
+    /// The most bytes of a destination that one dispatch writes.
+    pub dispatch_bytes: u64,
+    /// The usual capacity of a batch.
+    pub batch_bytes: u64,
+    /// The largest buffer.
+    pub buffer_bytes: u64,
+}
+
+impl Limits {
+    fn of(limits: &wgpu::Limits) -> Result<Self> {
+        let bindings = limits.max_storage_buffers_per_shader_stage as usize;
+        let window_bytes =
+            limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(MAX_WINDOW_BYTES);
+        let workgroup = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+        let workgroups = u64::from(limits.max_compute_workgroups_per_dimension);
+        if bindings <= CALL_SLOTS
+            || window_bytes < MIN_WINDOW_BYTES
+            || workgroup < WORKGROUP_SIZE
+            || workgroups == 0
+        {
+            return Err(unsupported(format!(
+                "the wgpu device's limits must allow compute shaders with {WORKGROUP_SIZE} invocations a \
+                 workgroup and {} storage buffers of {MIN_WINDOW_BYTES} bytes",
+                CALL_SLOTS + 1
+            )));
+        }
+        Ok(Self {
+            slots: (bindings - 1).min(MAX_SLOTS),
+            alignment: limits.min_storage_buffer_offset_alignment.into(),
+            window_bytes,
+            // A destination that starts within a word takes one more invocation.
+            dispatch_bytes: (4 * (workgroups * u64::from(WORKGROUP_SIZE) - 1)).min(window_bytes / 2),
+            // A batch's arena is twice as large, and is bound whole.
+            batch_bytes: BATCH_BYTES.min(1 << (window_bytes / 2).ilog2()),
+            buffer_bytes: limits.max_buffer_size,
+        })
+    }
+}
+
+impl Context {
+    pub fn new(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
+        let limits = Limits::of(&device.limits())?;
+        let filler = create_buffer(
+            &device,
+            "allfold filler",
+            MAX_SLOTS as u64 * limits.alignment,
+            BufferUsages::STORAGE,
+        )?;
+        Ok(Self { device, queue, limits, pool: Pool::default(), filler, shaders: Mutex::default() })
+    }
+
+    /// The shader of the built-in operations on `dtype`.
+    pub fn shader(&self, dtype: DType) -> Arc<Shader> {
+        self.shaders.lock().entry(dtype).or_insert_with(|| Arc::new(Shader::builtin(dtype))).clone()
+    }
+
+    /// Fails unless the device has the `features` that reducing `what` needs.
+    pub fn require(&self, features: wgpu::Features, what: impl std::fmt::Display) -> Result<()> {
+        let missing = features - self.device.features();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let names: Vec<&str> = missing.iter_names().map(|(name, _)| name).collect();
+        Err(unsupported(format!(
+            "reducing {what} needs the wgpu feature {}, which this device on {} was made without",
+            names.join(" and "),
+            self.device.adapter_info().name
+        )))
+    }
+
+    /// Runs the callbacks of the work that has completed, without waiting.
+    pub fn poll(&self) -> Result<()> {
+        let polled = contain(|| self.device.poll(wgpu::PollType::Poll))?;
+        polled.map(drop).map_err(|error| failed(format!("wgpu: {error}")))
+    }
+}
+
+/// Runs `work`, and returns the errors that wgpu would have given to the device's handler, which
+/// by default panics.
+pub fn checked<R>(device: &wgpu::Device, work: impl FnOnce() -> R) -> Result<R> {
+    let filters = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory];
+    let scopes = filters.map(|filter| device.push_error_scope(filter));
+    let outcome = contain(work);
+    // Every scope is popped, innermost first. Lack of memory comes first, as the cause of the rest.
+    let errors = scopes.into_iter().rev().map(|scope| pollster::block_on(scope.pop()));
+    match errors.fold(None, Option::or) {
+        Some(error) => Err(failed(format!("wgpu: {}", error.to_string().trim_end()))),
+        None => outcome,
+    }
+}
+
+/// wgpu panics when it finds that the driver has lost a device.
+fn contain<R>(work: impl FnOnce() -> R) -> Result<R> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+        failed(format!(
+            "wgpu: {}",
+            panic.downcast_ref::<String>().map_or("a fatal error", |text| text.trim_end())
+        ))
+    })
+}
+
+/// A buffer of zeros, mapped if it is for uploads.
+pub fn create_buffer(
+    device: &wgpu::Device,
+    label: &str,
+    size: u64,
+    usage: BufferUsages,
+) -> Result<wgpu::Buffer> {
+    let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);
+    let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation };
+    checked(device, || device.create_buffer(&descriptor))
+}

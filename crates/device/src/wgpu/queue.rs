@@ -1,0 +1,190 @@
+//! One call's work on a wgpu device: checks each request, and hands it to the stream.
+
+use smallvec::SmallVec;
+
+use super::{
+    WgpuBuffer, WgpuKernel,
+    buffer::{Place, Region},
+    context::{CALL_SLOTS, Context},
+    invalid,
+    pool::STORAGE,
+    reducer::Reducer,
+    step::Source,
+    stream::Stream,
+};
+use crate::{
+    Area, Bindings, Combine, DType, Download, Element, ElementType, Operand, Operands, Queue, Result, Span,
+};
+
+/// The work of one call on [`Wgpu`](super::Wgpu), submitted in batches.
+pub struct WgpuQueue<'a> {
+    stream: Stream<'a>,
+    areas: Areas<'a>,
+    element: ElementType,
+    reducer: Option<Reducer>,
+    factor: Option<&'a Region>,
+    is_exact: bool,
+}
+
+struct Areas<'a> {
+    input: Option<&'a Region>,
+    outputs: SmallVec<[&'a Region; 1]>,
+    scratch: Option<wgpu::Buffer>,
+}
+
+impl Areas<'_> {
+    fn place(&self, span: Span) -> Result<Place<'_>> {
+        let area = match span.area {
+            Area::Input => self.input.map(|region| (region.start(), region.len)),
+            Area::Output(index) => self.outputs.get(index).map(|region| (region.start(), region.len)),
+            Area::Scratch => self.scratch.as_ref().map(|buffer| (Place { buffer, offset: 0 }, buffer.size())),
+        };
+        match area {
+            Some((start, len)) if span.offset.saturating_add(span.len) as u64 <= len => {
+                Ok(start.skip(span.offset as u64))
+            }
+            _ => Err(invalid(format!("{span:?} is outside the call's buffers"))),
+        }
+    }
+
+    fn destination(&self, span: Span) -> Result<Place<'_>> {
+        if span.area == Area::Input { Err(invalid("the input cannot be written")) } else { self.place(span) }
+    }
+
+    fn source<'s>(&'s self, operand: Operand<'s>, to: Span) -> Result<Source<'s>> {
+        let (source, len) = match operand {
+            Operand::Local(span) => (Source::Device(self.place(span)?), span.len),
+            Operand::Remote(bytes) => (Source::Host(bytes), bytes.len()),
+        };
+        if len != to.len {
+            return Err(invalid(format!("{len} bytes do not match a destination of {} bytes", to.len)));
+        }
+        Ok(source)
+    }
+}
+
+impl<'a> WgpuQueue<'a> {
+    pub(super) fn new<T: Element>(
+        context: &'a Context,
+        bindings: Bindings<'a, WgpuBuffer<T>, WgpuKernel<T>>,
+    ) -> Result<Self> {
+        let element = bindings.element;
+        if element != T::TYPE && T::TYPE != DType::U8.into() {
+            return Err(invalid(format!("a buffer of {} cannot be used as {element}", T::TYPE)));
+        }
+        let (input, factor) =
+            (bindings.input.map(|input| &input.region), bindings.factor.map(|factor| &factor.region));
+        let outputs: SmallVec<[&Region; 1]> =
+            bindings.outputs.into_buffers().map(|output| &output.region).collect();
+        let regions = || outputs.iter().copied().chain(input);
+        Region::check_apart(regions())?;
+        for region in regions().chain(factor) {
+            region.check_device(context)?;
+            if bindings.combine.is_some() && !region.offset.is_multiple_of(element.size().min(4) as u64) {
+                return Err(invalid(format!(
+                    "a view at byte {} is not aligned for {element}",
+                    region.offset
+                )));
+            }
+        }
+        // Compiled now, so that no step waits for the compiler.
+        let reducer =
+            bindings.combine.as_ref().map(|combine| Reducer::new(context, element, combine, CALL_SLOTS));
+        let reducer = reducer.transpose()?;
+        let mut stream = Stream::new(context);
+        if regions().next().is_some() {
+            Reducer::copier(context, CALL_SLOTS)?;
+        } else {
+            // A barrier: an empty batch completes when all earlier work has.
+            stream.batch(0)?;
+        }
+        let scratch = (bindings.scratch_bytes > 0)
+            .then(|| context.borrow_buffer(STORAGE, bindings.scratch_bytes as u64));
+        Ok(Self {
+            stream,
+            areas: Areas { input, outputs, scratch: scratch.transpose()? },
+            element,
+            reducer,
+            factor,
+            is_exact: !matches!(bindings.combine, Some(Combine::Kernel(_))),
+        })
+    }
+}
+
+fn reducer(reducer: &Option<Reducer>) -> Result<&Reducer> {
+    reducer.as_ref().ok_or_else(|| invalid("the call was begun with no reduction"))
+}
+
+impl Queue for WgpuQueue<'_> {
+    fn copy(&mut self, to: Span, from: Operand<'_>) -> Result<()> {
+        if let Operand::Remote(bytes) = from
+            && self.element == DType::Bool.into()
+            && bytes.iter().any(|&byte| byte > 1)
+        {
+            let valid: Vec<u8> = bytes.iter().map(|&byte| byte.min(1)).collect();
+            return self.copy(to, Operand::Remote(&valid));
+        }
+        self.stream.copy(&[self.areas.destination(to)?], self.areas.source(from, to)?, to.len as u64)
+    }
+
+    fn reduce(&mut self, to: Span, operands: Operands<'_>, divisor: Option<f64>) -> Result<()> {
+        let reducer = reducer(&self.reducer)?;
+        let from: SmallVec<[_; 4]> =
+            operands.iter().map(|operand| self.areas.source(operand, to)).collect::<Result<_>>()?;
+        self.stream.fold(
+            reducer,
+            &[self.areas.destination(to)?],
+            &from,
+            to.len as u64,
+            reducer.dividing(divisor)?,
+        )
+    }
+
+    fn scale(&mut self, to: Span, from: Span, factor: Option<f64>) -> Result<()> {
+        let reducer = reducer(&self.reducer)?;
+        let ending = match factor {
+            Some(factor) => reducer.multiplying(factor)?,
+            None => reducer.multiplying_by(self.factor)?,
+        };
+        let from = self.areas.source(Operand::Local(from), to)?;
+        self.stream.fold(reducer, &[self.areas.destination(to)?], &[from], to.len as u64, ending)
+    }
+
+    fn is_staged(&self) -> bool {
+        true
+    }
+
+    /// The built-in reductions compute on integers. A user's kernel has the adapter's own floats.
+    fn is_exact(&self) -> bool {
+        self.is_exact
+    }
+
+    fn start_download(&mut self, from: Span) -> Result<Download> {
+        self.stream.start_download(self.areas.place(from)?, from.len as u64)
+    }
+
+    fn poll_download(&mut self, download: Download) -> Result<Option<&[u8]>> {
+        self.stream.has_arrived(download)?;
+        Ok(self.stream.downloaded(download))
+    }
+
+    fn end_download(&mut self, download: Download) {
+        self.stream.end_download(download);
+    }
+
+    fn has_room(&mut self) -> Result<bool> {
+        self.stream.has_room()
+    }
+
+    fn is_finished(&mut self) -> Result<bool> {
+        self.stream.is_finished()
+    }
+}
+
+impl Drop for WgpuQueue<'_> {
+    fn drop(&mut self) {
+        if let Some(scratch) = self.areas.scratch.take() {
+            self.stream.context.pool.give(scratch, None);
+        }
+    }
+}
