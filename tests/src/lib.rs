@@ -4,6 +4,8 @@
 //! [`run_ranks`] gives each rank of a world in this process a thread, under a watchdog.
 
 mod conformance;
+#[cfg(target_os = "linux")]
+pub mod processes;
 mod random;
 mod test_device;
 mod worlds;

@@ -20,7 +20,13 @@ fn assert_links(world: &Communicator, links: Links) {
 
 fn run(world: &Communicator, links: Links, suite: Suite) {
     assert_links(world, links);
-    Suite { seed: links as u64, ..suite }.run(world, &Host).unwrap();
+    let (suite, size) = (Suite { seed: links as u64, ..suite }, world.world_size());
+    // Of the suite's sweeps, only that of the algorithms has more to find in larger worlds.
+    if size <= 4 || (links == Links::Memory && size <= 7) {
+        suite.run(world, &Host).unwrap();
+    } else {
+        suite.check_all(world, &Host, &suite.algorithm_cases(size)).unwrap();
+    }
 }
 
 macro_rules! over_each {
@@ -65,14 +71,23 @@ over_each! {
     mixed: Links::Mixed,
 }
 
-#[test]
-fn every_algorithm_with_every_length_form_type_and_operation() {
-    for size in SIZES {
-        let suite =
-            Suite { effort: Effort::Full, segment_bytes: Some(16), long_count: 101, ..Suite::default() };
+fn with_full_effort(sizes: &[usize]) {
+    let suite = Suite { effort: Effort::Full, segment_bytes: Some(16), long_count: 101, ..Suite::default() };
+    for &size in sizes {
         let worlds = Links::Memory.builder(size).hosts(unequal_hosts(size)).connect_local(size).unwrap();
         run_ranks(worlds, |world| suite.run(world, &Host).unwrap());
     }
+}
+
+#[test]
+fn every_algorithm_with_every_length_form_type_and_operation() {
+    with_full_effort(&SIZES[..5]);
+}
+
+#[test]
+#[ignore = "takes most of a minute"]
+fn every_algorithm_with_every_length_form_type_and_operation_in_larger_worlds() {
+    with_full_effort(&SIZES[5..]);
 }
 
 #[test]

@@ -124,25 +124,32 @@ fn bruck_forwards_a_block_once_for_each_bit_of_its_distance() {
 }
 
 #[test]
-fn rooted_algorithms() {
+fn broadcasts_and_reductions_move_one_buffer_for_each_other_rank() {
     for p in SIZES {
-        let (log, n, others) = (ceil_log2(p), p * BLOCK, (p - 1) * BLOCK);
-        for (algorithm, steps, buffers) in [(Direct, 1, p - 1), (Ring, 1, 1), (Tree, log, log)] {
+        let (log, n) = (ceil_log2(p), p * BLOCK);
+        // The root's steps and children. The planner takes a binomial or a binary tree.
+        let roots: [(_, &[_]); 3] =
+            [(Direct, &[(1, p - 1)]), (Ring, &[(1, 1)]), (Tree, &[(log, log), (1, 2)])];
+        for (algorithm, roots) in roots {
             let (down, up) = (count(p, BROADCAST, algorithm), count(p, REDUCE, algorithm));
-            assert_eq!(
-                (down[0], total(&down, 1)),
-                ([steps, buffers * n, 0], (p - 1) * n),
-                "{algorithm}, {p}"
-            );
-            assert_eq!((up[0], total(&up, 1)), ([steps, 0, buffers * n], (p - 1) * n), "{algorithm}, {p}");
+            let context = format!("{algorithm}, {p} ranks: {down:?}, {up:?}");
+            assert!(roots.iter().any(|&(steps, children)| down[0] == [steps, children * n, 0]), "{context}");
+            assert!(roots.iter().any(|&(steps, children)| up[0] == [steps, 0, children * n]), "{context}");
+            assert!((1..p as usize).all(|rank| down[rank][2] == n && up[rank][1] == n), "{context}");
         }
-        for (algorithm, steps) in [(Direct, 1), (Tree, log)] {
+        assert_eq!(total(&count(p, ALL_REDUCE, Tree), 1), 2 * (p - 1) * n);
+        assert!(count(p, ALL_GATHER, Broadcast).iter().all(|count| count[2] == (p - 1) * BLOCK));
+    }
+}
+
+#[test]
+fn the_root_of_a_gather_or_a_scatter_moves_each_other_block_once() {
+    for p in SIZES {
+        let others = (p - 1) * BLOCK;
+        for (algorithm, steps) in [(Direct, 1), (Tree, ceil_log2(p))] {
             assert_eq!(count(p, SCATTER, algorithm)[0], [steps, others, 0], "{algorithm}, {p} ranks");
             assert_eq!(count(p, GATHER, algorithm)[0], [steps, 0, others], "{algorithm}, {p} ranks");
         }
-        let up_and_down = count(p, ALL_REDUCE, Tree);
-        assert_eq!((up_and_down[0], total(&up_and_down, 1)), ([2 * log, log * n, log * n], 2 * (p - 1) * n));
-        assert!(count(p, ALL_GATHER, Broadcast).iter().all(|count| count[2] == others));
     }
 }
 

@@ -1,0 +1,139 @@
+//! Ranks that are killed, exit or are stopped.
+
+use std::{
+    process, thread,
+    time::{Duration, Instant},
+};
+
+use allfold::{Communicator, Error, ErrorKind::Lost, Host};
+use allfold_tests::processes::{Notes, Scenario, assert_cause, checked_sum};
+use rustix::process::{Pid, Signal, getpid, kill_process};
+
+const LIVENESS: Duration = Duration::from_secs(2);
+
+/// Sums until `victim` dies, which it does in the middle of a call.
+fn sum_until_death(world: &Communicator, notes: &Notes, victim: usize, signal: Option<Signal>) -> Error {
+    world.barrier().unwrap();
+    notes.meet("connected", world);
+    thread::scope(|scope| {
+        if world.rank() == victim {
+            scope.spawn(|| {
+                thread::sleep(Duration::from_millis(100));
+                notes.die(signal)
+            });
+        }
+        [1, 300_000].into_iter().cycle().find_map(|count| checked_sum(world, count).err()).unwrap()
+    })
+}
+
+/// Asserts that `error` reads `rank 2 (127.0.0.1, pid 411) {fate}`.
+#[track_caller]
+pub fn assert_lost(error: &Error, notes: &Notes, victim: usize, fate: &str) {
+    assert_cause(error, Lost, &[victim], &format!(", pid {}) {fate}", notes.read("pid")));
+    assert!(error.to_string().contains(&format!("group \"world\": rank {victim} (127.")), "{error}");
+}
+
+fn an_exit_is_noticed_within_a_second(victim: usize, signal: Option<Signal>) {
+    Scenario::of(3).in_processes(|world, notes| {
+        let error = sum_until_death(&world, notes, victim, signal);
+        notes.time("noticing the exit", notes.since("death"), Duration::from_secs(1));
+        assert_lost(&error, notes, victim, "exited without a goodbye");
+
+        let survivors: Vec<_> = (0..3).filter(|&rank| rank != victim).collect();
+        checked_sum(&world.group("survivors", &survivors).unwrap(), 300_000).unwrap();
+        assert_eq!(world.group("all", &[0, 1, 2]).unwrap().barrier().unwrap_err().ranks(), [victim]);
+    });
+}
+
+#[test]
+fn both_others_name_a_killed_rank() {
+    an_exit_is_noticed_within_a_second(2, Some(Signal::KILL));
+}
+
+#[test]
+fn both_others_name_a_killed_rank_0() {
+    an_exit_is_noticed_within_a_second(0, Some(Signal::KILL));
+}
+
+#[test]
+fn both_others_name_a_rank_that_exits_without_dropping_its_communicator() {
+    an_exit_is_noticed_within_a_second(1, None);
+}
+
+#[test]
+fn both_others_name_a_stopped_rank() {
+    Scenario::of(3).liveness(LIVENESS).in_processes(|world, notes| {
+        let error = sum_until_death(&world, notes, 2, Some(Signal::STOP));
+        let waited = notes.since("death");
+        notes.time("noticing the silence", waited, LIVENESS + Duration::from_secs(1));
+        assert!(waited > LIVENESS / 2, "lost after {waited:?}");
+        assert_lost(&error, notes, 2, "has been silent for 2 s");
+    });
+}
+
+#[test]
+fn a_death_ends_sends_receives_and_calls_that_come_later() {
+    Scenario::of(4).in_processes(|world, notes| {
+        let on = world.on(&Host);
+        notes.meet("connected", &world);
+        let error = match world.rank() {
+            0 => on.send(&vec![0u8; 32 << 20], 3, 0).unwrap_err(),
+            1 => on.non_blocking().receive_any(vec![0], 0).wait().unwrap_err().error,
+            2 => {
+                notes.wait("noticed");
+                world.barrier().unwrap_err()
+            }
+            _ => notes.die(Some(Signal::KILL)),
+        };
+        notes.post("noticed");
+        assert_lost(&error, notes, 3, "exited without a goodbye");
+    });
+}
+
+/// Continues a process that is stopped, or is about to be, until it posts `name`.
+fn resume(notes: &Notes, pid: &str, name: &str) {
+    let (pid, start) = (Pid::from_raw(notes.read(pid).parse().unwrap()).unwrap(), Instant::now());
+    while !notes.has(name) && start.elapsed() < Duration::from_secs(60) {
+        let _ = kill_process(pid, Signal::CONT);
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[test]
+fn a_rank_that_comes_back_too_late_is_told_that_it_was_the_one_lost() {
+    Scenario::of(3).liveness(LIVENESS).in_processes(|world, notes| {
+        notes.meet("connected", &world);
+        if world.rank() == 2 {
+            notes.write("pid", process::id());
+            kill_process(getpid(), Signal::STOP).unwrap();
+            notes.post("resumed");
+        }
+        let error = world.barrier().and_then(|()| world.barrier()).unwrap_err();
+        if world.rank() == 0 {
+            resume(notes, "pid", "resumed");
+        }
+        notes.meet("failed", &world);
+        assert_cause(&error, Lost, &[2], "silent for 2 s");
+    });
+}
+
+#[test]
+fn a_job_that_is_stopped_as_a_whole_goes_on() {
+    Scenario::of(3).liveness(LIVENESS).in_processes(|world, notes| {
+        // Rank 0 stands in for the terminal, which stops and continues the other two.
+        let (rank, pair) =
+            (world.rank(), world.split("pair", Some(world.rank().min(1)), 0).unwrap().unwrap());
+        drop(world);
+        if rank == 0 {
+            drop(pair);
+            notes.meet_among("ready", rank, 0..3);
+            thread::sleep(2 * LIVENESS);
+            return (1..3).for_each(|rank| resume(notes, &format!("pid {rank}"), &format!("resumed {rank}")));
+        }
+        notes.write(&format!("pid {rank}"), process::id());
+        notes.meet_among("ready", rank, 0..3);
+        kill_process(getpid(), Signal::STOP).unwrap();
+        notes.post(&format!("resumed {rank}"));
+        checked_sum(&pair, 1000).unwrap();
+    });
+}

@@ -1,0 +1,12 @@
+//! What goes wrong in a job, with ranks as real processes on loopback.
+
+#![cfg(target_os = "linux")]
+
+mod aborts;
+mod deadlines;
+mod forks;
+mod launchers;
+mod leaving;
+mod losses;
+mod mismatches;
+mod soak;
