@@ -102,7 +102,7 @@ fn what_was_sent_arrives_though_its_sender_has_gone() {
 #[test]
 fn a_root_that_leaves_at_once_has_still_broadcast() {
     Scenario::of(4).on_every_link(|world, _| {
-        let mut values = vec![world.rank() + 1; 1 << 20];
+        let mut values = vec![world.rank() as u64 + 1; 1 << 20];
         world.on(&Host).broadcast(&mut values, 2).unwrap();
         drop(world);
         assert!(values.iter().all(|&value| value == 3));
