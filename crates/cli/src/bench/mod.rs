@@ -8,7 +8,6 @@ mod trial;
 mod values;
 
 use std::{
-    env,
     io::{self, IsTerminal},
     process::ExitCode,
 };
@@ -47,8 +46,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 /// Runs this same command line as each of `ranks` processes.
 fn launch(ranks: usize, bind: bool) -> Result<ExitCode> {
-    let program = env::current_exe().context("cannot find this program to start its ranks")?.into();
-    let arguments = ["bench".into(), "--launched".into()].into_iter().chain(env::args_os().skip(2)).collect();
+    let (program, arguments) = crate::own_command_with("--launched");
     Job { program, arguments, ranks, bind, first_rank_draws: io::stderr().is_terminal() }.run()
 }
 
