@@ -4,6 +4,8 @@
 //! of bytes, so that the executor above it compiles once. A queue is shaped for a GPU: its work is
 //! enqueued and completes later, and its memory is reached through staging buffers.
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod device;
 mod element;
 mod error;
@@ -11,9 +13,12 @@ mod host;
 mod local;
 mod op;
 mod queue;
+mod sharing;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
+#[cfg(feature = "cuda")]
+pub use cuda::{Cuda, CudaBuffer, CudaKernel, CudaPointer, CudaQueue};
 pub use device::{Bindings, Combine, Outputs, RankDevice};
 pub use element::{DType, Element, ElementType, PlainData};
 pub use error::{DeviceError, DeviceErrorKind, Result};
@@ -21,5 +26,6 @@ pub use host::{Host, HostKernel, HostQueue};
 pub use local::{Factor, LocalCall, LocalCollective, LocalDevice};
 pub use op::ReduceOp;
 pub use queue::{Area, Download, Operand, Operands, Queue, Span};
+pub use sharing::Sharing;
 #[cfg(feature = "wgpu")]
 pub use wgpu::{Wgpu, WgpuBuffer, WgpuKernel, WgpuQueue};

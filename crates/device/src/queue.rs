@@ -1,6 +1,6 @@
 //! One call's work on a device, in bytes.
 
-use crate::{DeviceError, DeviceErrorKind, Result};
+use crate::{DeviceError, DeviceErrorKind, Result, Sharing};
 
 /// One of a call's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,6 +136,12 @@ pub trait Queue: Send {
     /// Submits the work that is enqueued, and tells whether all of it has completed.
     fn is_finished(&mut self) -> Result<bool> {
         Ok(true)
+    }
+
+    /// How peers read this device's memory directly. Only allfold's own devices have a way.
+    #[doc(hidden)]
+    fn sharing(&mut self) -> Option<&mut dyn Sharing> {
+        None
     }
 }
 

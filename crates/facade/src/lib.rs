@@ -31,6 +31,8 @@ mod runtime;
 mod work;
 
 pub use allfold_algorithms::{Algorithm, Collective};
+#[cfg(feature = "cuda")]
+pub use allfold_device::{Cuda, CudaBuffer, CudaKernel, CudaPointer};
 pub use allfold_device::{DType, Element, ElementType, Host, HostKernel, PlainData, RankDevice, ReduceOp};
 #[cfg(feature = "wgpu")]
 pub use allfold_device::{Wgpu, WgpuBuffer, WgpuKernel};
@@ -39,6 +41,8 @@ pub use builder::Builder;
 pub use bytemuck;
 pub use calls::{CollectiveStats, DeviceCollective, Gathered, Local, Message, NonBlocking, Sparse};
 pub use communicator::Communicator;
+#[cfg(feature = "cuda")]
+pub use cudarc;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use reduction::Reduction;

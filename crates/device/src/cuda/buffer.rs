@@ -8,7 +8,9 @@ use std::{
     sync::Arc,
 };
 
-use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice};
+use cudarc::driver::{
+    CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
+};
 
 use super::{Cuda, driver::Region, invalid};
 use crate::{Element, Result};
@@ -161,7 +163,9 @@ impl Cuda {
     }
 
     /// Part of a slice, as the output of a blocking call.
-    pub fn view_mut<'a, T: Element>(view: &'a mut CudaViewMut<'_, T>) -> &'a mut (dyn CudaBuffer<T> + 'static) {
+    pub fn view_mut<'a, T: Element>(
+        view: &'a mut CudaViewMut<'_, T>,
+    ) -> &'a mut (dyn CudaBuffer<T> + 'static) {
         // SAFETY: as in `view`; nor can an unsized object be replaced through the reference.
         unsafe { mem::transmute::<&'a mut (dyn CudaBuffer<T> + 'a), _>(view) }
     }
@@ -203,7 +207,9 @@ impl Use<'_> {
         }
         match self {
             Self::Read(memory) => Ok(memory.read_on(stream)),
-            Self::Write(memory) => memory.write_on(stream).ok_or_else(|| invalid("a `CudaView` cannot be written")),
+            Self::Write(memory) => {
+                memory.write_on(stream).ok_or_else(|| invalid("a `CudaView` cannot be written"))
+            }
         }
     }
 
@@ -213,7 +219,10 @@ impl Use<'_> {
         // Where cudarc tracks nothing, a slice is freed after only its own stream's work.
         let untracked = !stream.context().is_managing_stream_synchronization();
         match self.home() {
-            Some(home) if **home != *stream && (untracked || !home.context().is_managing_stream_synchronization()) => {
+            Some(home)
+                if **home != *stream
+                    && (untracked || !home.context().is_managing_stream_synchronization()) =>
+            {
                 Ok(home.wait(done)?)
             }
             _ => Ok(()),

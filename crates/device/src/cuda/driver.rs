@@ -32,13 +32,16 @@ pub fn start() -> Result<()> {
                  and in a container pass the GPU in",
             ));
         }
-        result::init().map_err(|error| unsupported(format!("the CUDA driver cannot start: {:?}", error.0)))?;
+        result::init()
+            .map_err(|error| unsupported(format!("the CUDA driver cannot start: {:?}", error.0)))?;
         let mut version = 0;
         // SAFETY: it writes one integer.
         unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
         if version < OLDEST_DRIVER {
             let (major, minor) = (version / 1000, version % 1000 / 10);
-            return Err(unsupported(format!("the driver is for CUDA {major}.{minor}; 12.0 or later is needed")));
+            return Err(unsupported(format!(
+                "the driver is for CUDA {major}.{minor}; 12.0 or later is needed"
+            )));
         }
         Ok(())
     };
@@ -58,7 +61,8 @@ pub fn enable_peer_access(context: &CudaContext, peer: &CudaContext) -> bool {
     use sys::CUresult::{CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, CUDA_SUCCESS};
     // SAFETY: both contexts are alive.
     let enable = || unsafe { sys::cuCtxEnablePeerAccess(peer.cu_ctx(), 0) };
-    context.bind_to_thread().is_ok() && matches!(enable(), CUDA_SUCCESS | CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+    context.bind_to_thread().is_ok()
+        && matches!(enable(), CUDA_SUCCESS | CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
 }
 
 /// A stream for the rest of the process, ahead of the user's kernels since peers wait for its work.
@@ -104,13 +108,24 @@ pub fn copy(stream: &CudaStream, to: Region, from: Region) -> Result<()> {
 }
 
 /// Enqueues `to = from` between two contexts. The driver goes through the host if it has to.
-pub fn copy_between(stream: &CudaStream, to: (&CudaContext, Region), from: (&CudaContext, Region)) -> Result<()> {
+pub fn copy_between(
+    stream: &CudaStream,
+    to: (&CudaContext, Region),
+    from: (&CudaContext, Region),
+) -> Result<()> {
     let ((to_context, to), (from_context, from)) = ((to.0.cu_ctx(), to.1), (from.0.cu_ctx(), from.1));
     assert_eq!(to.len, from.len);
     stream.context().bind_to_thread()?;
     // SAFETY: both regions have that many bytes in their contexts, and outlive the copy.
     Ok(unsafe {
-        result::memcpy_peer_async(to_context, to.address, from_context, from.address, to.len, stream.cu_stream())
+        result::memcpy_peer_async(
+            to_context,
+            to.address,
+            from_context,
+            from.address,
+            to.len,
+            stream.cu_stream(),
+        )
     }?)
 }
 
@@ -185,6 +200,8 @@ impl Function {
         let parameters = &mut [std::ptr::from_mut(pass).cast::<c_void>()];
         // SAFETY: the parameter has the kernel's layout, and its addresses are of regions of
         // `pass.bytes`, beyond which no thread goes.
-        Ok(unsafe { result::launch_kernel(self.0, (blocks, 1, 1), (threads, 1, 1), 0, stream.cu_stream(), parameters) }?)
+        Ok(unsafe {
+            result::launch_kernel(self.0, (blocks, 1, 1), (threads, 1, 1), 0, stream.cu_stream(), parameters)
+        }?)
     }
 }

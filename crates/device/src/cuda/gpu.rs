@@ -49,10 +49,14 @@ impl Gpu {
         let capability @ (major, minor) = context.compute_capability()?;
         if capability < OLDEST_GPU {
             let name = context.name()?;
-            return Err(unsupported(format!("{name} has compute capability {major}.{minor}; 7.5 or more is needed")));
+            return Err(unsupported(format!(
+                "{name} has compute capability {major}.{minor}; 7.5 or more is needed"
+            )));
         }
-        let module = Module::load(&context, &[allfold_kernels::cuda::BUILTIN_PTX.as_bytes(), b"\0"].concat())?;
-        let function = |dtype: &DType| module.function(&CString::new(format!("fold_{dtype}")).expect("a name"));
+        let module =
+            Module::load(&context, &[allfold_kernels::cuda::BUILTIN_PTX.as_bytes(), b"\0"].concat())?;
+        let function =
+            |dtype: &DType| module.function(&CString::new(format!("fold_{dtype}")).expect("a name"));
         Ok(Self {
             typed: DType::ALL.iter().map(function).collect::<Result<_>>()?,
             bitwise: module.function(c"fold_bits")?,

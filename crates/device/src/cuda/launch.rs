@@ -71,7 +71,9 @@ impl Fold {
     pub fn new<T>(gpu: &Gpu, element: ElementType, combine: &Combine<'_, CudaKernel<T>>) -> Result<Self> {
         match *combine {
             Combine::Op(op) => Self::builtin(gpu, element, op),
-            Combine::Kernel(kernel) if std::ptr::eq(kernel.gpu, gpu) => Ok(Self::plain(kernel.function, kernel.element)),
+            Combine::Kernel(kernel) if std::ptr::eq(kernel.gpu, gpu) => {
+                Ok(Self::plain(kernel.function, kernel.element))
+            }
             Combine::Kernel(_) => Err(invalid("the kernel was compiled for another CUDA context")),
         }
     }
@@ -142,7 +144,8 @@ impl Fold {
             Finish::MultiplyBy(factor) => (3, factor.address),
         };
         // A pack holds whole elements, so it can be aligned only if they are.
-        let skew = Some(addresses[sources] as usize % PACK_BYTES).filter(|skew| skew % size == 0).unwrap_or(0);
+        let skew =
+            Some(addresses[sources] as usize % PACK_BYTES).filter(|skew| skew % size == 0).unwrap_or(0);
         let threads = match self.element {
             ElementType::Builtin(_) => (skew + bytes).div_ceil(PACK_BYTES),
             ElementType::Plain(_) => bytes / size,

@@ -99,7 +99,11 @@ fn enqueue(members: &[Member], root: usize, element_bytes: usize, fold: Fold, fi
             if is_near(&member) {
                 addresses.push(piece(member.region).address);
             } else {
-                driver::copy_between(stream, (&gpu.context, copy), (&member.device.gpu.context, piece(member.region)))?;
+                driver::copy_between(
+                    stream,
+                    (&gpu.context, copy),
+                    (&member.device.gpu.context, piece(member.region)),
+                )?;
                 addresses.push(copy.address);
                 copy.address += stride as u64;
             }
@@ -123,7 +127,9 @@ fn wait(done: &CudaEvent, timeout: Duration) -> Result<()> {
     let start = Instant::now();
     while !done.try_is_complete()? {
         match start.elapsed() {
-            waited if waited >= timeout => return Err(failed(format!("the GPU has not finished within {timeout:?}"))),
+            waited if waited >= timeout => {
+                return Err(failed(format!("the GPU has not finished within {timeout:?}")));
+            }
             waited if waited < YIELD_FOR => thread::yield_now(),
             _ => thread::sleep(SLEEP),
         }

@@ -31,7 +31,9 @@ pub fn compile(source: &str, (major, minor): (i32, i32)) -> Result<Vec<u8>> {
         outcome => outcome,
     };
     let image = outcome.map_err(|error| failed(format!("NVRTC failed: {:?}", error.0)))?;
-    image.map_err(|log| invalid(format!("the CUDA snippet does not compile:\n{}", log.trim_end_matches(['\0', '\n']))))
+    image.map_err(|log| {
+        invalid(format!("the CUDA snippet does not compile:\n{}", log.trim_end_matches(['\0', '\n'])))
+    })
 }
 
 struct Program(sys::nvrtcProgram);

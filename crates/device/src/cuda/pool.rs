@@ -104,7 +104,8 @@ impl Import {
         // A handle from a cloned machine could open something else. The name proves the size too.
         let mut name = Name::default();
         // SAFETY: the driver checks the range, and a copy to pageable memory has ended on return.
-        unsafe { result::memcpy_dtoh_async(&mut name, address + POOL_BYTES as u64, stream.cu_stream()) }.ok()?;
+        unsafe { result::memcpy_dtoh_async(&mut name, address + POOL_BYTES as u64, stream.cu_stream()) }
+            .ok()?;
         stream.synchronize().ok()?;
         (name == ticket.name).then_some(import)
     }
@@ -130,11 +131,14 @@ impl Imports {
             return None;
         }
         let mut known = self.0.lock();
-        let cached = known.iter().position(|(name, _)| *name == ticket.name).and_then(|index| known.remove(index));
+        let cached =
+            known.iter().position(|(name, _)| *name == ticket.name).and_then(|index| known.remove(index));
         let import = cached.map_or_else(|| Import::open(stream, &ticket).map(Arc::new), |(_, import)| import);
         known.push_back((ticket.name, import.clone()));
 
-        let is_idle = |import: &Option<Arc<Import>>| import.as_ref().is_none_or(|import| Arc::strong_count(import) == 1);
+        let is_idle = |import: &Option<Arc<Import>>| {
+            import.as_ref().is_none_or(|import| Arc::strong_count(import) == 1)
+        };
         if known.iter().filter(|(_, import)| is_idle(import)).count() > IDLE_IMPORTS
             && let Some(oldest) = known.iter().position(|(_, import)| is_idle(import))
         {

@@ -13,8 +13,8 @@ use super::{
     workspace::Workspace,
 };
 use crate::{
-    Area, Bindings, Combine, DType, Download, Element, ElementType, Operand, Operands, Queue, ReduceOp, Result,
-    Sharing, Span,
+    Area, Bindings, Combine, DType, Download, Element, ElementType, Operand, Operands, Queue, ReduceOp,
+    Result, Sharing, Span,
 };
 
 /// The work of one call on [`Cuda`].
@@ -47,7 +47,8 @@ impl<'a> CudaQueue<'a> {
         if element != T::TYPE && T::TYPE != DType::U8.into() {
             return Err(invalid(format!("a buffer of {} cannot be used as {element}", T::TYPE)));
         }
-        let reducer = bindings.combine.as_ref().map(|combine| Fold::new(device.gpu, element, combine)).transpose()?;
+        let reducer =
+            bindings.combine.as_ref().map(|combine| Fold::new(device.gpu, element, combine)).transpose()?;
         let mut buffers = SmallVec::new();
         let mut acquire = |mut buffer: Use<'a>| {
             let region = buffer.acquire(&device.stream);
@@ -56,7 +57,11 @@ impl<'a> CudaQueue<'a> {
         };
         let input = bindings.input.map(|input| acquire(Use::Read(input))).transpose()?.unwrap_or_default();
         let factor = bindings.factor.map(|factor| acquire(Use::Read(factor))).transpose()?;
-        let outputs = bindings.outputs.into_iter().map(|output| acquire(Use::Write(output))).collect::<Result<_>>()?;
+        let outputs = bindings
+            .outputs
+            .into_buffers()
+            .map(|output| acquire(Use::Write(output)))
+            .collect::<Result<_>>()?;
         Ok(Self {
             device,
             element,
@@ -113,7 +118,10 @@ impl<'a> CudaQueue<'a> {
             Operand::Remote(bytes) => self.workspace()?.stage(bytes, to)?,
         };
         if from.len != to.len {
-            return Err(invalid(format!("{} bytes do not match a destination of {} bytes", from.len, to.len)));
+            return Err(invalid(format!(
+                "{} bytes do not match a destination of {} bytes",
+                from.len, to.len
+            )));
         }
         if from != to && from.overlaps(to) {
             return Err(invalid("an operand overlaps part of its destination"));

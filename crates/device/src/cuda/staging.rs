@@ -90,6 +90,11 @@ impl Uploads {
     /// Takes back every block, once no work is in flight.
     pub fn clear(&mut self, blocks: &mut Blocks) {
         blocks.spare.append(&mut self.full);
-        blocks.spare.extend(self.sealed.drain(..).chain(self.open.take().map(|(block, _)| (block, 0))).map(|(block, _)| block));
+        blocks.spare.extend(
+            self.sealed
+                .drain(..)
+                .chain(self.open.take().map(|(block, _)| (block, 0)))
+                .map(|(block, _)| block),
+        );
     }
 }
