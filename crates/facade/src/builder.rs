@@ -91,6 +91,17 @@ impl Builder {
         self
     }
 
+    /// Lets `interrupt` end a wait, as Ctrl-C should.
+    ///
+    /// Set-up and blocking calls ask it on their caller's thread, every 20 to 100 ms for as long as
+    /// they last. `true` fails set-up, or [aborts](Communicator::abort) the call's group. Quick calls
+    /// never ask it, and nor do non-blocking ones: wait for those with
+    /// [`Work::wait_for`](crate::Work::wait_for).
+    pub fn interrupt(mut self, interrupt: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.config.interrupt = Some(Arc::new(interrupt));
+        self
+    }
+
     /// Joins the job, with the environment's value for whatever has not been set.
     pub fn connect(mut self) -> Result<Communicator> {
         self.config.fill_from_env()?;
@@ -163,6 +174,7 @@ impl Builder {
             liveness: self.config.liveness.unwrap_or(DEFAULT_LIVENESS),
             reproducible: self.reproducible.unwrap_or(false),
             algorithm: self.algorithm,
+            interrupt: self.config.interrupt.clone(),
         };
         Ok(Communicator::world(
             Engine::new(transport, settings, sites),

@@ -58,7 +58,7 @@ impl Checked {
     }
 
     fn run_now(&self, group: &Group, timeout: Duration, queue: &mut dyn Queue) -> Result<CollectiveStats> {
-        group.engine.block_on(self.run(group, timeout, queue))
+        group.block_on(self.run(group, timeout, queue))
     }
 }
 
@@ -200,6 +200,6 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     /// Runs `call` on this thread.
     #[inline]
     pub(super) fn block_on<R>(&self, call: impl Future<Output = R>) -> R {
-        self.group.engine.block_on(call)
+        self.group.block_on(call)
     }
 }

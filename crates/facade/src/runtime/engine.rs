@@ -2,12 +2,10 @@
 
 use std::{
     hint,
-    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    task::{Context, Poll, Waker},
     thread,
     time::{Duration, Instant},
 };
@@ -16,10 +14,14 @@ use allfold_algorithms::{Algorithm, executor::Progress};
 use allfold_transport::{Doorbell, Site, Transport, mux::Mux};
 use parking_lot::Mutex;
 
-use super::{notices::Directory, progress::ProgressThread};
+use super::{Group, notices::Directory, progress::ProgressThread};
 
 /// Polls between looks at the clock, and before the first yield: a few microseconds.
 const SPINS: u32 = 64;
+/// A call that gets somewhere in more polls than this is long, and looks at the clock after each.
+const QUICK_ADVANCES: u32 = 8;
+/// How long a caller waits between two questions to its interrupt.
+const INTERRUPT_INTERVAL: Duration = Duration::from_millis(20);
 /// How long a thread with nothing to do yields before it sleeps. Waking costs tens of microseconds.
 const YIELD_FOR: Duration = Duration::from_micros(500);
 /// A yield that takes longer than this has let another thread run.
@@ -30,12 +32,12 @@ const SLEEP: Duration = Duration::from_millis(20);
 const DEVICE_SLEEP: Duration = Duration::from_micros(50);
 
 /// The defaults of every call, and the limits of the whole communicator.
-#[derive(Clone, Copy)]
 pub(crate) struct Settings {
     pub timeout: Duration,
     pub liveness: Duration,
     pub reproducible: bool,
     pub algorithm: Option<Algorithm>,
+    pub interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
 }
 
 /// One rank's links, clock and threads.
@@ -102,39 +104,27 @@ impl Engine {
         self.doorbell.ring();
     }
 
-    /// Runs `call` on this thread.
-    #[inline]
-    pub fn block_on<F: Future>(&self, call: F) -> F::Output {
-        let mut call = pin!(call);
-        let mut output = None;
-        self.wait_until(&mut || match call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(value) => {
-                output = Some(value);
-                true
-            }
-            Poll::Pending => false,
-        });
-        output.expect("the wait ends with an output")
-    }
-
     /// Polls until `is_done`, and no further. With nothing to do it spins, then yields, then sleeps.
-    pub(super) fn wait_until(&self, is_done: &mut dyn FnMut() -> bool) {
+    ///
+    /// A caller's thread gives the group of its call, which the interrupt aborts.
+    pub(super) fn wait_until(&self, mut caller: Option<&Group>, is_done: &mut dyn FnMut() -> bool) {
         let mut advances = self.advances.load(Relaxed);
-        let (mut polls, mut idle_polls) = (0u32, 0);
-        let mut idle_since = None;
+        let (mut polls, mut idle_polls, mut busy_polls) = (0u32, 0, 0u32);
+        let (mut idle_since, mut asked_at) = (None, None);
         while !is_done() {
             polls = polls.wrapping_add(1);
-            if polls.is_multiple_of(SPINS) {
-                self.tick();
-            }
+            let mut time = polls.is_multiple_of(SPINS).then(|| self.tick());
             let seen = std::mem::replace(&mut advances, self.advances.load(Relaxed));
             if seen != advances {
-                (idle_polls, idle_since) = (0, None);
+                (idle_polls, idle_since, busy_polls) = (0, None, busy_polls.saturating_add(1));
+                if busy_polls > QUICK_ADVANCES {
+                    time = Some(self.tick());
+                }
             } else if idle_polls < SPINS && !self.crowded.load(Relaxed) {
                 idle_polls += 1;
                 hint::spin_loop();
             } else {
-                let now = self.tick();
+                let now = *time.insert(self.tick());
                 if now - *idle_since.get_or_insert(now) < YIELD_FOR {
                     thread::yield_now();
                     self.crowded.store(self.tick() - now > CONTENDED_YIELD, Relaxed);
@@ -142,8 +132,23 @@ impl Engine {
                     return;
                 }
             }
+            if let Some(now) = time
+                && now - *asked_at.get_or_insert(now) >= INTERRUPT_INTERVAL
+            {
+                asked_at = Some(now);
+                caller = caller.filter(|group| !self.interrupts(group));
+            }
             self.transport.poll();
         }
+    }
+
+    /// Asks the user's interrupt, and aborts `group` if it says so.
+    #[cold]
+    fn interrupts(&self, group: &Group) -> bool {
+        let Some(interrupt) = &self.settings.interrupt else { return false };
+        // The question may block, as Python's does for its lock.
+        self.transport.rest();
+        interrupt().then(|| group.abort("it was interrupted")).is_some()
     }
 
     /// Sleeps after one last poll, and tells whether that poll was the end.

@@ -1,10 +1,12 @@
 //! One rank's state in one group, from its making to its goodbye.
 
 use std::{
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
@@ -71,6 +73,22 @@ impl Group {
     #[inline]
     pub fn job(&self, order: &Order) -> Result<Arc<Job>> {
         self.jobs.get(self, order)
+    }
+
+    /// Runs `call` on this thread.
+    #[inline]
+    pub fn block_on<F: Future>(&self, call: F) -> F::Output {
+        let mut call = pin!(call);
+        let mut output = None;
+        let mut is_done = || match call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(value) => {
+                output = Some(value);
+                true
+            }
+            Poll::Pending => false,
+        };
+        self.engine.wait_until(Some(self), &mut is_done);
+        output.expect("the wait ends with an output")
     }
 
     /// Fails the group from collective `from_call` on, and returns its first cause.

@@ -84,7 +84,7 @@ fn run(engine: &Engine) {
             return;
         }
         drop(state);
-        engine.wait_until(&mut || {
+        engine.wait_until(None, &mut || {
             jobs.append(&mut progress.state.lock().new_jobs);
             jobs.retain_mut(is_pending);
             jobs.is_empty()
