@@ -6,6 +6,7 @@
 
 mod bench;
 mod launch;
+mod plan;
 mod run;
 mod size;
 
@@ -25,6 +26,7 @@ use clap::Parser;
 enum Command {
     Run(run::Args),
     Bench(bench::Args),
+    Plan(plan::Args),
 }
 
 /// How this process was started, so that it can start itself again as a job's ranks.
@@ -45,6 +47,7 @@ pub fn main(invocation: Invocation) -> ExitCode {
     let outcome = match Command::parse_from(["allfold".into()].into_iter().chain(arguments)) {
         Command::Run(args) => run::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Plan(args) => plan::run(args),
     };
     outcome.unwrap_or_else(|error| {
         complain(format_args!("{error:#}"));
