@@ -1,0 +1,80 @@
+"""The command line of each contender, and its turns."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from .commands import BENCHMARKS, Command, ComparisonError, output_of
+from .results import Series
+from .tools import Mpi, Tools
+
+TURN_SECONDS = 600
+KEPT_KEYS = {"bytes", "time_us", "algorithm", "communication_share"}
+
+
+@dataclass
+class Contender:
+    """Commands that between them print one JSON object a size, and the rows that they have given."""
+
+    series: Series
+    commands: list[Command] = field(default_factory=list)
+
+    def take_turn(self) -> None:
+        for command in self.commands:
+            lines = output_of(command, TURN_SECONDS).splitlines()
+            rows = [json.loads(line) for line in lines if line.startswith("{")]
+            if not rows:
+                raise ComparisonError(f"{self.series.name} printed no results")
+            self.series.rows += [{key: row[key] for key in row if key in KEPT_KEYS} for row in rows]
+
+
+@dataclass
+class Call:
+    """What all the contenders of a contest do, and where."""
+
+    tools: Tools
+    sizes: Sequence[int]
+    collective: str = "all-reduce"
+    ranks: int = 2
+    cores: Sequence[int] = ()
+    """Processors that the ranks share. With none, each rank is bound to its own."""
+    link: str | None = None
+    """The link between two hosts, as `two_hosts` names it. With none, all ranks are on one."""
+
+    def bus_factor(self) -> float:
+        others = (self.ranks - 1) / self.ranks
+        return {"all-reduce": 2 * others, "broadcast": 1.0}.get(self.collective, others)
+
+    def place(self) -> Command:
+        network = [BENCHMARKS / "two_hosts", self.link] if self.link else self.tools.one_host
+        return [*network, *(["taskset", "-c", ",".join(map(str, self.cores))] if self.cores else [])]
+
+    def bench(self, *options: str, transport: str = "shm") -> Command:
+        launch = [] if self.link else ["--ranks", str(self.ranks), *([] if self.cores else ["--bind"])]
+        sizes = ",".join(map(str, self.sizes))
+        flags = [*launch, "--transport", transport, "--sizes", sizes, "--json", *options]
+        return [*self.place(), self.tools.allfold, "bench", self.collective, *flags]
+
+    def allfold(self, name: str = "allfold", *options: str, transport: str = "shm") -> Contender:
+        return Contender(Series(name), [self.bench(*options, transport=transport)])
+
+    def mpi(self, mpi: Mpi, *options: str, suffix: str = "") -> Contender:
+        launch = [*mpi.launcher, "-n", str(self.ranks), "--bind-to", "none" if self.cores else "core"]
+        program: Command = [mpi.program, self.collective, *map(str, self.sizes)]
+        return Contender(Series(mpi.name + suffix), [[*self.place(), *launch, *options, *program]])
+
+    def both_mpis(self) -> list[Contender]:
+        return [self.mpi(self.tools.open_mpi), self.mpi(self.tools.mpich)]
+
+    def torch(self, script: str, transport: str | None) -> Contender:
+        """A script of this folder, over one of allfold's transports or, with none, over Gloo."""
+        # One thread a rank is what torchrun sets. Ranks are not bound, as Gloo has threads of its own.
+        variables = ["env", "OMP_NUM_THREADS=1", *([f"ALLFOLD_TRANSPORT={transport}"] if transport else [])]
+        launch: Command = []
+        if not self.link:
+            launch = ["GLOO_SOCKET_IFNAME=lo", self.tools.allfold, "run", "--ranks", str(self.ranks), "--"]
+        program: Command = [self.tools.torch_python, BENCHMARKS / script, "allfold" if transport else "gloo"]
+        name = f"allfold, {transport}" if transport else self.tools.gloo_name
+        return Contender(
+            Series(name), [[*self.place(), *variables, *launch, *program, *map(str, self.sizes)]]
+        )

@@ -1,0 +1,121 @@
+"""Compare allfold with Open MPI, MPICH and Gloo, installing them if they are absent.
+
+Contenders take turns, because times drift between runs, and each one's best counts. Each suite leaves
+NAME.json and NAME.svg in the results folder, and tables.md there shows all suites measured so far.
+"""
+
+import argparse
+import datetime
+import platform
+import re
+import signal
+import sys
+from pathlib import Path
+
+from . import tables
+from .commands import BENCHMARKS, ComparisonError, output_of, progress
+from .contenders import Call
+from .results import Contest, Results
+from .suites import SUITES, processors
+from .tools import Tools
+from .units import parse_sizes
+
+
+def parse_arguments() -> argparse.Namespace:
+    listing = "\n".join(f"  {name:16}{suite.title}" for name, suite in SUITES.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog=f"suites:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help="the suites to run (default: all)")
+    add("--rounds", type=int, metavar="N", help="turns for each contender (default: 2 to 5, by suite)")
+    add("--sizes", type=parse_sizes, help="bytes of the array, such as 8,64K,1M (default: by suite)")
+    add("--results", type=Path, default=BENCHMARKS / "results", metavar="DIR", help="where results are kept")
+    add("--redraw", action="store_true", help="measure nothing, and draw the results that are kept")
+    add("--png", action="store_true", help="draw PNG beside SVG")
+    add("--allfold", type=Path, metavar="PATH", help="use this binary, and build none")
+    add(
+        "--python", type=Path, metavar="PATH", help="use this interpreter as it is, and install nothing in it"
+    )
+    add("--host-network", action="store_true", help="use no network namespace for suites on one host")
+    arguments = parser.parse_args()
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    for name in arguments.suites:
+        if name not in SUITES:
+            parser.error(f"there is no suite {name!r}; the suites are {', '.join(SUITES)}")
+    return arguments
+
+
+def machine() -> str:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"{len(processors())} cores of {model[1] if model else platform.machine()}"
+
+
+def measure(name: str, tools: Tools, sizes: list[int] | None, rounds: int | None) -> Results:
+    suite = SUITES[name]
+    rounds = rounds or suite.rounds
+    output_of([*tools.one_host, "true"])  # Fail now, and not after the builds.
+    lineups = list(suite.lineups(Call(tools, sizes or suite.sizes)))
+    for number in range(1, rounds + 1):
+        for lineup in lineups:
+            progress(f"{name}, round {number} of {rounds}: {lineup.title}")
+            for contender in [*lineup.ours, *lineup.peers]:
+                contender.take_turn()
+    contests = [
+        Contest(
+            lineup.title,
+            lineup.call.bus_factor(),
+            [contender.series for contender in lineup.ours],
+            [contender.series for contender in lineup.peers],
+        )
+        for lineup in lineups
+    ]
+    return Results(name, suite.title, datetime.date.today().isoformat(), machine(), rounds, contests)
+
+
+def show(path: Path, tools: Tools, png: bool) -> None:
+    results = Results.load(path)
+    print(tables.section(results), flush=True)
+    kept = [file for name in SUITES if (file := path.with_stem(name)).exists()]
+    path.with_name("tables.md").write_text("\n".join(tables.section(Results.load(file)) for file in kept))
+    if len(results.contests[0].sizes()) > 1:
+        pictures = [path.with_suffix(suffix) for suffix in ([".svg", ".png"] if png else [".svg"])]
+        python = tools.python_with("matplotlib")
+        output_of(["env", f"PYTHONPATH={BENCHMARKS}", python, "-m", "comparison.plots", path, *pictures])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    allfold, python = (path and path.absolute() for path in [arguments.allfold, arguments.python])
+    tools = Tools(allfold, python, arguments.host_network)
+    paths = {name: arguments.results / f"{name}.json" for name in arguments.suites or SUITES}
+    if not arguments.redraw:
+        arguments.results.mkdir(parents=True, exist_ok=True)
+    elif not arguments.suites:
+        paths = {name: path for name, path in paths.items() if path.exists()}
+        if not paths:
+            raise ComparisonError(f"there are no results in {arguments.results}")
+    failed = []
+    for name, path in paths.items():
+        try:
+            if not arguments.redraw:
+                measure(name, tools, arguments.sizes, arguments.rounds).save(path)
+            show(path, tools, arguments.png)
+        except ComparisonError as error:
+            progress(f"{name}: {error}")
+            failed.append(name)
+    if failed:
+        raise ComparisonError(f"failed: {', '.join(failed)}")
+
+
+def main() -> None:
+    # As an exception, the signal also ends the contender whose turn it is.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        run(parse_arguments())
+    except (ComparisonError, OSError) as error:
+        sys.exit(f"compare: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

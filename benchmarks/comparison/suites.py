@@ -1,0 +1,144 @@
+"""Who is compared with whom, on which calls."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from .contenders import Call, Contender
+from .results import Series
+from .units import parse_sizes
+
+ALGORITHMS = "direct ring pairwise recursive-doubling recursive-halving circulant tree hierarchical".split()
+GIGABIT_BYTES_PER_US = 125
+
+
+@dataclass
+class Lineup:
+    """A contest before it is run."""
+
+    title: str
+    call: Call
+    ours: list[Contender]
+    peers: list[Contender]
+
+
+Lineups = Callable[[Call], Iterator[Lineup]]
+
+
+@dataclass
+class Suite:
+    title: str
+    sizes: list[int]
+    rounds: int
+    lineups: Lineups
+    """Takes an all-reduce on 2 ranks at the suite's sizes."""
+
+
+SUITES: dict[str, Suite] = {}
+
+
+def suite(title: str, sizes: str = "8,1K,64K,1M,16M,128M", rounds: int = 5) -> Callable[[Lineups], None]:
+    def register(lineups: Lineups) -> None:
+        name = lineups.__name__.replace("_", "-")
+        SUITES[name] = Suite(title, parse_sizes(sizes) if sizes else [], rounds, lineups)
+
+    return register
+
+
+def processors() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+@suite("Shared memory")
+def shm(call: Call) -> Iterator[Lineup]:
+    yield Lineup("all-reduce, 2 ranks", call, [call.allfold()], call.both_mpis())
+
+
+@suite("More ranks than cores", "8,1K,64K,1M,16M")
+def oversubscribed(call: Call) -> Iterator[Lineup]:
+    call = replace(call, ranks=5, cores=processors()[:2])
+    open_mpi = call.mpi(call.tools.open_mpi, "--oversubscribe", "--mca", "mpi_yield_when_idle", "1")
+    yield Lineup(f"all-reduce, 5 ranks on {len(call.cores)} cores", call, [call.allfold()], [open_mpi])
+
+
+@suite("Other collectives over shared memory")
+def collectives(call: Call) -> Iterator[Lineup]:
+    for collective in ["reduce-scatter", "all-gather", "broadcast", "all-to-all"]:
+        call = replace(call, collective=collective)
+        yield Lineup(f"{collective}, 2 ranks", call, [call.allfold()], call.both_mpis())
+
+
+@suite("16-bit types and reproducible mode, against allfold's own f32")
+def types(call: Call) -> Iterator[Lineup]:
+    ours = [call.allfold(dtype, "-d", dtype) for dtype in ["bf16", "f16"]]
+    ours.append(call.allfold("f32, reproducible", "--reproducible"))
+    yield Lineup("all-reduce, 2 ranks", call, ours, [call.allfold("f32")])
+
+
+@suite("Sizes in between, and odd ones", "100,4K,16K,16388,40004,256K,1000004,4M,8388612,48M")
+def odd_sizes(call: Call) -> Iterator[Lineup]:
+    yield Lineup("all-reduce, 2 ranks", call, [call.allfold()], call.both_mpis())
+    one_more_a_rank = [size + extra for size in call.sizes if size.bit_count() == 1 for extra in [0, 2]]
+    if one_more_a_rank:
+        call = replace(call, collective="all-gather", sizes=one_more_a_rank)
+        yield Lineup("all-gather of u8, 2 ranks", call, [call.allfold("allfold", "-d", "u8")], [])
+
+
+@suite("The planner's choice, against each algorithm forced", "8,1K,16K,128K,1M,4M", rounds=3)
+def planner(call: Call) -> Iterator[Lineup]:
+    def brief(call: Call, name: str, *options: str) -> Contender:
+        """With fewer calls a batch than usual, as there are 63 contenders."""
+        short, long = ([size for size in call.sizes if (size < 64 << 10) == want] for want in [True, False])
+        parts: Sequence[tuple[list[int], str]] = [(short, "100"), (long, "4")]
+        commands = [replace(call, sizes=sizes).bench("--iters", n, *options) for sizes, n in parts if sizes]
+        return Contender(Series(name), commands)
+
+    for ranks in range(2, 9):
+        call = replace(call, ranks=ranks, cores=processors() if ranks > len(processors()) else ())
+        forced = [brief(call, algorithm, "--algorithm", algorithm) for algorithm in ALGORITHMS]
+        yield Lineup(f"all-reduce, {ranks} ranks", call, [brief(call, "planner")], forced)
+
+
+@suite("Sockets on loopback")
+def loopback(call: Call) -> Iterator[Lineup]:
+    over_tcp = "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo".split()
+    ours = [call.allfold(f"allfold, {transport}", transport=transport) for transport in ["quic", "tcp"]]
+    yield Lineup(
+        "all-reduce, 2 ranks", call, ours, [call.mpi(call.tools.open_mpi, *over_tcp, suffix=", TCP")]
+    )
+
+
+@suite("Two hosts at MTU 1500, shaped to 1 Gbit/s", "1M,4M,16M", rounds=3)
+def shaped(call: Call) -> Iterator[Lineup]:
+    call = replace(call, link="shaped")
+    ours = [call.allfold(f"allfold, {transport}", transport=transport) for transport in ["quic", "tcp"]]
+    rows = [{"bytes": size, "time_us": size / GIGABIT_BYTES_PER_US} for size in call.sizes]
+    yield Lineup("all-reduce, 2 ranks", call, ours, [Contender(Series("Line rate", rows))])
+
+
+def against_gloo(title: str, call: Call, script: str, transports: Sequence[str]) -> Lineup:
+    ours = [call.torch(script, transport) for transport in transports]
+    return Lineup(title, call, ours, [call.torch(script, None)])
+
+
+@suite("PyTorch on one host")
+def torch(call: Call) -> Iterator[Lineup]:
+    yield against_gloo("all_reduce, 2 ranks", call, "torch_allreduce.py", ["shm"])
+
+
+@suite("PyTorch between two hosts at MTU 1500, unshaped", rounds=3)
+def torch_hosts(call: Call) -> Iterator[Lineup]:
+    call = replace(call, link="plain")
+    yield against_gloo("all_reduce, 2 ranks", call, "torch_allreduce.py", ["quic", "tcp"])
+
+
+@suite("PyTorch between two hosts that lose 1% of packets", "1K,1M,16M", rounds=2)
+def torch_loss(call: Call) -> Iterator[Lineup]:
+    call = replace(call, link="lossy")
+    yield against_gloo("all_reduce, 2 ranks", call, "torch_allreduce.py", ["quic", "tcp"])
+
+
+@suite("A DDP training step on one host", sizes="", rounds=2)
+def ddp(call: Call) -> Iterator[Lineup]:
+    call.tools.python_with("transformers")
+    yield against_gloo("distilgpt2, 2 ranks", replace(call, sizes=[]), "torch_ddp_step.py", ["shm"])

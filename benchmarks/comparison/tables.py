@@ -1,0 +1,44 @@
+"""Results as Markdown."""
+
+import statistics
+from collections.abc import Sequence
+
+from .results import Contest, Results
+from .units import size_name, time_name
+
+MOST_PEERS_LISTED = 3
+
+
+def section(results: Results) -> str:
+    method = f"Best of {results.rounds} on {results.machine}, {results.date}. Above 1, a ratio is a win."
+    return "\n\n".join([f"### {results.title}", method, *map(table, results.contests)]) + "\n"
+
+
+def table(contest: Contest) -> str:
+    sizes, peers = contest.sizes(), contest.peers
+    listed = peers if len(peers) <= MOST_PEERS_LISTED else []
+    rows = [[f"{each.name}, µs", *map(time_name, each.best().values())] for each in [*contest.ours, *listed]]
+    for each in [*contest.ours, *listed]:
+        shares = [row.get("communication_share") for row in each.best_rows().values()]
+        if None not in shares:
+            rows.append([f"{each.name}, share spent communicating", *(f"{share:.0%}" for share in shares)])
+    reference = peers[0].name if len(peers) == 1 else "Fastest other"
+    if len(peers) > len(listed):
+        fastest = {size: contest.fastest_peer(size) for size in sizes}
+        rows += [
+            [f"{reference}, µs", *(time_name(peer.best()[size]) for size, peer in fastest.items())],
+            ["Chosen", *(row["algorithm"] for row in contest.ours[0].best_rows().values())],
+            [reference, *(peer.name for peer in fastest.values())],
+        ]
+    for ours in contest.ours if peers else []:
+        ratios = contest.ratios(ours)
+        figures = [*ratios, *([statistics.geometric_mean(ratios)] if len(ratios) > 1 else [])]
+        rows.append([f"**{reference} / {ours.name}**", *(f"**{ratio:.2f}**" for ratio in figures)])
+    heading = [contest.title, *map(size_name, sizes), "Geometric mean"]
+    return markdown(heading[: max(map(len, rows))], rows)
+
+
+def markdown(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    rule = ["---", *["---:"] * (len(heading) - 1)]
+    padded = ([*row, *[""] * (len(heading) - len(row))] for row in [heading, rule, *rows])
+    return "\n".join(f"| {' | '.join(row)} |" for row in padded)

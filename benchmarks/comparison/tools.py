@@ -1,0 +1,93 @@
+"""The programs that are compared. Each is installed or built when a suite first asks for it."""
+
+import json
+import os
+import re
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from .commands import BENCHMARKS, Command, ComparisonError, output_of, progress
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "allfold"
+
+
+@dataclass
+class Mpi:
+    name: str
+    launcher: Command
+    program: Path
+
+
+@dataclass
+class Tools:
+    given_allfold: Path | None
+    given_python: Path | None
+    host_network: bool
+
+    @cached_property
+    def allfold(self) -> Path:
+        if self.given_allfold:
+            return self.given_allfold
+        manifest = BENCHMARKS.parent / "crates" / "cli" / "Cargo.toml"
+        build = ["cargo", "build", "--release", "--message-format=json-render-diagnostics"]
+        messages = map(json.loads, output_of([*build, "--manifest-path", manifest]).splitlines())
+        return Path(next(message["executable"] for message in messages if message.get("executable")))
+
+    @cached_property
+    def open_mpi(self) -> Mpi:
+        return build_mpi("Open MPI", "openmpi", ["--allow-run-as-root"])
+
+    @cached_property
+    def mpich(self) -> Mpi:
+        return build_mpi("MPICH", "mpich", [])
+
+    @cached_property
+    def torch_python(self) -> Path:
+        """An interpreter with PyTorch and this checkout's Python package."""
+        python = self.python_with("torch")
+        if not self.given_python:
+            progress("building the Python package")
+            output_of([python, "-m", "pip", "install", "--quiet", BENCHMARKS.parent])
+        return self.python_with("allfold")
+
+    @cached_property
+    def gloo_name(self) -> str:
+        script = "from importlib.metadata import version; print(version('torch').split('+')[0])"
+        return f"Gloo (torch {output_of([self.torch_python, '-c', script]).strip()})"
+
+    def python_with(self, package: str) -> Path:
+        python = self.given_python or CACHE / "venv" / "bin" / "python"
+        if not self.given_python and not python.exists():
+            output_of([sys.executable, "-m", "venv", CACHE / "venv"])
+        script = f"from importlib.util import find_spec; print(bool(find_spec({package!r})))"
+        if output_of([python, "-c", script]).strip() != "True":
+            if self.given_python or package == "allfold":
+                raise ComparisonError(f"{python} lacks the package {package}")
+            progress(f"installing {package} in {CACHE / 'venv'}")
+            output_of([python, "-m", "pip", "install", "--quiet", package])
+        return python
+
+    @cached_property
+    def one_host(self) -> Command:
+        """A prefix for commands that hides every interface but loopback, as MPI would listen on them all."""
+        if self.host_network:
+            return []
+        as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+        script = 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"'
+        return ["unshare", "--net", *as_root, "sh", "-c", script, "sh"]
+
+
+def build_mpi(name: str, package: str, options: Command) -> Mpi:
+    prefix = CACHE / package
+    launcher = prefix / "bin" / "mpiexec"
+    if not launcher.exists():
+        progress(f"installing {name} in {prefix}")
+        output_of(["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", package])
+    program = prefix / "mpi_bench"
+    # The wrappers would otherwise look for conda's own compiler.
+    compiler = [f"{variable}={os.environ.get('CC', 'cc')}" for variable in ["OMPI_CC", "MPICH_CC"]]
+    output_of(["env", *compiler, prefix / "bin" / "mpicc", "-O2", BENCHMARKS / "mpi_bench.c", "-o", program])
+    version = re.search(r"\d+\.\d+(\.\d+)?", output_of([launcher, "--version"]))
+    return Mpi(f"{name} {version[0]}" if version else name, [launcher, *options], program)
