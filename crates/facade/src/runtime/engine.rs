@@ -26,6 +26,11 @@ const INTERRUPT_INTERVAL: Duration = Duration::from_millis(20);
 const YIELD_FOR: Duration = Duration::from_micros(500);
 /// A yield that takes longer than this has let another thread run.
 const CONTENDED_YIELD: Duration = Duration::from_micros(3);
+/// A yield that takes longer than this has lost a time slice, to a thread that does not yield back.
+const LOST_SLICE: Duration = Duration::from_micros(700);
+/// Sleeping gets the core back sooner from such a thread, so it replaces yielding for this many
+/// times as long as was lost.
+const YIELD_BAN: u32 = 16;
 /// The longest sleep, which is how late a deadline can be noticed.
 const SLEEP: Duration = Duration::from_millis(20);
 /// The longest sleep while a device is at work, since a device rings no doorbell.
@@ -59,6 +64,8 @@ pub(crate) struct Engine {
     device_waits: AtomicU64,
     /// Whether other threads want this core, so that spinning would only hold them up.
     crowded: AtomicBool,
+    /// Nanoseconds since `epoch` before which no thread yields.
+    yields_from: AtomicU64,
 }
 
 impl Engine {
@@ -73,6 +80,7 @@ impl Engine {
             advances: AtomicU64::new(0),
             device_waits: AtomicU64::new(0),
             crowded: AtomicBool::new(false),
+            yields_from: AtomicU64::new(0),
             transport,
             settings,
             sites,
@@ -125,9 +133,9 @@ impl Engine {
                 hint::spin_loop();
             } else {
                 let now = *time.insert(self.tick());
-                if now - *idle_since.get_or_insert(now) < YIELD_FOR {
-                    thread::yield_now();
-                    self.crowded.store(self.tick() - now > CONTENDED_YIELD, Relaxed);
+                let may_yield = now.as_nanos() as u64 >= self.yields_from.load(Relaxed);
+                if may_yield && now - *idle_since.get_or_insert(now) < YIELD_FOR {
+                    self.yield_core(now);
                 } else if self.sleep(advances, is_done) {
                     return;
                 }
@@ -149,6 +157,16 @@ impl Engine {
         // The question may block, as Python's does for its lock.
         self.transport.rest();
         interrupt().then(|| group.abort("it was interrupted")).is_some()
+    }
+
+    /// Yields, and learns from how long that takes who else wants the core.
+    fn yield_core(&self, now: Duration) {
+        thread::yield_now();
+        let taken = self.tick() - now;
+        self.crowded.store(taken > CONTENDED_YIELD, Relaxed);
+        if taken > LOST_SLICE {
+            self.yields_from.store((now + YIELD_BAN * taken.min(SLEEP)).as_nanos() as u64, Relaxed);
+        }
     }
 
     /// Sleeps after one last poll, and tells whether that poll was the end.
