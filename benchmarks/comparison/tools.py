@@ -88,6 +88,7 @@ def build_mpi(name: str, package: str, options: Command) -> Mpi:
     program = prefix / "mpi_bench"
     # The wrappers would otherwise look for conda's own compiler.
     compiler = [f"{variable}={os.environ.get('CC', 'cc')}" for variable in ["OMPI_CC", "MPICH_CC"]]
-    output_of(["env", *compiler, prefix / "bin" / "mpicc", "-O2", BENCHMARKS / "mpi_bench.c", "-o", program])
+    flags = ["-O2", f"-Wl,-rpath,{prefix / 'lib'}"]
+    output_of(["env", *compiler, prefix / "bin" / "mpicc", *flags, BENCHMARKS / "mpi_bench.c", "-o", program])
     version = re.search(r"\d+\.\d+(\.\d+)?", output_of([launcher, "--version"]))
     return Mpi(f"{name} {version[0]}" if version else name, [launcher, *options], program)
