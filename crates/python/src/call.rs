@@ -1,0 +1,246 @@
+//! A call with no Python object in it, and how it runs on any device.
+
+use std::{
+    borrow::{Borrow, BorrowMut},
+    pin::Pin,
+    time::Duration,
+};
+
+use allfold::{
+    Algorithm, CollectiveStats, Communicator, DType, DeviceCollective, Gathered, Message, ReduceOp, Reduction,
+    Result, Sparse,
+};
+use pyo3::{IntoPyObjectExt, prelude::*};
+
+use crate::{
+    devices::Device,
+    memory::{Allocation, Array, Region},
+    values,
+};
+
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    pub timeout: Option<Duration>,
+    pub algorithm: Option<Algorithm>,
+    pub reproducible: Option<bool>,
+    pub channels: Option<usize>,
+    /// The type to read all arrays as, in place of their own.
+    pub dtype: Option<DType>,
+    pub stream: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Buffers {
+    InPlace(Region),
+    Into(Region, Region),
+}
+
+#[derive(Clone, Copy)]
+pub enum Op {
+    Builtin(ReduceOp),
+    PremulSum(Region),
+}
+
+pub struct SparseRows {
+    pub indices: Vec<u64>,
+    pub index_type: DType,
+    pub rows: Region,
+    pub row_shape: Vec<usize>,
+}
+
+pub enum Call {
+    AllReduce(Buffers, Op),
+    Coalesced(Vec<Region>, Op),
+    Sparse(Box<SparseRows>),
+    Reduce(Buffers, Op, usize),
+    ReduceScatter(Buffers, Op, Option<Vec<usize>>),
+    Broadcast(Buffers, usize),
+    AllGather(Buffers, Option<Vec<usize>>),
+    AllGatherNew(Region),
+    Gather(Buffers, usize),
+    Scatter(Buffers, usize),
+    AllToAll(Buffers),
+    AllToAllV(Region, Region, Vec<usize>, Vec<usize>),
+    AllToAllNew(Region, Vec<usize>),
+    Barrier,
+    Send(Message<Region>),
+    Receive(Region, Option<usize>, u64),
+    Batch(Vec<Message<Region>>, Vec<Message<Region>>),
+}
+
+#[derive(Clone)]
+pub enum Outcome {
+    Stats(CollectiveStats),
+    Sender(usize),
+    Sparse(Box<(Array, Array)>),
+    Blocks(Box<(Array, Vec<usize>)>),
+}
+
+impl Outcome {
+    #[inline]
+    pub fn into_python(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        match self {
+            Self::Stats(stats) => values::CollectiveStats(stats).into_py_any(py),
+            Self::Sender(rank) => rank.into_py_any(py),
+            Self::Sparse(pair) => (*pair).into_py_any(py),
+            Self::Blocks(pair) => (*pair).into_py_any(py),
+        }
+    }
+
+    fn blocks<D: Device>(gathered: Gathered<D::Owned>, dtype: DType) -> Self {
+        let shape = vec![gathered.offsets.last().copied().unwrap_or(0)];
+        Self::Blocks(Box::new((Array::new(D::keep(gathered.buffer), dtype, shape), gathered.offsets)))
+    }
+
+    fn sparse<D: Device>(sum: Sparse<D::Owned>, dtype: DType, index_type: DType, row_shape: &[usize]) -> Self {
+        let count = vec![sum.indices.len()];
+        let rows = Array::new(D::keep(sum.rows), dtype, [&count, row_shape].concat());
+        Self::Sparse(Box::new((Array::new(Allocation::on_host(sum.indices), index_type, count), rows)))
+    }
+}
+
+/// A non-blocking call. Polling it only looks whether the progress thread has ended it.
+pub type Running = Pin<Box<dyn Future<Output = Result<Outcome>> + Send>>;
+
+/// Makes `$call` on `$on`, which has the same methods whether it blocks or not. `$read` and `$write`
+/// turn a span into what they take, and `$end` turns what they return into an outcome.
+macro_rules! dispatch {
+    ($call:expr, $on:ident, $dtype:ident, $read:ident, $write:ident, $end:ident, $($special:tt)*) => {{
+        use Buffers::{InPlace, Into};
+        let stats = Outcome::Stats;
+        match $call {
+            Call::AllReduce(InPlace(b), op) => $end($on.all_reduce($write!(b), op.on::<D>()), stats),
+            Call::AllReduce(Into(i, o), op) => $end($on.all_reduce_into($read!(i), $write!(o), op.on::<D>()), stats),
+            Call::Reduce(InPlace(b), op, root) => $end($on.reduce($write!(b), op.on::<D>(), root), stats),
+            Call::Reduce(Into(i, o), op, root) => {
+                $end($on.reduce_into($read!(i), $write!(o), op.on::<D>(), root), stats)
+            }
+            Call::ReduceScatter(buffers, op, counts) => match (buffers, op.on::<D>(), counts) {
+                (InPlace(b), op, None) => $end($on.reduce_scatter($write!(b), op), stats),
+                (Into(i, o), op, None) => $end($on.reduce_scatter_into($read!(i), $write!(o), op), stats),
+                (InPlace(b), op, Some(counts)) => $end($on.reduce_scatter_v($write!(b), op, &counts), stats),
+                (Into(i, o), op, Some(counts)) => {
+                    $end($on.reduce_scatter_v_into($read!(i), $write!(o), op, &counts), stats)
+                }
+            },
+            Call::Broadcast(InPlace(b), root) => $end($on.broadcast($write!(b), root), stats),
+            Call::Broadcast(Into(i, o), root) => $end($on.broadcast_into($read!(i), $write!(o), root), stats),
+            Call::AllGather(InPlace(b), None) => $end($on.all_gather($write!(b)), stats),
+            Call::AllGather(Into(i, o), None) => $end($on.all_gather_into($read!(i), $write!(o)), stats),
+            Call::AllGather(InPlace(b), Some(counts)) => $end($on.all_gather_v($write!(b), &counts), stats),
+            Call::AllGather(Into(i, o), Some(counts)) => {
+                $end($on.all_gather_v_into($read!(i), $write!(o), &counts), stats)
+            }
+            Call::Gather(InPlace(b), root) => $end($on.gather($write!(b), root), stats),
+            Call::Gather(Into(i, o), root) => $end($on.gather_into($read!(i), $write!(o), root), stats),
+            Call::Scatter(InPlace(b), root) => $end($on.scatter($write!(b), root), stats),
+            Call::Scatter(Into(i, o), root) => $end($on.scatter_into($read!(i), $write!(o), root), stats),
+            Call::AllToAll(InPlace(b)) => $end($on.all_to_all($write!(b)), stats),
+            Call::AllToAll(Into(i, o)) => $end($on.all_to_all_into($read!(i), $write!(o)), stats),
+            Call::AllToAllV(i, o, sent, received) => {
+                $end($on.all_to_all_v_into($read!(i), $write!(o), &sent, &received), stats)
+            }
+            Call::AllGatherNew(i) => {
+                $end($on.all_gather_v_new($read!(i)), move |blocks| Outcome::blocks::<D>(blocks, $dtype))
+            }
+            Call::AllToAllNew(i, sent) => {
+                $end($on.all_to_all_v_new($read!(i), &sent), move |blocks| Outcome::blocks::<D>(blocks, $dtype))
+            }
+            Call::Sparse(sparse) => {
+                let SparseRows { indices, index_type, rows, row_shape } = *sparse;
+                let sum = $on.all_reduce_sparse(&indices, $read!(rows), row_shape.iter().product());
+                $end(sum, move |sum| Outcome::sparse::<D>(sum, $dtype, index_type, &row_shape))
+            }
+            Call::Barrier => $end($on.barrier(), stats),
+            Call::Send(Message { buffer, peer, tag, .. }) => $end($on.send($read!(buffer), peer, tag), stats),
+            Call::Receive(b, Some(from), tag) => {
+                $end($on.receive($write!(b), from, tag), move |_| Outcome::Sender(from))
+            }
+            Call::Receive(b, None, tag) => $end($on.receive_any($write!(b), tag), |(from, _)| Outcome::Sender(from)),
+            $($special)*
+        }
+    }};
+}
+
+impl Op {
+    #[inline]
+    fn on<D: Device>(self) -> Reduction<'static, u8, D> {
+        match self {
+            Self::Builtin(op) => op.into(),
+            Self::PremulSum(factor) => Reduction::premul_sum(D::span(factor)),
+        }
+    }
+}
+
+impl Options {
+    #[inline]
+    pub fn on<'a, D: Device>(&self, world: &'a Communicator, device: &'a D, dtype: DType) -> DeviceCollective<'a, u8, D> {
+        let mut on = world.on(device).as_type(dtype);
+        on = self.timeout.map_or(on, |timeout| on.timeout(timeout));
+        on = self.algorithm.map_or(on, |algorithm| on.algorithm(algorithm));
+        on = self.reproducible.map_or(on, |reproducible| on.reproducible(reproducible));
+        self.channels.map_or(on, |channels| on.channels(channels))
+    }
+}
+
+fn spans<D: Device>(messages: Vec<Message<Region>>) -> Vec<Message<D::Span>> {
+    messages.into_iter().map(|message| Message::new(D::span(message.buffer), message.peer, message.tag)).collect()
+}
+
+impl Call {
+    /// Makes the call on this thread.
+    #[inline]
+    pub fn run<D: Device>(self, on: DeviceCollective<'_, u8, D>, dtype: DType) -> Result<Outcome> {
+        macro_rules! read {
+            ($region:expr) => {
+                Borrow::<D::Buffer>::borrow(&D::span($region))
+            };
+        }
+        macro_rules! write {
+            ($region:expr) => {
+                BorrowMut::<D::Buffer>::borrow_mut(&mut D::span($region))
+            };
+        }
+        fn end<R>(result: Result<R>, outcome: impl FnOnce(R) -> Outcome) -> Result<Outcome> {
+            result.map(outcome)
+        }
+        dispatch! { self, on, dtype, read, write, end,
+            Call::Coalesced(regions, op) => {
+                let mut spans: Vec<D::Span> = regions.into_iter().map(D::span).collect();
+                let mut buffers: Vec<&mut D::Buffer> = spans.iter_mut().map(D::Span::borrow_mut).collect();
+                end(on.all_reduce_coalesced(&mut buffers, op.on::<D>()), Outcome::Stats)
+            }
+            Call::Batch(sends, receives) => {
+                let (sends, mut receives) = (spans::<D>(sends), spans::<D>(receives));
+                let sends: Vec<Message<&D::Buffer>> =
+                    sends.iter().map(|it| Message::new(it.buffer.borrow(), it.peer, it.tag)).collect();
+                let mut receives: Vec<Message<&mut D::Buffer>> =
+                    receives.iter_mut().map(|it| Message::new(it.buffer.borrow_mut(), it.peer, it.tag)).collect();
+                end(on.batch(&sends, &mut receives), Outcome::Stats)
+            }
+        }
+    }
+
+    /// Hands the call to the progress thread.
+    pub fn start<D: Device>(self, on: DeviceCollective<'_, u8, D>, dtype: DType) -> Running {
+        macro_rules! own {
+            ($region:expr) => {
+                D::span($region)
+            };
+        }
+        fn end<B: Send + 'static, R: Send + 'static>(
+            work: allfold::Work<B, R>,
+            outcome: impl FnOnce(R) -> Outcome + Send + 'static,
+        ) -> Running {
+            Box::pin(async move { Ok(outcome(work.await?.1)) })
+        }
+        let on = on.non_blocking();
+        dispatch! { self, on, dtype, own, own, end,
+            Call::Coalesced(regions, op) => {
+                let spans: Vec<D::Span> = regions.into_iter().map(D::span).collect();
+                end(on.all_reduce_coalesced(spans, op.on::<D>()), Outcome::Stats)
+            }
+            Call::Batch(sends, receives) => end(on.batch(spans::<D>(sends), spans::<D>(receives)), Outcome::Stats),
+        }
+    }
+}

@@ -1,0 +1,302 @@
+//! A group's calls, as Python methods.
+
+use std::sync::Arc;
+
+use allfold::{Host, Message};
+use pyo3::{IntoPyObjectExt, prelude::*};
+
+use crate::{
+    call::{Call, Options, Outcome, Running, SparseRows},
+    devices::Device,
+    errors::invalid,
+    interrupt::released,
+    loans::{ARRAY, Loans, Name, Nesting, OUT, Object},
+    membership::Membership,
+    memory::Place,
+    values::{dtype_named, seconds},
+    work::Work,
+};
+
+type Returned = PyResult<Py<PyAny>>;
+
+/// A group's calls, with some options.
+///
+/// A call works in place unless it is given `out`, which may be the very place that the in-place
+/// form uses (the whole array, or this rank's block) but must not overlap it otherwise. Counts are in
+/// elements, and `timeout` is in seconds. Wrong arguments raise at once, blocking or not.
+#[pyclass(frozen, subclass, generic, module = "allfold")]
+#[derive(Clone)]
+pub struct Calls {
+    pub membership: Arc<Membership>,
+    options: Options,
+    blocks: bool,
+}
+
+enum Made {
+    Ended(Outcome),
+    Started(Running),
+}
+
+impl Calls {
+    pub fn new(membership: Arc<Membership>) -> Self {
+        Self { membership, options: Options::default(), blocks: true }
+    }
+
+    /// Makes the call that `describe` finds in the arguments.
+    #[inline]
+    fn make(
+        &self,
+        py: Python<'_>,
+        name: &'static str,
+        timeout: Option<f64>,
+        describe: impl FnOnce(&mut Loans) -> PyResult<Call>,
+    ) -> Returned {
+        let mut loans = Loans::new(name, self.membership.rank, self.membership.global_ranks.len(), &self.options);
+        let call = describe(&mut loans)?;
+        self.execute(py, call, loans, timeout)
+    }
+
+    fn execute(&self, py: Python<'_>, call: Call, mut loans: Loans, timeout: Option<f64>) -> Returned {
+        loans.check_apart()?;
+        let mut options = self.options;
+        if let Some(timeout) = timeout {
+            options.timeout = Some(seconds("timeout", timeout)?);
+        }
+        let (world, dtype, blocks) = (self.membership.open()?, loans.dtype, self.blocks);
+        let made = match loans.place {
+            Place::Host => released(py, move || make_on(options.on(&world, &Host, dtype), call, dtype, blocks)),
+            #[cfg(feature = "cuda")]
+            Place::Cuda { ordinal, stream } => released(py, move || {
+                crate::devices::cuda::with(ordinal, stream, |cuda| {
+                    make_on(options.on(&world, cuda, dtype), call, dtype, blocks)
+                })
+            }),
+            #[cfg(not(feature = "cuda"))]
+            Place::Cuda { .. } => {
+                Err(crate::errors::raise(allfold::ErrorKind::Unsupported, "CUDA is not in this build of allfold"))
+            }
+        };
+        match made? {
+            Made::Ended(outcome) => outcome.into_python(py),
+            Made::Started(running) => Work::new(py, running, loans.into_keepers(), &self.membership)?.into_py_any(py),
+        }
+    }
+}
+
+#[inline]
+fn make_on<D: Device>(
+    on: allfold::DeviceCollective<'_, u8, D>,
+    call: Call,
+    dtype: allfold::DType,
+    blocks: bool,
+) -> allfold::Result<Made> {
+    if blocks { call.run(on, dtype).map(Made::Ended) } else { Ok(Made::Started(call.start(on, dtype))) }
+}
+
+#[pymethods]
+impl Calls {
+    /// The same calls, each returning its `Work` at once.
+    #[getter]
+    fn non_blocking(&self) -> Self {
+        Self { blocks: false, ..self.clone() }
+    }
+
+    /// The same calls, with these options. Every rank must set the same, but for `timeout` and `stream`.
+    ///
+    /// `dtype` reads the bytes of every array as that type. `stream` is the `cudaStream_t` on which
+    /// calls follow the work on DLPack arrays.
+    #[pyo3(signature = (*, timeout = None, algorithm = None, reproducible = None, channels = None, dtype = None, stream = None))]
+    fn options(
+        &self,
+        timeout: Option<f64>,
+        algorithm: Option<&str>,
+        reproducible: Option<bool>,
+        channels: Option<usize>,
+        dtype: Option<&str>,
+        stream: Option<usize>,
+    ) -> PyResult<Self> {
+        let old = self.options;
+        let options = Options {
+            timeout: timeout.map(|timeout| seconds("timeout", timeout)).transpose()?.or(old.timeout),
+            algorithm: algorithm.map(str::parse).transpose().map_err(invalid)?.or(old.algorithm),
+            reproducible: reproducible.or(old.reproducible),
+            channels: channels.or(old.channels),
+            dtype: dtype.map(dtype_named).transpose()?.or(old.dtype),
+            stream: stream.unwrap_or(old.stream),
+        };
+        Ok(Self { options, ..self.clone() })
+    }
+
+    /// Reduce all ranks' arrays. Every rank gets the same bits.
+    #[pyo3(signature = (array, op = None, *, out = None, timeout = None))]
+    #[pyo3(text_signature = "($self, array, op='sum', *, out=None, timeout=None)")]
+    fn all_reduce(&self, array: &Object, op: Option<&Object>, out: Option<&Object>, timeout: Option<f64>) -> Returned {
+        self.make(array.py(), "all_reduce", timeout, |loans| {
+            Ok(Call::AllReduce(loans.pair(array, out, Nesting::Same)?, loans.op(op)?))
+        })
+    }
+
+    /// All-reduce arrays of one type and device as one, without copying them together.
+    #[pyo3(signature = (arrays, op = None, *, timeout = None))]
+    #[pyo3(text_signature = "($self, arrays, op='sum', *, timeout=None)")]
+    fn all_reduce_coalesced(&self, py: Python, arrays: Vec<Object>, op: Option<&Object>, timeout: Option<f64>) -> Returned {
+        self.make(py, "all_reduce_coalesced", timeout, |loans| {
+            if arrays.is_empty() {
+                return Err(loans.refuse("`arrays` is empty"));
+            }
+            let regions = arrays.iter().zip(0..).map(|(array, index)| loans.write(Name("arrays", Some(index)), array));
+            Ok(Call::Coalesced(regions.collect::<PyResult<_>>()?, loans.op(op)?))
+        })
+    }
+
+    /// Sum sparse arrays, and return their `(indices, rows)`, ascending and without repeats.
+    ///
+    /// `indices` are 64-bit, not negative, and in host memory. `row_len` is only for flat `rows`,
+    /// and makes the result's shape `(len(indices), row_len)`.
+    #[pyo3(signature = (indices, rows, *, row_len = None, timeout = None))]
+    fn all_reduce_sparse(&self, indices: &Object, rows: &Object, row_len: Option<usize>, timeout: Option<f64>) -> Returned {
+        self.make(rows.py(), "all_reduce_sparse", timeout, |loans| {
+            let (indices, index_type) = loans.indices(indices)?;
+            let (rows, own_shape) = loans.borrow(Name("rows", None), rows, false)?;
+            let row_shape = row_len.map_or(own_shape, |row_len| vec![row_len]);
+            Ok(Call::Sparse(Box::new(SparseRows { indices, index_type, rows, row_shape })))
+        })
+    }
+
+    /// Reduce all ranks' arrays to the root. The others' arrays stay, and they need no `out`.
+    #[pyo3(signature = (array, op = None, root = 0, *, out = None, timeout = None))]
+    #[pyo3(text_signature = "($self, array, op='sum', root=0, *, out=None, timeout=None)")]
+    fn reduce(&self, array: &Object, op: Option<&Object>, root: usize, out: Option<&Object>, timeout: Option<f64>) -> Returned {
+        self.make(array.py(), "reduce", timeout, |loans| {
+            let buffers =
+                if loans.rank == root { loans.pair(array, out, Nesting::Same) } else { loans.input_only(array) };
+            Ok(Call::Reduce(buffers?, loans.op(op)?, root))
+        })
+    }
+
+    /// Reduce block `r` of all ranks' arrays to rank `r`. Blocks are equal, or have `counts`.
+    #[pyo3(signature = (array, op = None, *, out = None, counts = None, timeout = None))]
+    #[pyo3(text_signature = "($self, array, op='sum', *, out=None, counts=None, timeout=None)")]
+    fn reduce_scatter(
+        &self,
+        array: &Object,
+        op: Option<&Object>,
+        out: Option<&Object>,
+        counts: Option<Vec<usize>>,
+        timeout: Option<f64>,
+    ) -> Returned {
+        self.make(array.py(), "reduce_scatter", timeout, |loans| {
+            let buffers = loans.pair(array, out, Nesting::OutputWithin(counts.as_deref()))?;
+            Ok(Call::ReduceScatter(buffers, loans.op(op)?, counts))
+        })
+    }
+
+    /// Copy the root's array to every rank.
+    #[pyo3(signature = (array, root = 0, *, out = None, timeout = None))]
+    fn broadcast(&self, array: &Object, root: usize, out: Option<&Object>, timeout: Option<f64>) -> Returned {
+        self.make(array.py(), "broadcast", timeout, |loans| {
+            let is_root = loans.rank == root;
+            let buffers =
+                if is_root { loans.pair(array, out, Nesting::Same) } else { loans.output_only(Some(array), out) };
+            Ok(Call::Broadcast(buffers?, root))
+        })
+    }
+
+    /// Fill `out` with all ranks' arrays; in place, fill each block of `array` from its rank.
+    #[pyo3(signature = (array, *, out = None, counts = None, timeout = None))]
+    fn all_gather(&self, array: &Object, out: Option<&Object>, counts: Option<Vec<usize>>, timeout: Option<f64>) -> Returned {
+        self.make(array.py(), "all_gather", timeout, |loans| {
+            Ok(Call::AllGather(loans.pair(array, out, Nesting::InputWithin(counts.as_deref()))?, counts))
+        })
+    }
+
+    /// Return `(blocks, offsets)`: all ranks' arrays, of any lengths, and where each starts.
+    #[pyo3(signature = (array, *, timeout = None))]
+    fn all_gather_new(&self, array: &Object, timeout: Option<f64>) -> Returned {
+        self.make(array.py(), "all_gather_new", timeout, |loans| loans.read(ARRAY, array).map(Call::AllGatherNew))
+    }
+
+    /// `all_gather` to the root alone. The others give their one block, and need no `out`.
+    #[pyo3(signature = (array, root = 0, *, out = None, timeout = None))]
+    fn gather(&self, array: &Object, root: usize, out: Option<&Object>, timeout: Option<f64>) -> Returned {
+        self.make(array.py(), "gather", timeout, |loans| {
+            let is_root = loans.rank == root;
+            let buffers =
+                if is_root { loans.pair(array, out, Nesting::InputWithin(None)) } else { loans.input_only(array) };
+            Ok(Call::Gather(buffers?, root))
+        })
+    }
+
+    /// Send block `r` of the root's array to rank `r`'s `out`, or else to its `array`.
+    #[pyo3(signature = (array, root = 0, *, out = None, timeout = None))]
+    fn scatter(&self, py: Python, array: Option<&Object>, root: usize, out: Option<&Object>, timeout: Option<f64>) -> Returned {
+        self.make(py, "scatter", timeout, |loans| {
+            let buffers = match array {
+                _ if loans.rank != root => loans.output_only(array, out),
+                Some(array) => loans.pair(array, out, Nesting::OutputWithin(None)),
+                None => Err(loans.refuse("the root needs `array`")),
+            };
+            Ok(Call::Scatter(buffers?, root))
+        })
+    }
+
+    /// Send block `r` to rank `r`, and fill block `r` from it. Counts come together, with `out`.
+    #[pyo3(signature = (array, *, out = None, send_counts = None, receive_counts = None, timeout = None))]
+    fn all_to_all(
+        &self,
+        array: &Object,
+        out: Option<&Object>,
+        send_counts: Option<Vec<usize>>,
+        receive_counts: Option<Vec<usize>>,
+        timeout: Option<f64>,
+    ) -> Returned {
+        self.make(array.py(), "all_to_all", timeout, |loans| match (out, send_counts, receive_counts) {
+            (_, None, None) => loans.pair(array, out, Nesting::Same).map(Call::AllToAll),
+            (Some(out), Some(sent), Some(received)) => {
+                Ok(Call::AllToAllV(loans.read(ARRAY, array)?, loans.write(OUT, out)?, sent, received))
+            }
+            _ => Err(loans.refuse("uneven blocks need `send_counts`, `receive_counts` and `out`")),
+        })
+    }
+
+    /// Send `send_counts[r]` elements to rank `r`, and return the `(blocks, offsets)` sent here.
+    #[pyo3(signature = (array, send_counts, *, timeout = None))]
+    fn all_to_all_new(&self, array: &Object, send_counts: Vec<usize>, timeout: Option<f64>) -> Returned {
+        self.make(array.py(), "all_to_all_new", timeout, |loans| {
+            Ok(Call::AllToAllNew(loans.read(ARRAY, array)?, send_counts))
+        })
+    }
+
+    /// Wait until every rank has called it.
+    #[pyo3(signature = (*, timeout = None))]
+    fn barrier(&self, py: Python, timeout: Option<f64>) -> Returned {
+        self.make(py, "barrier", timeout, |_| Ok(Call::Barrier))
+    }
+
+    /// Send to one rank. Over 16 KiB, it waits for its receive.
+    #[pyo3(signature = (array, to, tag = 0, *, timeout = None))]
+    fn send(&self, array: &Object, to: usize, tag: u64, timeout: Option<f64>) -> Returned {
+        self.make(array.py(), "send", timeout, |loans| Ok(Call::Send(Message::new(loans.read(ARRAY, array)?, to, tag))))
+    }
+
+    /// Fill `array` from `source`, or from any rank, and return the sender.
+    #[pyo3(signature = (array, source = None, tag = 0, *, timeout = None))]
+    fn receive(&self, array: &Object, source: Option<usize>, tag: u64, timeout: Option<f64>) -> Returned {
+        self.make(array.py(), "receive", timeout, |loans| Ok(Call::Receive(loans.write(ARRAY, array)?, source, tag)))
+    }
+
+    /// Run sends and receives of one type and device, each `(array, rank, tag)`, all at once.
+    #[pyo3(signature = (sends = Vec::new(), receives = Vec::new(), *, timeout = None))]
+    #[pyo3(text_signature = "($self, sends=(), receives=(), *, timeout=None)")]
+    fn batch(
+        &self,
+        py: Python,
+        sends: Vec<(Object, usize, u64)>,
+        receives: Vec<(Object, usize, u64)>,
+        timeout: Option<f64>,
+    ) -> Returned {
+        self.make(py, "batch", timeout, |loans| {
+            Ok(Call::Batch(loans.messages("sends", &sends, false)?, loans.messages("receives", &receives, true)?))
+        })
+    }
+}

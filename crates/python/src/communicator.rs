@@ -1,0 +1,185 @@
+//! Joining a job, and making and leaving its groups.
+
+use std::{path::PathBuf, sync::Arc};
+
+use allfold::{Builder, ErrorKind, FolderStore};
+use pyo3::prelude::*;
+
+use crate::{
+    calls::Calls,
+    errors::raise,
+    interrupt::{is_interrupted, released},
+    loans::Object,
+    membership::Membership,
+    store::PythonStore,
+    values::seconds,
+};
+
+/// One rank's membership of a group. Making one joins a job; the environment gives what is not set.
+///
+/// `store` is a folder, or an object with `set(key, value)` and a `get(key)` that returns `None` for
+/// a key that is not set. `timeout` and `liveness` are in seconds.
+#[pyclass(frozen, extends = Calls, module = "allfold")]
+pub struct Communicator(pub Arc<Membership>);
+
+impl Communicator {
+    fn initializer(communicator: allfold::Communicator) -> PyClassInitializer<Self> {
+        let membership = Membership::new(communicator);
+        PyClassInitializer::from(Calls::new(membership.clone())).add_subclass(Self(membership))
+    }
+
+    fn wrap(py: Python<'_>, communicator: allfold::Communicator) -> PyResult<Py<Self>> {
+        Py::new(py, Self::initializer(communicator))
+    }
+}
+
+fn builder() -> Builder {
+    allfold::Communicator::builder().interrupt(is_interrupted)
+}
+
+fn setting<T: std::str::FromStr<Err: std::fmt::Display>>(name: &str, text: Option<&str>) -> PyResult<Option<T>> {
+    text.map(str::parse).transpose().map_err(|error| raise(ErrorKind::Config, format_args!("`{name}`: {error}")))
+}
+
+#[pymethods]
+impl Communicator {
+    #[new]
+    #[pyo3(signature = (
+        *, rank = None, world_size = None, local_rank = None, store = None, master_addr = None,
+        master_port = None, secret = None, transport = None, timeout = None, liveness = None, port = None,
+        advertise = None, interface = None, reproducible = None, algorithm = None
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
+    fn new(
+        py: Python<'_>,
+        rank: Option<usize>,
+        world_size: Option<usize>,
+        local_rank: Option<usize>,
+        store: Option<&Object<'_>>,
+        master_addr: Option<String>,
+        master_port: Option<u16>,
+        secret: Option<String>,
+        transport: Option<&str>,
+        timeout: Option<f64>,
+        liveness: Option<f64>,
+        port: Option<u16>,
+        advertise: Option<String>,
+        interface: Option<String>,
+        reproducible: Option<bool>,
+        algorithm: Option<&str>,
+    ) -> PyResult<PyClassInitializer<Self>> {
+        let (transport, algorithm) = (setting("transport", transport)?, setting("algorithm", algorithm)?);
+        let timeout = timeout.map(|timeout| seconds("timeout", timeout)).transpose()?;
+        let liveness = liveness.map(|liveness| seconds("liveness", liveness)).transpose()?;
+        let mut builder = builder();
+        macro_rules! set {
+            ($($name:ident)*) => {$(builder = $name.into_iter().fold(builder, Builder::$name);)*};
+        }
+        set!(rank world_size local_rank master_addr master_port secret transport timeout liveness);
+        set!(port advertise interface reproducible algorithm);
+
+        let mut python_store = None;
+        if let Some(store) = store {
+            builder = match store.extract::<PathBuf>() {
+                Ok(folder) => builder.store(FolderStore::new(folder)),
+                Err(_) => builder.store(python_store.insert(PythonStore::new(store)?).clone()),
+            };
+        }
+        let joined = released(py, || builder.connect()).map(Self::initializer);
+        joined.map_err(|error| python_store.iter().fold(error, |error, store| store.explain(py, error)))
+    }
+
+    /// Join the job that launched this process. With no launcher, it is a world of one.
+    #[staticmethod]
+    fn from_env(py: Python<'_>) -> PyResult<Py<Self>> {
+        Self::wrap(py, released(py, || builder().connect())?)
+    }
+
+    /// A whole world in this process, for tests. Give each rank a thread.
+    #[staticmethod]
+    #[pyo3(signature = (size, *, timeout = None))]
+    fn local(py: Python<'_>, size: usize, timeout: Option<f64>) -> PyResult<Vec<Py<Self>>> {
+        let timeout = timeout.map(|timeout| seconds("timeout", timeout)).transpose()?;
+        let ranks = released(py, || timeout.into_iter().fold(builder(), Builder::timeout).connect_local(size))?;
+        ranks.into_iter().map(|rank| Self::wrap(py, rank)).collect()
+    }
+
+    /// This rank's number in the group, from 0.
+    #[getter]
+    fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    /// The number of ranks in the group.
+    #[getter]
+    fn world_size(&self) -> usize {
+        self.0.global_ranks.len()
+    }
+
+    /// This rank's number among the job's ranks on its host, by which to pick a GPU.
+    #[getter]
+    fn local_rank(&self) -> usize {
+        self.0.local_rank
+    }
+
+    /// The group's name, which errors show. The whole job is `world`.
+    #[getter]
+    fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The number in the world of each rank of the group.
+    #[getter]
+    fn global_ranks(&self) -> &[usize] {
+        &self.0.global_ranks
+    }
+
+    /// The kind of link to `rank`, such as `shm` or `quic`.
+    fn link_to(&self, rank: usize) -> PyResult<Option<&'static str>> {
+        Ok(self.0.open()?.link_to(rank))
+    }
+
+    /// This rank's last collectives in the group, oldest first.
+    fn recent_calls(&self) -> PyResult<Vec<String>> {
+        Ok(self.0.open()?.recent_calls())
+    }
+
+    /// Make a group of the ranks that give each `colour`, ordered by `key`. Every rank calls it.
+    #[pyo3(signature = (name, colour, key = 0))]
+    fn split(&self, py: Python<'_>, name: &str, colour: Option<usize>, key: usize) -> PyResult<Option<Py<Self>>> {
+        let parent = self.0.open()?;
+        released(py, move || parent.split(name, colour, key))?.map(|group| Self::wrap(py, group)).transpose()
+    }
+
+    /// Make a group of these ranks, with no messages. Only they call it.
+    fn group(&self, py: Python<'_>, name: &str, ranks: Vec<usize>) -> PyResult<Py<Self>> {
+        let parent = self.0.open()?;
+        Self::wrap(py, released(py, move || parent.group(name, &ranks))?)
+    }
+
+    /// Fail the group on every rank, from any thread.
+    #[pyo3(signature = (reason = "no reason given"))]
+    fn abort(&self, py: Python<'_>, reason: &str) {
+        if let Some(group) = self.0.if_open() {
+            py.detach(move || group.abort(reason));
+        }
+    }
+
+    /// Let calls in flight end, and leave the group. Its subgroups stay open. Exit does it too.
+    fn close(&self, py: Python<'_>) {
+        self.0.close(py, None);
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (_kind, error, _trace, /))]
+    fn __exit__(&self, py: Python<'_>, _kind: &Object<'_>, error: Option<&Object<'_>>, _trace: &Object<'_>) {
+        self.0.close(py, error);
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<allfold.Communicator {:?}, rank {} of {}>", self.0.name, self.rank(), self.world_size())
+    }
+}

@@ -1,0 +1,86 @@
+//! The one thread that takes the interpreter lock for calls that have ended: it runs their
+//! callbacks, and releases the arrays of those that nobody waits for.
+
+use std::{
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
+
+use allfold::ErrorKind;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::{errors::raise, work::Flight};
+
+/// How long exit waits for callbacks that are still running.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Held only with the interpreter lock, so a fork never finds it taken.
+static STATE: Mutex<State> = Mutex::new(State::Unstarted);
+
+enum State {
+    Unstarted,
+    /// The receiver is disconnected once the thread has left the interpreter.
+    Running(Courier, mpsc::Receiver<()>),
+    Stopped,
+}
+
+/// Where to send a flight that has ended. `None` stops the thread.
+#[derive(Clone)]
+pub struct Courier(mpsc::Sender<Option<Arc<Flight>>>);
+
+impl Courier {
+    /// Starts the thread, unless it is running.
+    pub fn get(_: Python<'_>) -> PyResult<Self> {
+        let courier = Self::get_or_start(&mut STATE.lock());
+        courier.map_err(|reason| raise(ErrorKind::Io, format_args!("cannot start the callback thread: {reason}")))
+    }
+
+    fn get_or_start(state: &mut State) -> Result<Self, String> {
+        match state {
+            State::Running(courier, _) => Ok(courier.clone()),
+            State::Stopped => Err("Python is exiting".to_owned()),
+            State::Unstarted => {
+                let ((sender, flights), (running, ended)) = (mpsc::channel(), mpsc::channel());
+                let thread = thread::Builder::new().name("allfold-callbacks".to_owned()).stack_size(8 << 20);
+                let body = move || {
+                    Python::try_attach(|py| deliver(py, flights));
+                    drop(running);
+                };
+                thread.spawn(body).map_err(|error| error.to_string())?;
+                *state = State::Running(Self(sender.clone()), ended);
+                Ok(Self(sender))
+            }
+        }
+    }
+
+    pub fn send(&self, flight: Arc<Flight>) {
+        // At exit it is leaked: dropping it here would take the interpreter lock.
+        std::mem::forget(self.0.send(Some(flight)));
+    }
+}
+
+fn deliver(py: Python<'_>, mut flights: mpsc::Receiver<Option<Arc<Flight>>>) {
+    loop {
+        let flights = &mut flights;
+        match flights.try_recv().or_else(|_| py.detach(move || flights.recv())) {
+            Ok(Some(flight)) => flight.deliver(py),
+            _ => return,
+        }
+    }
+}
+
+/// Lets the callbacks that are due run, and ends the thread.
+pub fn stop(py: Python<'_>) {
+    let state = std::mem::replace(&mut *STATE.lock(), State::Stopped);
+    if let State::Running(courier, ended) = state {
+        let _ = courier.0.send(None);
+        let _ = py.detach(move || ended.recv_timeout(PATIENCE));
+    }
+}
+
+/// Forgets the parent's thread in a forked child.
+pub fn disown() {
+    std::mem::forget(std::mem::replace(&mut *STATE.lock(), State::Unstarted));
+}

@@ -1,0 +1,136 @@
+//! The devices that Python's arrays can be on, and their buffers.
+//!
+//! Every [`Region`] here comes from [`Loans`](crate::loans::Loans). That has checked that what is
+//! written is writable and overlaps nothing else in the call, and keeps it alive until the call
+//! ends. As with any NumPy routine, other threads must leave the arrays alone meanwhile.
+#![allow(unsafe_code)]
+
+use std::{
+    borrow::{Borrow, BorrowMut},
+    ptr, slice,
+};
+
+use allfold::{Host, RankDevice};
+
+use crate::memory::{Allocation, Region};
+
+pub trait Device: RankDevice<u8> + Clone + 'static {
+    type Span: BorrowMut<Self::Buffer> + Send + Sync + 'static;
+
+    fn span(region: Region) -> Self::Span;
+
+    fn keep(result: Self::Owned) -> Allocation;
+}
+
+pub struct HostSpan(Region);
+
+impl HostSpan {
+    /// A slice cannot start at null, as an empty array may.
+    #[inline]
+    fn start(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.0.address.max(1))
+    }
+}
+
+impl Borrow<[u8]> for HostSpan {
+    #[inline]
+    fn borrow(&self) -> &[u8] {
+        // SAFETY: see the top of this file.
+        unsafe { slice::from_raw_parts(self.start(), self.0.bytes) }
+    }
+}
+
+impl BorrowMut<[u8]> for HostSpan {
+    #[inline]
+    fn borrow_mut(&mut self) -> &mut [u8] {
+        // SAFETY: see the top of this file.
+        unsafe { slice::from_raw_parts_mut(self.start(), self.0.bytes) }
+    }
+}
+
+impl Device for Host {
+    type Span = HostSpan;
+
+    #[inline]
+    fn span(region: Region) -> HostSpan {
+        HostSpan(region)
+    }
+
+    fn keep(result: Vec<u8>) -> Allocation {
+        Allocation::on_host(result)
+    }
+}
+
+#[cfg(feature = "cuda")]
+pub mod cuda {
+    use std::{collections::BTreeMap, ptr};
+
+    use allfold::{
+        Cuda, CudaBuffer, CudaPointer, Result,
+        cudarc::driver::{CudaSlice, result::ctx, sys},
+    };
+    use parking_lot::Mutex;
+
+    use super::Device;
+    use crate::memory::{Allocation, Place, Region};
+
+    /// Runs `call` on a GPU's primary context, which is the one that array libraries use.
+    pub fn with<T>(ordinal: usize, stream: usize, call: impl FnOnce(&Cuda) -> Result<T>) -> Result<T> {
+        static GPUS: Mutex<BTreeMap<usize, Cuda>> = Mutex::new(BTreeMap::new());
+        let known = GPUS.lock().get(&ordinal).cloned();
+        // SAFETY: it only tries to load the driver's library.
+        let has_driver = known.is_some() || unsafe { sys::is_culib_present() };
+        let _restore = has_driver.then(CurrentContext::save);
+        let gpu = match known {
+            Some(gpu) => gpu,
+            None => {
+                let gpu = Cuda::new(ordinal)?;
+                GPUS.lock().entry(ordinal).or_insert(gpu).clone()
+            }
+        };
+        // SAFETY: the caller named it as a stream of this device.
+        let stream = unsafe { gpu.stream().context().wrap_borrowed_stream(ptr::with_exposed_provenance_mut(stream)) };
+        call(&Cuda::on_stream(stream)?)
+    }
+
+    /// Puts the thread's context back when dropped: it is also PyTorch's current device.
+    struct CurrentContext(Option<sys::CUcontext>);
+
+    impl CurrentContext {
+        fn save() -> Self {
+            Self(ctx::get_current().ok().flatten())
+        }
+    }
+
+    impl Drop for CurrentContext {
+        fn drop(&mut self) {
+            // SAFETY: it was this thread's context a moment ago.
+            let _ = self.0.map(|context| unsafe { ctx::set_current(context) });
+        }
+    }
+
+    /// A result, which its users may still be reading on streams of their own when they let it go.
+    struct Shared(Option<CudaSlice<u8>>);
+
+    impl Drop for Shared {
+        fn drop(&mut self) {
+            let _restore = CurrentContext::save();
+            let _ = self.0.take().map(|slice| slice.context().synchronize());
+        }
+    }
+
+    impl Device for Cuda {
+        type Span = CudaPointer<u8>;
+
+        fn span(region: Region) -> CudaPointer<u8> {
+            // SAFETY: see the top of this file.
+            unsafe { CudaPointer::new(region.address as u64, region.bytes) }
+        }
+
+        fn keep(result: CudaSlice<u8>) -> Allocation {
+            let region = Region { address: CudaBuffer::address(&result) as usize, bytes: result.len() };
+            let place = Place::Cuda { ordinal: result.ordinal(), stream: 0 };
+            Allocation { region, place, _owner: Box::new(Shared(Some(result))) }
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! The arrays of one call: borrowed, checked against each other, and kept alive.
+
+use std::{borrow::Borrow, fmt};
+
+use allfold::{DType, Host, Message, ReduceOp};
+use pyo3::{exceptions::PyTypeError, prelude::*, types::PyString};
+
+use crate::{
+    call::{Buffers, Op, Options},
+    devices::Device,
+    errors::invalid,
+    memory::{ForeignType, Keeper, Place, Region, View},
+    values::{Factor, PremulSum, dtype_name, dtype_names},
+};
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+/// An argument, or an item of one, as errors name it.
+#[derive(Clone, Copy)]
+pub struct Name(pub &'static str, pub Option<usize>);
+
+pub const ARRAY: Name = Name("array", None);
+pub const OUT: Name = Name("out", None);
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self(name, Some(index)) => write!(f, "`{name}[{index}]`"),
+            Self(name, None) => write!(f, "`{name}`"),
+        }
+    }
+}
+
+/// How a call's input and output lie when it works in place.
+pub enum Nesting<'a> {
+    /// They are the same array.
+    Same,
+    /// The input is this rank's block of the output, whose blocks are equal or have these counts.
+    InputWithin(Option<&'a [usize]>),
+    /// The output is this rank's block of the input.
+    OutputWithin(Option<&'a [usize]>),
+}
+
+struct Loan {
+    name: Name,
+    region: Region,
+    is_written: bool,
+    keeper: Keeper,
+}
+
+pub struct Loans {
+    call: &'static str,
+    pub rank: usize,
+    size: usize,
+    read_as: Option<DType>,
+    stream: usize,
+    /// The first array's, which all must share.
+    pub dtype: DType,
+    pub place: Place,
+    loans: Vec<Loan>,
+}
+
+impl Loans {
+    #[inline]
+    pub fn new(call: &'static str, rank: usize, size: usize, options: &Options) -> Self {
+        let (read_as, stream) = (options.dtype, options.stream);
+        Self { call, rank, size, read_as, stream, dtype: DType::U8, place: Place::Host, loans: Vec::new() }
+    }
+
+    #[cold]
+    pub fn refuse(&self, reason: impl fmt::Display) -> PyErr {
+        invalid(format_args!("{}: {reason}", self.call))
+    }
+
+    #[cold]
+    fn refuse_type(&self, reason: impl fmt::Display) -> PyErr {
+        PyTypeError::new_err(format!("{}: {reason}", self.call))
+    }
+
+    #[inline]
+    fn view(&self, name: Name, object: &Object<'_>) -> PyResult<View> {
+        let view = View::of(object, &format_args!("{}: {name}", self.call), self.stream)?;
+        if !view.is_contiguous {
+            return Err(self.refuse(format_args!("{name} is not contiguous in C order; pass a copy that is")));
+        }
+        Ok(view)
+    }
+
+    /// Borrows an array, and returns its memory and the lengths of all its axes but the first.
+    #[inline]
+    pub fn borrow(&mut self, name: Name, object: &Object<'_>, is_written: bool) -> PyResult<(Region, Vec<usize>)> {
+        let View { region, dtype, place, is_writable, row_shape, keeper, .. } = self.view(name, object)?;
+        let dtype = match (dtype, self.read_as) {
+            (Ok(_) | Err(ForeignType::Complex), Some(dtype)) | (Ok(dtype), None) => dtype,
+            (Err(ForeignType::Complex), None) => {
+                let advice = "to add or move them, pass a view of their real type";
+                return Err(self.refuse_type(format_args!("{name} holds complex numbers; {advice}")));
+            }
+            (Err(ForeignType::Other(found)), _) => {
+                return Err(self.refuse_type(format_args!("{name} holds {found}; the types are {}", dtype_names())));
+            }
+        };
+        if is_written && !is_writable {
+            return Err(self.refuse(format_args!("{name} is read-only, and the call writes to it")));
+        }
+        match self.loans.first().map(|first| first.name) {
+            None => (self.dtype, self.place) = (dtype, place),
+            Some(first) if dtype != self.dtype => {
+                let (found, expected) = (dtype_name(dtype), dtype_name(self.dtype));
+                return Err(self.refuse_type(format_args!("{name} holds {found}, but {first} holds {expected}")));
+            }
+            Some(first) if place != self.place => {
+                return Err(self.refuse(format_args!("{name} is {place}, but {first} is {}", self.place)));
+            }
+            Some(_) => {}
+        }
+        self.loans.push(Loan { name, region, is_written, keeper });
+        Ok((region, row_shape))
+    }
+
+    #[inline]
+    pub fn read(&mut self, name: Name, object: &Object<'_>) -> PyResult<Region> {
+        Ok(self.borrow(name, object, false)?.0)
+    }
+
+    #[inline]
+    pub fn write(&mut self, name: Name, object: &Object<'_>) -> PyResult<Region> {
+        Ok(self.borrow(name, object, true)?.0)
+    }
+
+    /// The buffers of a collective, which is in place with no `out`, or with one that is nested so.
+    #[inline]
+    pub fn pair(&mut self, array: &Object<'_>, out: Option<&Object<'_>>, nesting: Nesting) -> PyResult<Buffers> {
+        let Some(out) = out else { return self.write(ARRAY, array).map(Buffers::InPlace) };
+        let (input, output) = (self.read(ARRAY, array)?, self.write(OUT, out)?);
+        let whole = match nesting {
+            Nesting::Same if input == output => output,
+            Nesting::InputWithin(counts) if self.own_block(output, counts) == Some(input) => output,
+            Nesting::OutputWithin(counts) if self.own_block(input, counts) == Some(output) => input,
+            _ => return Ok(Buffers::Into(input, output)),
+        };
+        if let [.., first, second] = &mut self.loans[..] {
+            (first.region, second.region) = (Region::EMPTY, whole);
+        }
+        Ok(Buffers::InPlace(whole))
+    }
+
+    /// The buffers of a rank that only sends.
+    pub fn input_only(&mut self, array: &Object<'_>) -> PyResult<Buffers> {
+        Ok(Buffers::Into(self.read(ARRAY, array)?, Region::EMPTY))
+    }
+
+    /// The buffers of a rank that only receives.
+    pub fn output_only(&mut self, array: Option<&Object<'_>>, out: Option<&Object<'_>>) -> PyResult<Buffers> {
+        let target = out.map(|out| (OUT, out)).or(array.map(|array| (ARRAY, array)));
+        let (name, object) = target.ok_or_else(|| self.refuse("this rank needs `array` or `out` to receive in"))?;
+        self.write(name, object).map(Buffers::InPlace)
+    }
+
+    fn own_block(&self, whole: Region, counts: Option<&[usize]>) -> Option<Region> {
+        let (offset, bytes) = match counts {
+            Some(counts) => {
+                let bytes = counts.get(self.rank)?.checked_mul(self.dtype.size())?;
+                let before = counts[..self.rank].iter().try_fold(0, |sum: usize, &count| sum.checked_add(count))?;
+                (before.checked_mul(self.dtype.size())?, bytes)
+            }
+            None => (whole.bytes / self.size * self.rank, whole.bytes / self.size),
+        };
+        Some(Region { address: whole.address.checked_add(offset)?, bytes })
+    }
+
+    pub fn messages(
+        &mut self,
+        name: &'static str,
+        messages: &[(Object<'_>, usize, u64)],
+        are_written: bool,
+    ) -> PyResult<Vec<Message<Region>>> {
+        let message = |(index, (array, peer, tag)): (usize, &(Object<'_>, usize, u64))| {
+            Ok(Message::new(self.borrow(Name(name, Some(index)), array, are_written)?.0, *peer, *tag))
+        };
+        messages.iter().enumerate().map(message).collect()
+    }
+
+    /// A copy of a sparse array's indices, and their type.
+    pub fn indices(&self, object: &Object<'_>) -> PyResult<(Vec<u64>, DType)> {
+        let view = self.view(Name("indices", None), object)?;
+        let Ok(dtype @ (DType::I64 | DType::U64)) = view.dtype else {
+            return Err(self.refuse_type("`indices` must hold int64 or uint64"));
+        };
+        if view.place != Place::Host || !view.row_shape.is_empty() {
+            return Err(self.refuse("`indices` must have one axis, and be in host memory"));
+        }
+        let indices: Vec<u64> = allfold::bytemuck::pod_collect_to_vec::<u8, u64>(Host::span(view.region).borrow());
+        match indices.iter().map(|&index| index as i64).find(|&index| dtype == DType::I64 && index < 0) {
+            Some(index) => Err(self.refuse(format_args!("`indices` holds {index}, and none may be negative"))),
+            None => Ok((indices, dtype)),
+        }
+    }
+
+    #[inline]
+    pub fn op(&mut self, op: Option<&Object<'_>>) -> PyResult<Op> {
+        let Some(op) = op else { return Ok(Op::Builtin(ReduceOp::Sum)) };
+        if let Ok(name) = op.cast::<PyString>() {
+            return Ok(Op::Builtin(match name.to_str()? {
+                "sum" => ReduceOp::Sum,
+                "avg" => ReduceOp::Avg,
+                "prod" => ReduceOp::Prod,
+                "min" => ReduceOp::Min,
+                "max" => ReduceOp::Max,
+                "band" => ReduceOp::Band,
+                "bor" => ReduceOp::Bor,
+                "bxor" => ReduceOp::Bxor,
+                other => {
+                    let known = "sum, avg, prod, min, max, band, bor, bxor and allfold.PremulSum(factor)";
+                    return Err(self.refuse(format_args!("unknown operation {other:?}; the operations are {known}")));
+                }
+            }));
+        }
+        match op.cast::<PremulSum>().map(|premul_sum| &premul_sum.get().0) {
+            Ok(Factor::Number(factor)) => Ok(Op::Builtin(ReduceOp::PremulSum(*factor))),
+            Ok(Factor::Array(factor)) => self.read(Name("factor", None), factor.bind(op.py())).map(Op::PremulSum),
+            Err(_) => Err(self.refuse_type(format_args!(
+                "`op` must be a name such as \"sum\", or a PremulSum, not {}",
+                op.get_type().name()?
+            ))),
+        }
+    }
+
+    /// Fails if anything that is written shares memory with another array of the call.
+    #[inline]
+    pub fn check_apart(&mut self) -> PyResult<()> {
+        self.loans.sort_unstable_by_key(|loan| loan.region.address);
+        // Of the loans so far, and of the written ones, those that reach furthest.
+        let (mut furthest, mut furthest_written): (Option<&Loan>, Option<&Loan>) = (None, None);
+        for loan in self.loans.iter().filter(|loan| loan.region.bytes > 0) {
+            let rival = if loan.is_written { furthest } else { furthest_written };
+            if let Some(rival) = rival.filter(|rival| rival.region.end() > loan.region.address) {
+                return Err(self.refuse(format_args!("{} overlaps {}; pass a copy of one", loan.name, rival.name)));
+            }
+            if furthest.is_none_or(|furthest| furthest.region.end() < loan.region.end()) {
+                furthest = Some(loan);
+            }
+            if loan.is_written {
+                furthest_written = Some(loan);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn into_keepers(self) -> Vec<Keeper> {
+        self.loans.into_iter().map(|loan| loan.keeper).collect()
+    }
+}

@@ -1,0 +1,126 @@
+//! The memory of Python's arrays, and new arrays for results.
+
+mod array;
+mod buffer;
+mod dlpack;
+
+use std::fmt;
+
+use allfold::DType;
+pub use array::{Allocation, Array};
+use pyo3::{exceptions::PyTypeError, intern, prelude::*};
+
+use crate::{errors::invalid, values::dtype_named};
+
+/// Bytes that a [`Keeper`] keeps alive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Region {
+    pub address: usize,
+    pub bytes: usize,
+}
+
+impl Region {
+    pub const EMPTY: Self = Self { address: 0, bytes: 0 };
+
+    pub fn end(self) -> usize {
+        self.address + self.bytes
+    }
+}
+
+/// Where an array is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Host,
+    /// The stream is the one whose work so far a call must follow.
+    Cuda { ordinal: usize, stream: usize },
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.write_str("in host memory"),
+            Self::Cuda { ordinal, stream: 0 } => write!(f, "on CUDA device {ordinal}"),
+            Self::Cuda { ordinal, stream } => write!(f, "on CUDA device {ordinal} with stream {stream:#x}"),
+        }
+    }
+}
+
+/// Keeps an array's memory in place until it is dropped, which needs the interpreter lock.
+#[expect(dead_code, reason = "the fields are held only to be dropped")]
+pub enum Keeper {
+    Object(Py<PyAny>),
+    Buffer(buffer::Export),
+}
+
+/// What an array says about itself.
+pub struct View {
+    pub region: Region,
+    /// Or the array's own words for a type that no call takes.
+    pub dtype: Result<DType, ForeignType>,
+    pub place: Place,
+    pub is_writable: bool,
+    pub is_contiguous: bool,
+    /// The lengths of all axes but the first.
+    pub row_shape: Vec<usize>,
+    pub keeper: Keeper,
+}
+
+pub enum ForeignType {
+    Complex,
+    Other(String),
+}
+
+impl View {
+    /// Looks at `object`, which errors call `name`. A GPU array is made ready for `stream`.
+    #[inline]
+    pub fn of(object: &Bound<'_, PyAny>, name: &dyn fmt::Display, stream: usize) -> PyResult<Self> {
+        if let Ok(raw) = object.cast_exact::<RawBuffer>() {
+            let RawBuffer { region, dtype, place, .. } = *raw.get();
+            let keeper = Keeper::Object(object.clone().unbind());
+            let (is_writable, is_contiguous, row_shape) = (true, true, Vec::new());
+            return Ok(Self { region, dtype: Ok(dtype), place, is_writable, is_contiguous, row_shape, keeper });
+        }
+        let refusal = match buffer::view(object) {
+            Some(Ok(view)) => return Ok(view),
+            other => other.and_then(Result::err),
+        };
+        let py = object.py();
+        let cause = match object.hasattr(intern!(py, "__dlpack__"))?.then(|| dlpack::view(object, stream)) {
+            Some(Ok(view)) => return Ok(view),
+            Some(Err(error)) if !error.is_instance_of::<pyo3::exceptions::PyException>(py) => return Err(error),
+            other => refusal.or(other.and_then(Result::err)),
+        };
+        let kind = object.get_type().name()?;
+        let error = PyTypeError::new_err(match &cause {
+            Some(cause) => format!("{name}, a {kind}, cannot lend its memory: {}", cause.value(py)),
+            None => format!("{name} must be an array with the buffer protocol or DLPack, not {kind}"),
+        });
+        error.set_cause(py, cause);
+        Err(error)
+    }
+}
+
+/// Private and unchecked: `count` contiguous elements at `address`, which `owner` keeps alive.
+///
+/// `device` is a CUDA device's number, or -1 for host memory. `stream` is a `cudaStream_t`.
+#[pyclass(frozen, module = "allfold._native")]
+pub struct RawBuffer {
+    region: Region,
+    dtype: DType,
+    place: Place,
+    _owner: Py<PyAny>,
+}
+
+#[pymethods]
+impl RawBuffer {
+    #[new]
+    #[pyo3(signature = (address, count, dtype, owner, device = -1, stream = 0, /))]
+    fn new(address: usize, count: usize, dtype: &str, owner: Py<PyAny>, device: i32, stream: usize) -> PyResult<Self> {
+        let dtype = dtype_named(dtype)?;
+        let fits = |&bytes: &usize| (address != 0 || bytes == 0) && address.checked_add(bytes).is_some();
+        let bytes = count.checked_mul(dtype.size()).filter(fits);
+        let bytes = bytes.ok_or_else(|| invalid(format_args!("there are no {count} elements at {address:#x}")))?;
+        let place = usize::try_from(device).map_or(Place::Host, |ordinal| Place::Cuda { ordinal, stream });
+        Ok(Self { region: Region { address, bytes }, dtype, place, _owner: owner })
+    }
+}
