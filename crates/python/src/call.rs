@@ -7,8 +7,8 @@ use std::{
 };
 
 use allfold::{
-    Algorithm, CollectiveStats, Communicator, DType, DeviceCollective, Gathered, Message, ReduceOp, Reduction,
-    Result, Sparse,
+    Algorithm, CollectiveStats, Communicator, DType, DeviceCollective, Gathered, Message, ReduceOp,
+    Reduction, Result, Sparse,
 };
 use pyo3::{IntoPyObjectExt, prelude::*};
 
@@ -92,7 +92,12 @@ impl Outcome {
         Self::Blocks(Box::new((Array::new(D::keep(gathered.buffer), dtype, shape), gathered.offsets)))
     }
 
-    fn sparse<D: Device>(sum: Sparse<D::Owned>, dtype: DType, index_type: DType, row_shape: &[usize]) -> Self {
+    fn sparse<D: Device>(
+        sum: Sparse<D::Owned>,
+        dtype: DType,
+        index_type: DType,
+        row_shape: &[usize],
+    ) -> Self {
         let count = vec![sum.indices.len()];
         let rows = Array::new(D::keep(sum.rows), dtype, [&count, row_shape].concat());
         Self::Sparse(Box::new((Array::new(Allocation::on_host(sum.indices), index_type, count), rows)))
@@ -174,7 +179,12 @@ impl Op {
 
 impl Options {
     #[inline]
-    pub fn on<'a, D: Device>(&self, world: &'a Communicator, device: &'a D, dtype: DType) -> DeviceCollective<'a, u8, D> {
+    pub fn on<'a, D: Device>(
+        &self,
+        world: &'a Communicator,
+        device: &'a D,
+        dtype: DType,
+    ) -> DeviceCollective<'a, u8, D> {
         let mut on = world.on(device).as_type(dtype);
         on = self.timeout.map_or(on, |timeout| on.timeout(timeout));
         on = self.algorithm.map_or(on, |algorithm| on.algorithm(algorithm));
@@ -184,7 +194,10 @@ impl Options {
 }
 
 fn spans<D: Device>(messages: Vec<Message<Region>>) -> Vec<Message<D::Span>> {
-    messages.into_iter().map(|message| Message::new(D::span(message.buffer), message.peer, message.tag)).collect()
+    messages
+        .into_iter()
+        .map(|message| Message::new(D::span(message.buffer), message.peer, message.tag))
+        .collect()
 }
 
 impl Call {

@@ -51,7 +51,8 @@ impl Calls {
         timeout: Option<f64>,
         describe: impl FnOnce(&mut Loans) -> PyResult<Call>,
     ) -> Returned {
-        let mut loans = Loans::new(name, self.membership.rank, self.membership.global_ranks.len(), &self.options);
+        let mut loans =
+            Loans::new(name, self.membership.rank, self.membership.global_ranks.len(), &self.options);
         let call = describe(&mut loans)?;
         self.execute(py, call, loans, timeout)
     }
@@ -64,7 +65,9 @@ impl Calls {
         }
         let (world, dtype, blocks) = (self.membership.open()?, loans.dtype, self.blocks);
         let made = match loans.place {
-            Place::Host => released(py, move || make_on(options.on(&world, &Host, dtype), call, dtype, blocks)),
+            Place::Host => {
+                released(py, move || make_on(options.on(&world, &Host, dtype), call, dtype, blocks))
+            }
             #[cfg(feature = "cuda")]
             Place::Cuda { ordinal, stream } => released(py, move || {
                 crate::devices::cuda::with(ordinal, stream, |cuda| {
@@ -72,13 +75,16 @@ impl Calls {
                 })
             }),
             #[cfg(not(feature = "cuda"))]
-            Place::Cuda { .. } => {
-                Err(crate::errors::raise(allfold::ErrorKind::Unsupported, "CUDA is not in this build of allfold"))
-            }
+            Place::Cuda { .. } => Err(crate::errors::raise(
+                allfold::ErrorKind::Unsupported,
+                "CUDA is not in this build of allfold",
+            )),
         };
         match made? {
             Made::Ended(outcome) => outcome.into_python(py),
-            Made::Started(running) => Work::new(py, running, loans.into_keepers(), &self.membership)?.into_py_any(py),
+            Made::Started(running) => {
+                Work::new(py, running, loans.into_keepers(), &self.membership)?.into_py_any(py)
+            }
         }
     }
 }
@@ -130,7 +136,13 @@ impl Calls {
     /// Reduce all ranks' arrays. Every rank gets the same bits.
     #[pyo3(signature = (array, op = None, *, out = None, timeout = None))]
     #[pyo3(text_signature = "($self, array, op='sum', *, out=None, timeout=None)")]
-    fn all_reduce(&self, array: &Object, op: Option<&Object>, out: Option<&Object>, timeout: Option<f64>) -> Returned {
+    fn all_reduce(
+        &self,
+        array: &Object,
+        op: Option<&Object>,
+        out: Option<&Object>,
+        timeout: Option<f64>,
+    ) -> Returned {
         self.make(array.py(), "all_reduce", timeout, |loans| {
             Ok(Call::AllReduce(loans.pair(array, out, Nesting::Same)?, loans.op(op)?))
         })
@@ -139,12 +151,19 @@ impl Calls {
     /// All-reduce arrays of one type and device as one, without copying them together.
     #[pyo3(signature = (arrays, op = None, *, timeout = None))]
     #[pyo3(text_signature = "($self, arrays, op='sum', *, timeout=None)")]
-    fn all_reduce_coalesced(&self, py: Python, arrays: Vec<Object>, op: Option<&Object>, timeout: Option<f64>) -> Returned {
+    fn all_reduce_coalesced(
+        &self,
+        py: Python,
+        arrays: Vec<Object>,
+        op: Option<&Object>,
+        timeout: Option<f64>,
+    ) -> Returned {
         self.make(py, "all_reduce_coalesced", timeout, |loans| {
             if arrays.is_empty() {
                 return Err(loans.refuse("`arrays` is empty"));
             }
-            let regions = arrays.iter().zip(0..).map(|(array, index)| loans.write(Name("arrays", Some(index)), array));
+            let regions =
+                arrays.iter().zip(0..).map(|(array, index)| loans.write(Name("arrays", Some(index)), array));
             Ok(Call::Coalesced(regions.collect::<PyResult<_>>()?, loans.op(op)?))
         })
     }
@@ -154,7 +173,13 @@ impl Calls {
     /// `indices` are 64-bit, not negative, and in host memory. `row_len` is only for flat `rows`,
     /// and makes the result's shape `(len(indices), row_len)`.
     #[pyo3(signature = (indices, rows, *, row_len = None, timeout = None))]
-    fn all_reduce_sparse(&self, indices: &Object, rows: &Object, row_len: Option<usize>, timeout: Option<f64>) -> Returned {
+    fn all_reduce_sparse(
+        &self,
+        indices: &Object,
+        rows: &Object,
+        row_len: Option<usize>,
+        timeout: Option<f64>,
+    ) -> Returned {
         self.make(rows.py(), "all_reduce_sparse", timeout, |loans| {
             let (indices, index_type) = loans.indices(indices)?;
             let (rows, own_shape) = loans.borrow(Name("rows", None), rows, false)?;
@@ -166,10 +191,20 @@ impl Calls {
     /// Reduce all ranks' arrays to the root. The others' arrays stay, and they need no `out`.
     #[pyo3(signature = (array, op = None, root = 0, *, out = None, timeout = None))]
     #[pyo3(text_signature = "($self, array, op='sum', root=0, *, out=None, timeout=None)")]
-    fn reduce(&self, array: &Object, op: Option<&Object>, root: usize, out: Option<&Object>, timeout: Option<f64>) -> Returned {
+    fn reduce(
+        &self,
+        array: &Object,
+        op: Option<&Object>,
+        root: usize,
+        out: Option<&Object>,
+        timeout: Option<f64>,
+    ) -> Returned {
         self.make(array.py(), "reduce", timeout, |loans| {
-            let buffers =
-                if loans.rank == root { loans.pair(array, out, Nesting::Same) } else { loans.input_only(array) };
+            let buffers = if loans.rank == root {
+                loans.pair(array, out, Nesting::Same)
+            } else {
+                loans.input_only(array)
+            };
             Ok(Call::Reduce(buffers?, loans.op(op)?, root))
         })
     }
@@ -196,15 +231,24 @@ impl Calls {
     fn broadcast(&self, array: &Object, root: usize, out: Option<&Object>, timeout: Option<f64>) -> Returned {
         self.make(array.py(), "broadcast", timeout, |loans| {
             let is_root = loans.rank == root;
-            let buffers =
-                if is_root { loans.pair(array, out, Nesting::Same) } else { loans.output_only(Some(array), out) };
+            let buffers = if is_root {
+                loans.pair(array, out, Nesting::Same)
+            } else {
+                loans.output_only(Some(array), out)
+            };
             Ok(Call::Broadcast(buffers?, root))
         })
     }
 
     /// Fill `out` with all ranks' arrays; in place, fill each block of `array` from its rank.
     #[pyo3(signature = (array, *, out = None, counts = None, timeout = None))]
-    fn all_gather(&self, array: &Object, out: Option<&Object>, counts: Option<Vec<usize>>, timeout: Option<f64>) -> Returned {
+    fn all_gather(
+        &self,
+        array: &Object,
+        out: Option<&Object>,
+        counts: Option<Vec<usize>>,
+        timeout: Option<f64>,
+    ) -> Returned {
         self.make(array.py(), "all_gather", timeout, |loans| {
             Ok(Call::AllGather(loans.pair(array, out, Nesting::InputWithin(counts.as_deref()))?, counts))
         })
@@ -213,7 +257,9 @@ impl Calls {
     /// Return `(blocks, offsets)`: all ranks' arrays, of any lengths, and where each starts.
     #[pyo3(signature = (array, *, timeout = None))]
     fn all_gather_new(&self, array: &Object, timeout: Option<f64>) -> Returned {
-        self.make(array.py(), "all_gather_new", timeout, |loans| loans.read(ARRAY, array).map(Call::AllGatherNew))
+        self.make(array.py(), "all_gather_new", timeout, |loans| {
+            loans.read(ARRAY, array).map(Call::AllGatherNew)
+        })
     }
 
     /// `all_gather` to the root alone. The others give their one block, and need no `out`.
@@ -221,15 +267,25 @@ impl Calls {
     fn gather(&self, array: &Object, root: usize, out: Option<&Object>, timeout: Option<f64>) -> Returned {
         self.make(array.py(), "gather", timeout, |loans| {
             let is_root = loans.rank == root;
-            let buffers =
-                if is_root { loans.pair(array, out, Nesting::InputWithin(None)) } else { loans.input_only(array) };
+            let buffers = if is_root {
+                loans.pair(array, out, Nesting::InputWithin(None))
+            } else {
+                loans.input_only(array)
+            };
             Ok(Call::Gather(buffers?, root))
         })
     }
 
     /// Send block `r` of the root's array to rank `r`'s `out`, or else to its `array`.
     #[pyo3(signature = (array, root = 0, *, out = None, timeout = None))]
-    fn scatter(&self, py: Python, array: Option<&Object>, root: usize, out: Option<&Object>, timeout: Option<f64>) -> Returned {
+    fn scatter(
+        &self,
+        py: Python,
+        array: Option<&Object>,
+        root: usize,
+        out: Option<&Object>,
+        timeout: Option<f64>,
+    ) -> Returned {
         self.make(py, "scatter", timeout, |loans| {
             let buffers = match array {
                 _ if loans.rank != root => loans.output_only(array, out),
@@ -276,13 +332,17 @@ impl Calls {
     /// Send to one rank. Over 16 KiB, it waits for its receive.
     #[pyo3(signature = (array, to, tag = 0, *, timeout = None))]
     fn send(&self, array: &Object, to: usize, tag: u64, timeout: Option<f64>) -> Returned {
-        self.make(array.py(), "send", timeout, |loans| Ok(Call::Send(Message::new(loans.read(ARRAY, array)?, to, tag))))
+        self.make(array.py(), "send", timeout, |loans| {
+            Ok(Call::Send(Message::new(loans.read(ARRAY, array)?, to, tag)))
+        })
     }
 
     /// Fill `array` from `source`, or from any rank, and return the sender.
     #[pyo3(signature = (array, source = None, tag = 0, *, timeout = None))]
     fn receive(&self, array: &Object, source: Option<usize>, tag: u64, timeout: Option<f64>) -> Returned {
-        self.make(array.py(), "receive", timeout, |loans| Ok(Call::Receive(loans.write(ARRAY, array)?, source, tag)))
+        self.make(array.py(), "receive", timeout, |loans| {
+            Ok(Call::Receive(loans.write(ARRAY, array)?, source, tag))
+        })
     }
 
     /// Run sends and receives of one type and device, each `(array, rank, tag)`, all at once.
@@ -296,7 +356,10 @@ impl Calls {
         timeout: Option<f64>,
     ) -> Returned {
         self.make(py, "batch", timeout, |loans| {
-            Ok(Call::Batch(loans.messages("sends", &sends, false)?, loans.messages("receives", &receives, true)?))
+            Ok(Call::Batch(
+                loans.messages("sends", &sends, false)?,
+                loans.messages("receives", &receives, true)?,
+            ))
         })
     }
 }

@@ -37,8 +37,13 @@ fn builder() -> Builder {
     allfold::Communicator::builder().interrupt(is_interrupted)
 }
 
-fn setting<T: std::str::FromStr<Err: std::fmt::Display>>(name: &str, text: Option<&str>) -> PyResult<Option<T>> {
-    text.map(str::parse).transpose().map_err(|error| raise(ErrorKind::Config, format_args!("`{name}`: {error}")))
+fn setting<T: std::str::FromStr<Err: std::fmt::Display>>(
+    name: &str,
+    text: Option<&str>,
+) -> PyResult<Option<T>> {
+    text.map(str::parse)
+        .transpose()
+        .map_err(|error| raise(ErrorKind::Config, format_args!("`{name}`: {error}")))
 }
 
 #[pymethods]
@@ -100,7 +105,8 @@ impl Communicator {
     #[pyo3(signature = (size, *, timeout = None))]
     fn local(py: Python<'_>, size: usize, timeout: Option<f64>) -> PyResult<Vec<Py<Self>>> {
         let timeout = timeout.map(|timeout| seconds("timeout", timeout)).transpose()?;
-        let ranks = released(py, || timeout.into_iter().fold(builder(), Builder::timeout).connect_local(size))?;
+        let ranks =
+            released(py, || timeout.into_iter().fold(builder(), Builder::timeout).connect_local(size))?;
         ranks.into_iter().map(|rank| Self::wrap(py, rank)).collect()
     }
 
@@ -146,7 +152,13 @@ impl Communicator {
 
     /// Make a group of the ranks that give each `colour`, ordered by `key`. Every rank calls it.
     #[pyo3(signature = (name, colour, key = 0))]
-    fn split(&self, py: Python<'_>, name: &str, colour: Option<usize>, key: usize) -> PyResult<Option<Py<Self>>> {
+    fn split(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        colour: Option<usize>,
+        key: usize,
+    ) -> PyResult<Option<Py<Self>>> {
         let parent = self.0.open()?;
         released(py, move || parent.split(name, colour, key))?.map(|group| Self::wrap(py, group)).transpose()
     }

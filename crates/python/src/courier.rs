@@ -34,7 +34,9 @@ impl Courier {
     /// Starts the thread, unless it is running.
     pub fn get(_: Python<'_>) -> PyResult<Self> {
         let courier = Self::get_or_start(&mut STATE.lock());
-        courier.map_err(|reason| raise(ErrorKind::Io, format_args!("cannot start the callback thread: {reason}")))
+        courier.map_err(|reason| {
+            raise(ErrorKind::Io, format_args!("cannot start the callback thread: {reason}"))
+        })
     }
 
     fn get_or_start(state: &mut State) -> Result<Self, String> {

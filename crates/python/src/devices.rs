@@ -89,7 +89,8 @@ pub mod cuda {
             }
         };
         // SAFETY: the caller named it as a stream of this device.
-        let stream = unsafe { gpu.stream().context().wrap_borrowed_stream(ptr::with_exposed_provenance_mut(stream)) };
+        let stream =
+            unsafe { gpu.stream().context().wrap_borrowed_stream(ptr::with_exposed_provenance_mut(stream)) };
         call(&Cuda::on_stream(stream)?)
     }
 

@@ -104,7 +104,8 @@ fn hook(call: impl FnOnce(&allfold::Communicator) -> Result<(), Failure>) {
     // A refused call has not told the others, who would wait for it.
     world.abort(&message);
     drop(world);
-    let message = CString::new(format!("allfold: {message}").replace('\0', " ")).expect("it has no zero byte");
+    let message =
+        CString::new(format!("allfold: {message}").replace('\0', " ")).expect("it has no zero byte");
     let (throw, message) = NETWORK.with_borrow_mut(|network| {
         let network = network.as_mut().expect("it was there a moment ago");
         (network.throw, network.failure.get_or_insert((failure, message)).1.as_ptr())
@@ -118,16 +119,24 @@ fn hook(call: impl FnOnce(&allfold::Communicator) -> Result<(), Failure>) {
 /// # Safety
 ///
 /// `starts` and `lens` have `count` values each.
-unsafe fn blocks(starts: *const i32, lens: *const i32, count: i32, ranks: usize) -> Result<Vec<usize>, Failure> {
+unsafe fn blocks(
+    starts: *const i32,
+    lens: *const i32,
+    count: i32,
+    ranks: usize,
+) -> Result<Vec<usize>, Failure> {
     // SAFETY: as the caller promises.
-    let [starts, lens] = [starts, lens].map(|values| unsafe { slice::from_raw_parts(values, count as usize) });
+    let [starts, lens] =
+        [starts, lens].map(|values| unsafe { slice::from_raw_parts(values, count as usize) });
     let mut end = 0i64;
     let is_packed = starts.iter().zip(lens).all(|(&start, &len)| {
         end += i64::from(len);
         len == 0 || (len > 0 && i64::from(start) + i64::from(len) == end)
     });
     if !is_packed || lens.len() != ranks {
-        return Err(Failure::Layout(format!("LightGBM gave {ranks} ranks blocks at {starts:?} of {lens:?} bytes")));
+        return Err(Failure::Layout(format!(
+            "LightGBM gave {ranks} ranks blocks at {starts:?} of {lens:?} bytes"
+        )));
     }
     Ok(lens.iter().map(|&len| len as usize).collect())
 }
@@ -141,7 +150,8 @@ fn kernel(reducer: Reducer, type_size: i32) -> HostKernel<u8> {
     HostKernel::new(move |so_far: &mut [u8], next: &[u8]| {
         let len = so_far.len();
         // SAFETY: both have `len` bytes of whole values, aligned for any of LightGBM's types.
-        let reduce = |next: *const u8, so_far: *mut u8| unsafe { reducer(next, so_far, type_size, len as i32) };
+        let reduce =
+            |next: *const u8, so_far: *mut u8| unsafe { reducer(next, so_far, type_size, len as i32) };
         if [so_far.as_ptr(), next.as_ptr()].iter().all(|start| start.cast::<u64>().is_aligned()) {
             return reduce(next.as_ptr(), so_far.as_mut_ptr());
         }
@@ -169,13 +179,16 @@ unsafe extern "C-unwind" fn reduce_scatter(
         // The reducers of quantised gradients add pairs of values, which must not be cut apart.
         let divides = |size: &usize| *size > 0 && lens.iter().all(|len| len.is_multiple_of(*size));
         let Some(unit) = [2 * type_size as usize, type_size as usize].into_iter().find(divides) else {
-            return Err(Failure::Layout(format!("LightGBM cut values of {type_size} bytes into blocks of {lens:?}")));
+            return Err(Failure::Layout(format!(
+                "LightGBM cut values of {type_size} bytes into blocks of {lens:?}"
+            )));
         };
         let counts: Vec<usize> = lens.iter().map(|len| len / unit).collect();
         // SAFETY: the input holds all the blocks, and is not written during the call.
         let input = unsafe { slice::from_raw_parts(non_null(input), lens.iter().sum()) };
         let on = world.on(&Host).as_type(ElementType::Plain(unit));
-        let (block, _) = on.reduce_scatter_v_new(input, Reduction::kernel(kernel(reducer, type_size)), &counts)?;
+        let (block, _) =
+            on.reduce_scatter_v_new(input, Reduction::kernel(kernel(reducer, type_size)), &counts)?;
         // SAFETY: the output has room for this rank's block.
         unsafe { ptr::copy_nonoverlapping(block.as_ptr(), non_null(output), block.len()) };
         Ok(())

@@ -88,7 +88,12 @@ impl Loans {
 
     /// Borrows an array, and returns its memory and the lengths of all its axes but the first.
     #[inline]
-    pub fn borrow(&mut self, name: Name, object: &Object<'_>, is_written: bool) -> PyResult<(Region, Vec<usize>)> {
+    pub fn borrow(
+        &mut self,
+        name: Name,
+        object: &Object<'_>,
+        is_written: bool,
+    ) -> PyResult<(Region, Vec<usize>)> {
         let View { region, dtype, place, is_writable, row_shape, keeper, .. } = self.view(name, object)?;
         let dtype = match (dtype, self.read_as) {
             (Ok(_) | Err(ForeignType::Complex), Some(dtype)) | (Ok(dtype), None) => dtype,
@@ -97,7 +102,9 @@ impl Loans {
                 return Err(self.refuse_type(format_args!("{name} holds complex numbers; {advice}")));
             }
             (Err(ForeignType::Other(found)), _) => {
-                return Err(self.refuse_type(format_args!("{name} holds {found}; the types are {}", dtype_names())));
+                return Err(
+                    self.refuse_type(format_args!("{name} holds {found}; the types are {}", dtype_names()))
+                );
             }
         };
         if is_written && !is_writable {
@@ -107,7 +114,9 @@ impl Loans {
             None => (self.dtype, self.place) = (dtype, place),
             Some(first) if dtype != self.dtype => {
                 let (found, expected) = (dtype_name(dtype), dtype_name(self.dtype));
-                return Err(self.refuse_type(format_args!("{name} holds {found}, but {first} holds {expected}")));
+                return Err(
+                    self.refuse_type(format_args!("{name} holds {found}, but {first} holds {expected}"))
+                );
             }
             Some(first) if place != self.place => {
                 return Err(self.refuse(format_args!("{name} is {place}, but {first} is {}", self.place)));
@@ -130,7 +139,12 @@ impl Loans {
 
     /// The buffers of a collective, which is in place with no `out`, or with one that is nested so.
     #[inline]
-    pub fn pair(&mut self, array: &Object<'_>, out: Option<&Object<'_>>, nesting: Nesting) -> PyResult<Buffers> {
+    pub fn pair(
+        &mut self,
+        array: &Object<'_>,
+        out: Option<&Object<'_>>,
+        nesting: Nesting,
+    ) -> PyResult<Buffers> {
         let Some(out) = out else { return self.write(ARRAY, array).map(Buffers::InPlace) };
         let (input, output) = (self.read(ARRAY, array)?, self.write(OUT, out)?);
         let whole = match nesting {
@@ -153,7 +167,8 @@ impl Loans {
     /// The buffers of a rank that only receives.
     pub fn output_only(&mut self, array: Option<&Object<'_>>, out: Option<&Object<'_>>) -> PyResult<Buffers> {
         let target = out.map(|out| (OUT, out)).or(array.map(|array| (ARRAY, array)));
-        let (name, object) = target.ok_or_else(|| self.refuse("this rank needs `array` or `out` to receive in"))?;
+        let (name, object) =
+            target.ok_or_else(|| self.refuse("this rank needs `array` or `out` to receive in"))?;
         self.write(name, object).map(Buffers::InPlace)
     }
 
@@ -161,7 +176,8 @@ impl Loans {
         let (offset, bytes) = match counts {
             Some(counts) => {
                 let bytes = counts.get(self.rank)?.checked_mul(self.dtype.size())?;
-                let before = counts[..self.rank].iter().try_fold(0, |sum: usize, &count| sum.checked_add(count))?;
+                let before =
+                    counts[..self.rank].iter().try_fold(0, |sum: usize, &count| sum.checked_add(count))?;
                 (before.checked_mul(self.dtype.size())?, bytes)
             }
             None => (whole.bytes / self.size * self.rank, whole.bytes / self.size),
@@ -190,9 +206,12 @@ impl Loans {
         if view.place != Place::Host || !view.row_shape.is_empty() {
             return Err(self.refuse("`indices` must have one axis, and be in host memory"));
         }
-        let indices: Vec<u64> = allfold::bytemuck::pod_collect_to_vec::<u8, u64>(Host::span(view.region).borrow());
+        let indices: Vec<u64> =
+            allfold::bytemuck::pod_collect_to_vec::<u8, u64>(Host::span(view.region).borrow());
         match indices.iter().map(|&index| index as i64).find(|&index| dtype == DType::I64 && index < 0) {
-            Some(index) => Err(self.refuse(format_args!("`indices` holds {index}, and none may be negative"))),
+            Some(index) => {
+                Err(self.refuse(format_args!("`indices` holds {index}, and none may be negative")))
+            }
             None => Ok((indices, dtype)),
         }
     }
@@ -212,13 +231,17 @@ impl Loans {
                 "bxor" => ReduceOp::Bxor,
                 other => {
                     let known = "sum, avg, prod, min, max, band, bor, bxor and allfold.PremulSum(factor)";
-                    return Err(self.refuse(format_args!("unknown operation {other:?}; the operations are {known}")));
+                    return Err(
+                        self.refuse(format_args!("unknown operation {other:?}; the operations are {known}"))
+                    );
                 }
             }));
         }
         match op.cast::<PremulSum>().map(|premul_sum| &premul_sum.get().0) {
             Ok(Factor::Number(factor)) => Ok(Op::Builtin(ReduceOp::PremulSum(*factor))),
-            Ok(Factor::Array(factor)) => self.read(Name("factor", None), factor.bind(op.py())).map(Op::PremulSum),
+            Ok(Factor::Array(factor)) => {
+                self.read(Name("factor", None), factor.bind(op.py())).map(Op::PremulSum)
+            }
             Err(_) => Err(self.refuse_type(format_args!(
                 "`op` must be a name such as \"sum\", or a PremulSum, not {}",
                 op.get_type().name()?
@@ -235,7 +258,9 @@ impl Loans {
         for loan in self.loans.iter().filter(|loan| loan.region.bytes > 0) {
             let rival = if loan.is_written { furthest } else { furthest_written };
             if let Some(rival) = rival.filter(|rival| rival.region.end() > loan.region.address) {
-                return Err(self.refuse(format_args!("{} overlaps {}; pass a copy of one", loan.name, rival.name)));
+                return Err(
+                    self.refuse(format_args!("{} overlaps {}; pass a copy of one", loan.name, rival.name))
+                );
             }
             if furthest.is_none_or(|furthest| furthest.region.end() < loan.region.end()) {
                 furthest = Some(loan);

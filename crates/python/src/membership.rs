@@ -61,7 +61,10 @@ impl Membership {
 
     pub fn check_process(&self) -> PyResult<()> {
         if self.inherited.load(Relaxed) {
-            return Err(invalid(format_args!("a forked child cannot use its parent's group {:?}", self.name)));
+            return Err(invalid(format_args!(
+                "a forked child cannot use its parent's group {:?}",
+                self.name
+            )));
         }
         Ok(())
     }

@@ -62,7 +62,11 @@ impl PremulSum {
     fn new(factor: &Bound<'_, PyAny>) -> PyResult<Self> {
         let is_array = !factor.is_instance_of::<PyFloat>()
             && (factor.is_instance_of::<crate::memory::RawBuffer>() || factor.hasattr("__len__")?);
-        Ok(Self(if is_array { Factor::Array(factor.clone().unbind()) } else { Factor::Number(factor.extract()?) }))
+        Ok(Self(if is_array {
+            Factor::Array(factor.clone().unbind())
+        } else {
+            Factor::Number(factor.extract()?)
+        }))
     }
 }
 
@@ -103,7 +107,9 @@ impl CollectiveStats {
     }
 
     fn __repr__(&self) -> String {
-        let allfold::CollectiveStats { algorithm, steps, bytes_sent, bytes_received, kernel_launches, .. } = self.0;
+        let allfold::CollectiveStats {
+            algorithm, steps, bytes_sent, bytes_received, kernel_launches, ..
+        } = self.0;
         format!(
             "CollectiveStats(algorithm='{algorithm}', steps={steps}, bytes_sent={bytes_sent}, \
              bytes_received={bytes_received}, kernel_launches={kernel_launches})"

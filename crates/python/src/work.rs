@@ -115,7 +115,8 @@ impl Work {
         membership: &Arc<Membership>,
     ) -> PyResult<Self> {
         let running = Some((running, membership.in_flight.clone()));
-        let state = Mutex::new(State { running, outcome: None, keepers, callbacks: Vec::new(), courier: None });
+        let state =
+            Mutex::new(State { running, outcome: None, keepers, callbacks: Vec::new(), courier: None });
         let flight = Arc::new(Flight { state, has_ended: AtomicBool::new(false), ended: Condvar::new() });
         flight.clone().wake();
         let work = Self { flight, result: OnceLock::new(), membership: membership.clone() };
@@ -159,7 +160,8 @@ impl Work {
             py.check_signals()?;
             let mut sleep = SLEEP;
             if let Some((deadline, patience)) = deadline {
-                let late = || PyTimeoutError::new_err(format!("the call is still in flight after {patience:?}"));
+                let late =
+                    || PyTimeoutError::new_err(format!("the call is still in flight after {patience:?}"));
                 sleep = sleep.min(deadline.checked_duration_since(Instant::now()).ok_or_else(late)?);
             }
             py.detach(|| self.flight.wait_for(sleep));
@@ -212,7 +214,8 @@ impl Work {
 
 impl Drop for Work {
     fn drop(&mut self) {
-        let courier = (!self.done()).then(|| Python::try_attach(|py| Courier::get(py).ok())).flatten().flatten();
+        let courier =
+            (!self.done()).then(|| Python::try_attach(|py| Courier::get(py).ok())).flatten().flatten();
         let mut state = self.flight.state.lock();
         if state.running.is_none() {
             let keepers = mem::take(&mut state.keepers);

@@ -20,7 +20,8 @@ impl Allocation {
     pub fn on_host<T: Send + Sync + 'static>(mut elements: Vec<T>) -> Self {
         // An empty vector of bytes has an address that is misaligned for wider types.
         elements.reserve_exact(usize::from(elements.is_empty()) * 16);
-        let region = Region { address: elements.as_mut_ptr().expose_provenance(), bytes: size_of_val(&*elements) };
+        let region =
+            Region { address: elements.as_mut_ptr().expose_provenance(), bytes: size_of_val(&*elements) };
         Self { region, place: Place::Host, _owner: Box::new(elements) }
     }
 }
@@ -122,7 +123,9 @@ impl Array {
         // The call has ended on the GPU too, so any stream may read its result.
         let _ = stream;
         if copy == Some(true) || dl_device.is_some_and(|device| device != self.__dlpack_device__()) {
-            return Err(PyBufferError::new_err("an allfold.Array only shares its memory: copy it afterwards"));
+            return Err(PyBufferError::new_err(
+                "an allfold.Array only shares its memory: copy it afterwards",
+            ));
         }
         dlpack::lend(py, self, max_version.is_some_and(|(major, _)| major >= 1))
     }

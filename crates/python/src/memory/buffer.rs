@@ -39,7 +39,11 @@ pub fn view(object: &Bound<'_, PyAny>) -> Option<PyResult<View>> {
     let (format, shape, is_contiguous) = unsafe {
         (
             if buffer.format.is_null() { c"B" } else { CStr::from_ptr(buffer.format) },
-            if buffer.shape.is_null() { &[] } else { slice::from_raw_parts(buffer.shape, buffer.ndim as usize) },
+            if buffer.shape.is_null() {
+                &[]
+            } else {
+                slice::from_raw_parts(buffer.shape, buffer.ndim as usize)
+            },
             ffi::PyBuffer_IsContiguous(&*buffer, b'C' as _) != 0,
         )
     };
@@ -86,7 +90,9 @@ fn dtype(format: &[u8], size: usize) -> Result<DType, ForeignType> {
 /// The format of `dtype`, if the protocol has one.
 pub fn format(dtype: DType) -> Option<&'static CStr> {
     let formats = [c"f", c"d", c"e", c"?", c"b", c"h", c"i", c"l", c"q", c"B", c"H", c"I", c"L", c"Q"];
-    let is_usable = |format: &&CStr| dtype.size() == size_of::<std::ffi::c_long>() || ![c"l", c"L"].contains(format);
-    let means_dtype = |format: &&CStr| self::dtype(format.to_bytes(), dtype.size()).is_ok_and(|found| found == dtype);
+    let is_usable =
+        |format: &&CStr| dtype.size() == size_of::<std::ffi::c_long>() || ![c"l", c"L"].contains(format);
+    let means_dtype =
+        |format: &&CStr| self::dtype(format.to_bytes(), dtype.size()).is_ok_and(|found| found == dtype);
     formats.into_iter().filter(is_usable).find(means_dtype)
 }

@@ -101,7 +101,11 @@ pub fn view(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<View> {
     let place = match kind {
         CPU | CUDA_HOST => Place::Host,
         CUDA | CUDA_MANAGED => Place::Cuda { ordinal, stream },
-        _ => return Err(PyBufferError::new_err(format!("its device, of DLPack type {kind}, is not supported"))),
+        _ => {
+            return Err(PyBufferError::new_err(format!(
+                "its device, of DLPack type {kind}, is not supported"
+            )));
+        }
     };
     let request = |versioned: bool| {
         let keywords = PyDict::new(py);

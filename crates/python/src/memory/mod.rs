@@ -32,7 +32,10 @@ impl Region {
 pub enum Place {
     Host,
     /// The stream is the one whose work so far a call must follow.
-    Cuda { ordinal: usize, stream: usize },
+    Cuda {
+        ordinal: usize,
+        stream: usize,
+    },
 }
 
 impl fmt::Display for Place {
@@ -46,7 +49,6 @@ impl fmt::Display for Place {
 }
 
 /// Keeps an array's memory in place until it is dropped, which needs the interpreter lock.
-#[expect(dead_code, reason = "the fields are held only to be dropped")]
 pub enum Keeper {
     Object(Py<PyAny>),
     Buffer(buffer::Export),
@@ -78,7 +80,15 @@ impl View {
             let RawBuffer { region, dtype, place, .. } = *raw.get();
             let keeper = Keeper::Object(object.clone().unbind());
             let (is_writable, is_contiguous, row_shape) = (true, true, Vec::new());
-            return Ok(Self { region, dtype: Ok(dtype), place, is_writable, is_contiguous, row_shape, keeper });
+            return Ok(Self {
+                region,
+                dtype: Ok(dtype),
+                place,
+                is_writable,
+                is_contiguous,
+                row_shape,
+                keeper,
+            });
         }
         let refusal = match buffer::view(object) {
             Some(Ok(view)) => return Ok(view),
@@ -87,7 +97,9 @@ impl View {
         let py = object.py();
         let cause = match object.hasattr(intern!(py, "__dlpack__"))?.then(|| dlpack::view(object, stream)) {
             Some(Ok(view)) => return Ok(view),
-            Some(Err(error)) if !error.is_instance_of::<pyo3::exceptions::PyException>(py) => return Err(error),
+            Some(Err(error)) if !error.is_instance_of::<pyo3::exceptions::PyException>(py) => {
+                return Err(error);
+            }
             other => refusal.or(other.and_then(Result::err)),
         };
         let kind = object.get_type().name()?;
@@ -115,11 +127,19 @@ pub struct RawBuffer {
 impl RawBuffer {
     #[new]
     #[pyo3(signature = (address, count, dtype, owner, device = -1, stream = 0, /))]
-    fn new(address: usize, count: usize, dtype: &str, owner: Py<PyAny>, device: i32, stream: usize) -> PyResult<Self> {
+    fn new(
+        address: usize,
+        count: usize,
+        dtype: &str,
+        owner: Py<PyAny>,
+        device: i32,
+        stream: usize,
+    ) -> PyResult<Self> {
         let dtype = dtype_named(dtype)?;
         let fits = |&bytes: &usize| (address != 0 || bytes == 0) && address.checked_add(bytes).is_some();
         let bytes = count.checked_mul(dtype.size()).filter(fits);
-        let bytes = bytes.ok_or_else(|| invalid(format_args!("there are no {count} elements at {address:#x}")))?;
+        let bytes =
+            bytes.ok_or_else(|| invalid(format_args!("there are no {count} elements at {address:#x}")))?;
         let place = usize::try_from(device).map_or(Place::Host, |ordinal| Place::Cuda { ordinal, stream });
         Ok(Self { region: Region { address, bytes }, dtype, place, _owner: owner })
     }
