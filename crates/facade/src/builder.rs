@@ -10,7 +10,7 @@ use allfold_transport::{
 
 use crate::{
     Communicator, Error, ErrorKind, Result,
-    runtime::{Engine, Settings},
+    runtime::{Engine, Settings, SimulatedClock},
 };
 
 /// Settings for joining a job, from [`Communicator::builder`]. Each overrides the environment
@@ -33,6 +33,7 @@ pub struct Builder {
     reproducible: Option<bool>,
     algorithm: Option<Algorithm>,
     hosts: Option<Vec<usize>>,
+    clock: Option<Arc<dyn SimulatedClock>>,
 }
 
 macro_rules! setters {
@@ -100,6 +101,11 @@ impl Builder {
     pub fn interrupt(mut self, interrupt: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         self.config.interrupt = Some(Arc::new(interrupt));
         self
+    }
+
+    #[doc(hidden)]
+    pub fn simulated_clock(self, clock: Arc<dyn SimulatedClock>) -> Self {
+        Self { clock: Some(clock), ..self }
     }
 
     /// Joins the job, with the environment's value for whatever has not been set.
@@ -175,6 +181,7 @@ impl Builder {
             reproducible: self.reproducible.unwrap_or(false),
             algorithm: self.algorithm,
             interrupt: self.config.interrupt.clone(),
+            clock: self.clock.clone(),
         };
         Ok(Communicator::world(
             Engine::new(transport, settings, sites),

@@ -27,7 +27,8 @@ const PARTING: Duration = Duration::from_millis(50);
 /// that call at once should each have a [`group`](Self::group) of their own.
 ///
 /// Dropping it lets its non-blocking calls end and delivers what it has sent, within the liveness
-/// timeout, and says goodbye. That fails only calls that still need this rank.
+/// timeout, and says goodbye. That fails only calls that still need this rank. A group that has
+/// failed waits for nothing.
 pub struct Communicator {
     group: Arc<Group>,
     /// How many groups have been made from each list of ranks and name, by their hash.
@@ -40,8 +41,8 @@ struct Connection {
     engine: Arc<Engine>,
     local_rank: usize,
     process: u32,
-    /// How long the goodbye may take, as the last communicator found.
-    patience: Mutex<Duration>,
+    /// When the last healthy communicator began to go. What it sent has the liveness timeout to arrive.
+    healthy_drop: Mutex<Option<Instant>>,
 }
 
 impl Communicator {
@@ -65,7 +66,7 @@ impl Communicator {
     pub(crate) fn world(engine: Engine, local_rank: usize) -> Self {
         let (rank, size) = (engine.transport.rank(), engine.transport.world_size());
         let (engine, process) = (Arc::new(engine), std::process::id());
-        let connection = Arc::new(Connection { engine, local_rank, process, patience: Mutex::default() });
+        let connection = Arc::new(Connection { engine, local_rank, process, healthy_drop: Mutex::default() });
         Self::new(connection, 0, "world", (0..size).collect(), rank)
     }
 
@@ -163,6 +164,43 @@ impl Communicator {
         Ok(Self::new(self.connection.clone(), id, name, members, position))
     }
 
+    /// After a failure, agrees with the other survivors on who is left, and makes a group of them.
+    ///
+    /// Every rank that wants to go on calls it, once. Ranks keep their order and are numbered from 0
+    /// again; [`global_ranks`](Self::global_ranks) tells who they are. It waits for a member that is
+    /// alive for as long as a call would, or for the liveness timeout if that member has made the
+    /// group time out, and then goes on without it. A group that had not failed is aborted.
+    ///
+    /// It fails with [`Lost`](crate::ErrorKind::Lost) if fewer than `min_ranks` are left, or if the
+    /// others have gone on without this rank. Ask for more than half of the job's ranks, or both
+    /// sides of a split network may carry on.
+    ///
+    /// The call that failed may have completed on some ranks, so agree on where to resume. A rank
+    /// that dies at the last moment can be in the new group, whose first call then fails in turn.
+    ///
+    /// ```
+    /// use allfold::{Communicator, Host, ReduceOp};
+    ///
+    /// let mut world = Communicator::from_env()?;
+    /// let majority = world.world_size() / 2 + 1;
+    /// let mut next_step = [7u64];
+    /// while world.on(&Host).all_reduce(&mut next_step, ReduceOp::Min).is_err() {
+    ///     world = world.shrink(majority)?;
+    ///     next_step = [7];
+    /// }
+    /// # Ok::<(), allfold::Error>(())
+    /// ```
+    pub fn shrink(&self, min_ranks: usize) -> Result<Self> {
+        if min_ranks == 0 {
+            return Err(Error::invalid("shrink: min_ranks is at least 1"));
+        }
+        let next = self.group.shrink(min_ranks)?;
+        let own_rank = self.global_ranks()[self.rank()];
+        let position =
+            next.members.iter().position(|&rank| rank == own_rank).expect("a survivor is a member");
+        Ok(Self::new(self.connection.clone(), next.id, self.name(), next.members, position))
+    }
+
     /// Fails the group on every rank, from any thread. Calls that are waiting end with `reason`.
     pub fn abort(&self, reason: &str) {
         self.group.abort(reason);
@@ -202,16 +240,17 @@ impl Drop for Communicator {
             std::mem::forget((self.group.clone(), self.connection.clone()));
             return;
         }
-        let (start, liveness) = (Instant::now(), self.group.engine.settings.liveness);
-        self.group.leave(liveness);
-        let remaining = liveness.saturating_sub(start.elapsed()).max(PARTING);
-        *self.connection.patience.lock() = if self.group.has_failed() { PARTING } else { remaining };
+        let start = Instant::now();
+        self.group.leave(self.group.engine.settings.liveness);
+        if !self.group.has_failed() {
+            *self.connection.healthy_drop.lock() = Some(start);
+        }
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.engine.progress.stop();
-        self.engine.transport.close(*self.patience.get_mut());
+        let remaining = |start: Instant| self.engine.settings.liveness.saturating_sub(start.elapsed());
+        self.engine.close(self.healthy_drop.get_mut().map_or(PARTING, remaining).max(PARTING));
     }
 }

@@ -51,7 +51,7 @@ pub enum ErrorKind {
     Timeout,
     /// A rank that the call needs has closed its communicator.
     Left,
-    /// A rank died or fell silent.
+    /// A rank died or fell silent, or [`shrink`](crate::Communicator::shrink) found too few.
     Lost,
     /// A rank aborted the group.
     Aborted,

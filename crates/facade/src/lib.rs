@@ -46,6 +46,8 @@ pub use cudarc;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use reduction::Reduction;
+#[doc(hidden)]
+pub use runtime::SimulatedClock;
 #[cfg(feature = "wgpu")]
 pub use wgpu;
 pub use work::{Failed, Work};

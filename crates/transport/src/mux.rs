@@ -22,6 +22,9 @@ const CREDIT_ONLY: Label = [0; 7];
 /// What a frame costs beyond its payload, so that empty frames are bounded too.
 const FRAME_COST: u32 = 64;
 
+/// How many closed channels are remembered, so that their late frames are dropped and not kept.
+const CLOSED_CHANNELS: usize = 1024;
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Envelope {
@@ -105,6 +108,7 @@ pub struct Mux {
     peers: Vec<Option<Peer>>,
     slots: HashMap<u64, usize>,
     free_slots: Vec<usize>,
+    closed: VecDeque<u64>,
     /// The two ends of the link from this rank to itself.
     loopback: Vec<MemoryTransport>,
 }
@@ -119,6 +123,7 @@ impl Mux {
             transport,
             slots: HashMap::new(),
             free_slots: Vec::new(),
+            closed: VecDeque::new(),
             loopback: Vec::new(),
         }
     }
@@ -130,7 +135,7 @@ impl Mux {
         Channel { id, slot }
     }
 
-    /// Forgets `channel` and its unread frames.
+    /// Forgets `channel` and its unread frames, those still on their way too.
     pub fn close(&mut self, channel: Channel) {
         for peer in self.peers.iter_mut().flatten() {
             if peer.head.is_some_and(|(slot, _)| slot == channel.slot) {
@@ -140,6 +145,8 @@ impl Mux {
         }
         self.slots.remove(&channel.id);
         self.free_slots.push(channel.slot);
+        self.closed.truncate(CLOSED_CHANNELS - 1);
+        self.closed.push_front(channel.id);
     }
 
     /// The label of the oldest frame from `peer`, if one has come.
@@ -250,8 +257,10 @@ impl Mux {
         let has_news = envelope.label != CREDIT_ONLY;
         let slot = match envelope.channel {
             id if id == wanted.id => Some(wanted.slot),
-            id if has_news => Some(self.channel(id).slot),
-            // Credit can outlive its channel, and must not bring it back.
+            // Neither credit nor a late frame may bring a closed channel back.
+            id if has_news && !self.slots.contains_key(&id) && !self.closed.contains(&id) => {
+                Some(self.channel(id).slot)
+            }
             id => self.slots.get(&id).copied(),
         };
         let link = self.peer(peer)?;

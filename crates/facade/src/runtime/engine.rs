@@ -14,7 +14,11 @@ use allfold_algorithms::{Algorithm, executor::Progress};
 use allfold_transport::{Doorbell, Site, Transport, mux::Mux};
 use parking_lot::Mutex;
 
-use super::{Group, notices::Directory, progress::ProgressThread};
+use super::{
+    Group,
+    notices::{Directory, News, Notice},
+    progress::ProgressThread,
+};
 
 /// Polls between looks at the clock, and before the first yield: a few microseconds.
 const SPINS: u32 = 64;
@@ -36,6 +40,15 @@ const SLEEP: Duration = Duration::from_millis(20);
 /// The longest sleep while a device is at work, since a device rings no doorbell.
 const DEVICE_SLEEP: Duration = Duration::from_micros(50);
 
+/// Time as allfold's own simulation tells it. It is no part of the API, and may change.
+pub trait SimulatedClock: Send + Sync {
+    /// The time since the simulation began.
+    fn now(&self) -> Duration;
+
+    /// Lets the other ranks run, for `longest` or until this one has news.
+    fn pause(&self, longest: Duration);
+}
+
 /// The defaults of every call, and the limits of the whole communicator.
 pub(crate) struct Settings {
     pub timeout: Duration,
@@ -43,6 +56,7 @@ pub(crate) struct Settings {
     pub reproducible: bool,
     pub algorithm: Option<Algorithm>,
     pub interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+    pub clock: Option<Arc<dyn SimulatedClock>>,
 }
 
 /// One rank's links, clock and threads.
@@ -80,11 +94,20 @@ impl Engine {
             advances: AtomicU64::new(0),
             device_waits: AtomicU64::new(0),
             crowded: AtomicBool::new(false),
-            yields_from: AtomicU64::new(0),
+            yields_from: AtomicU64::new(if settings.clock.is_some() { u64::MAX } else { 0 }),
             transport,
             settings,
             sites,
         }
+    }
+
+    /// Ends the threads and says goodbye, which may take `patience`.
+    pub fn close(&self, patience: Duration) {
+        self.progress.stop();
+        let (transport, notice) = (&*self.transport, Notice { group: 0, news: News::Closed });
+        let peers = (0..transport.world_size()).filter(|&peer| peer != transport.rank());
+        peers.for_each(|peer| notice.send(transport, peer));
+        transport.close(patience);
     }
 
     /// The time of the last look at the clock.
@@ -171,6 +194,11 @@ impl Engine {
 
     /// Sleeps after one last poll, and tells whether that poll was the end.
     fn sleep(&self, advances: u64, is_done: &mut dyn FnMut() -> bool) -> bool {
+        if let Some(clock) = &self.settings.clock {
+            clock.pause(SLEEP);
+            self.tick();
+            return false;
+        }
         let device_waits = self.device_waits.load(Relaxed);
         let (mut done, mut device_is_busy) = (false, false);
         self.transport.rest();
@@ -187,7 +215,7 @@ impl Engine {
     }
 
     fn tick(&self) -> Duration {
-        let now = self.epoch.elapsed();
+        let now = self.settings.clock.as_ref().map_or_else(|| self.epoch.elapsed(), |clock| clock.now());
         self.now.fetch_max(now.as_nanos() as u64, Relaxed);
         now
     }

@@ -4,7 +4,7 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     task::{Context, Poll, Waker},
     time::Duration,
@@ -32,6 +32,9 @@ pub(crate) struct Group {
     pub in_flight: InFlight,
     /// The number of the collective whose turn it is.
     pub(super) serving: AtomicU64,
+    /// Counts this rank's aborts, which end a shrink although the group has failed already.
+    pub(super) aborts: AtomicU64,
+    pub(super) has_shrunk: AtomicBool,
     pub(super) channel: Channel,
     // Each of these is locked before the engine's `mux`.
     pub(super) executor: Mutex<Executor>,
@@ -53,6 +56,8 @@ impl Group {
             health,
             in_flight: InFlight::default(),
             serving: AtomicU64::new(0),
+            aborts: AtomicU64::new(0),
+            has_shrunk: AtomicBool::new(false),
             channel,
             executor: Mutex::default(),
             office: Mutex::new(office),
@@ -106,6 +111,7 @@ impl Group {
         // The reason has to fit a notice.
         let reason = &reason[..reason.floor_char_boundary(4096)];
         let rank = self.health.own_rank();
+        self.aborts.fetch_add(1, Ordering::Relaxed);
         self.fail_now(Cause::new(ErrorKind::Aborted, format!("rank {rank} aborted: {reason}"), [rank]));
     }
 
@@ -115,7 +121,8 @@ impl Group {
 
     /// Lets the calls in flight end within `patience`, and tells the members that this rank is gone.
     pub fn leave(&self, patience: Duration) {
-        if !self.in_flight.wait(patience) {
+        // A failed group's earlier calls could still complete, but not quickly.
+        if self.has_failed() || !self.in_flight.wait(patience) {
             self.abort("its communicator was dropped with a call in flight");
             self.in_flight.wait(UNWIND);
         }
@@ -123,12 +130,13 @@ impl Group {
         // Repeating the cause keeps this rank's going from being taken for it.
         if let Some(failure) = health.failure() {
             health.tell_all(transport, &News::Failed(failure));
-        } else {
-            for peer in health.peers() {
-                let departure =
-                    Departure { calls: health.calls(), messages: self.office.lock().messages_sent(peer) };
-                Notice { group: health.id, news: News::Left(departure) }.send(transport, peer);
-            }
+            // A call that is stuck in a device holds the office, and no receive needs the counts now.
+            return health.tell_all(transport, &News::Left(Departure { calls: health.calls(), messages: 0 }));
+        }
+        for peer in health.peers() {
+            let departure =
+                Departure { calls: health.calls(), messages: self.office.lock().messages_sent(peer) };
+            Notice { group: health.id, news: News::Left(departure) }.send(transport, peer);
         }
     }
 }

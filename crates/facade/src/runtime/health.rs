@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     describe,
     notices::{News, Notice},
+    shrink::Ballot,
 };
 use crate::{Error, error::Cause};
 
@@ -56,6 +57,7 @@ struct State {
     departures: HashMap<usize, Departure>,
     /// How many collectives each member has entered, by its answer to the last inquiry.
     answers: HashMap<usize, u64>,
+    ballots: HashMap<usize, Ballot>,
 }
 
 impl Health {
@@ -127,6 +129,11 @@ impl Health {
         self.state.lock().departures.get(&rank).copied()
     }
 
+    /// Whether the loss of `rank` matters, which it does not once the rank has left.
+    pub(super) fn misses(&self, rank: usize) -> bool {
+        self.members.contains(&rank) && self.departure(rank).is_none()
+    }
+
     /// Fails the group for a cause that this rank found, tells the others, and returns the first cause.
     pub(super) fn fail(&self, transport: &dyn Transport, failure: Failure) -> Error {
         let (first, is_news) = self.record(failure);
@@ -140,12 +147,17 @@ impl Health {
     /// Keeps the first cause and the earliest call, and tells whether either changed.
     pub(super) fn record(&self, failure: Failure) -> (Failure, bool) {
         let mut state = self.state.lock();
-        let from_call = failure.from_call;
+        let (from_call, is_first) = (failure.from_call, state.failure.is_none());
         let is_news = state.failure.as_ref().is_none_or(|known| from_call < known.from_call);
         let known = state.failure.get_or_insert(failure);
         known.from_call = known.from_call.min(from_call);
         self.doomed_from.fetch_min(from_call.min(u64::MAX - 1), Ordering::Release);
-        (known.clone(), is_news)
+        let known = known.clone();
+        drop(state);
+        if is_first {
+            tracing::warn!(target: "allfold", rank = self.own_rank(), "{}", known.cause.message);
+        }
+        (known, is_news)
     }
 
     pub(super) fn record_departure(&self, rank: usize, departure: Departure) {
@@ -168,6 +180,15 @@ impl Health {
         let answers = &self.state.lock().answers;
         let absent = self.peers().filter(|rank| answers.get(rank).is_some_and(|&calls| calls <= number));
         (absent.collect(), self.peers().filter(|rank| !answers.contains_key(rank)).collect())
+    }
+
+    pub(super) fn record_ballot(&self, rank: usize, ballot: Ballot) {
+        self.state.lock().ballots.insert(rank, ballot);
+    }
+
+    /// The latest ballot of each member that is shrinking the group.
+    pub(super) fn ballots(&self) -> HashMap<usize, Ballot> {
+        self.state.lock().ballots.clone()
     }
 
     pub(super) fn tell_all(&self, transport: &dyn Transport, news: &News) {

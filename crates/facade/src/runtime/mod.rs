@@ -12,11 +12,14 @@ mod jobs;
 mod notices;
 mod progress;
 mod shape;
+mod shrink;
+mod trace;
 mod transfers;
 mod turn;
 mod watch;
 
 pub(crate) use describe::{CallName, Reducer, element_code, signature};
+pub use engine::SimulatedClock;
 pub(crate) use engine::{Engine, Settings};
 pub(crate) use group::Group;
 pub(crate) use job::{Job, Order, Particulars};

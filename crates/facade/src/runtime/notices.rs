@@ -1,7 +1,7 @@
 //! News that ranks send each other apart from data, and its delivery to the right group.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
 };
 
@@ -9,7 +9,10 @@ use allfold_transport::{Event, Transport};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::health::{Departure, Failure, Health};
+use super::{
+    health::{Departure, Failure, Health},
+    shrink::Ballot,
+};
 use crate::{Error, error::Cause};
 
 /// How many notices are kept for groups that this rank has not made yet, or has dropped.
@@ -28,6 +31,9 @@ pub(super) enum News {
     /// Asks how many collectives the receiver has entered.
     Inquiry,
     Answer(u64),
+    Ballot(Ballot),
+    /// The sender has dropped its last communicator, and will make no more groups.
+    Closed,
 }
 
 impl Notice {
@@ -42,9 +48,11 @@ pub(super) struct Directory(Mutex<Entries>);
 
 #[derive(Default)]
 struct Entries {
-    groups: HashMap<u64, Arc<Health>>,
+    groups: BTreeMap<u64, Arc<Health>>,
     unclaimed: VecDeque<(usize, Notice)>,
     lost: Vec<(usize, Cause)>,
+    /// The ranks that are lost or have closed.
+    gone: BTreeSet<usize>,
 }
 
 impl Directory {
@@ -70,13 +78,17 @@ impl Directory {
             }
             notice.group != health.id
         });
-        for (_, cause) in entries.lost.iter().filter(|(rank, _)| health.members.contains(rank)) {
+        for (_, cause) in entries.lost.iter().filter(|(rank, _)| health.misses(*rank)) {
             health.record(loss(health, cause));
         }
     }
 
     pub fn remove(&self, id: u64) {
         self.0.lock().groups.remove(&id);
+    }
+
+    pub fn gone(&self) -> BTreeSet<usize> {
+        self.0.lock().gone.clone()
     }
 
     // Nothing is sent with the lock held, since a transport may deliver on the sender's thread.
@@ -91,6 +103,7 @@ impl Directory {
                         drop(entries);
                         Notice { group: notice.group, news }.send(transport, sender);
                     }
+                    (_, News::Closed) => drop(entries.gone.insert(sender)),
                     (Some(health), news) => record(health, sender, news),
                     (None, news) => {
                         if entries.unclaimed.len() == UNCLAIMED {
@@ -103,11 +116,9 @@ impl Directory {
             Event::Lost(rank, error) => {
                 let cause = Error::from(error).into_cause();
                 entries.lost.push((rank, cause.clone()));
-                // A group that the rank had already left does not miss it.
-                let misses_it = |health: &&Arc<Health>| {
-                    health.members.contains(&rank) && health.departure(rank).is_none()
-                };
-                let bereaved: Vec<_> = entries.groups.values().filter(misses_it).cloned().collect();
+                entries.gone.insert(rank);
+                let bereaved: Vec<_> =
+                    entries.groups.values().filter(|health| health.misses(rank)).cloned().collect();
                 drop(entries);
                 for health in bereaved {
                     health.fail(transport, loss(&health, &cause));
@@ -123,7 +134,8 @@ fn record(health: &Health, sender: usize, news: News) {
         News::Failed(failure) => drop(health.record(failure)),
         News::Left(departure) => health.record_departure(sender, departure),
         News::Answer(calls) => health.record_answer(sender, calls),
-        News::Inquiry => {}
+        News::Ballot(ballot) => health.record_ballot(sender, ballot),
+        News::Inquiry | News::Closed => {}
     }
 }
 

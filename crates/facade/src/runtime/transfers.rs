@@ -11,6 +11,7 @@ use allfold_device::Queue;
 use super::{
     Group, describe,
     health::left,
+    trace::CallSpan,
     watch::{Countdown, Patience, contain, explain},
 };
 use crate::{ErrorKind, Result, error::Cause};
@@ -48,11 +49,14 @@ impl Group {
     pub async fn transfer<Q: Queue>(&self, parcels: &mut [Parcel<Q>], timeout: Duration) -> Result<Tally> {
         let (mut deadline, mut patience) = (Countdown::new(timeout), Patience::default());
         let mut tally = Tally { steps: 1, ..Tally::default() };
+        let calls = || parcels.iter().map(|parcel| parcel.label.describe()).collect::<Vec<_>>().join(", ");
+        let _span = CallSpan::open(&self.health, None, calls);
         poll_fn(|_| {
             if self.health.has_news()
                 && let Some(failure) = self.health.failure()
             {
-                return Poll::Ready(Err(self.fail(failure.cause, failure.from_call)));
+                // Once this rank has seen the failure, it must not be waited for in a collective.
+                return Poll::Ready(Err(self.fail_now(failure.cause)));
             }
             for Parcel { queue, label } in parcels.iter_mut().filter(|parcel| !parcel.label.finished) {
                 let cause = match contain(self, || label.poll(self, queue, &mut tally)) {

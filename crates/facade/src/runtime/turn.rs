@@ -7,6 +7,7 @@ use allfold_device::Queue;
 
 use super::{
     Group, describe,
+    trace::CallSpan,
     watch::{Countdown, GRACE, Patience, contain, explain, local_cause},
 };
 use crate::{Error, ErrorKind, Result, error::Cause};
@@ -26,14 +27,17 @@ pub(crate) struct Turn<'a> {
     patience: Patience,
     tally: Tally,
     ended: bool,
+    _span: CallSpan,
 }
 
 impl<'a> Turn<'a> {
     #[inline]
     pub fn enter(group: &'a Group, headline: Signature, timeout: Duration) -> Self {
+        let number = group.health.enter(headline);
         Self {
+            _span: CallSpan::open(&group.health, Some(number), move || describe::call(&headline)),
             group,
-            number: group.health.enter(headline),
+            number,
             headline,
             phases: 0,
             deadline: Countdown::new(timeout),
