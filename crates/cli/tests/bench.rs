@@ -157,6 +157,14 @@ fn wrong_command_lines_are_explained() {
     }
 }
 
+/// The variable hides the GPUs of a machine that has a driver.
+#[test]
+#[cfg(feature = "cuda")]
+fn cuda_with_no_driver_is_an_error() {
+    let mut bench = allfold("bench all-reduce --device cuda");
+    assert_fails(&output_of(bench.env("CUDA_VISIBLE_DEVICES", "")), 1, "CUDA driver");
+}
+
 #[test]
 #[cfg(not(feature = "cuda"))]
 fn a_device_that_is_not_built_in_is_an_error() {

@@ -16,6 +16,9 @@ pub trait Sharing {
     /// A peer may go on reading a pool after this call has failed, so it must never be freed.
     fn export(&mut self) -> Option<(Span, &[u8])>;
 
+    /// Says whether peers may be reading the pool. If the call ends so, no later call may write it.
+    fn set_lent(&mut self, is_lent: bool);
+
     /// The pool behind a peer's ticket, for reading, or `None` if it is out of this device's reach.
     /// The ticket may be of any length, and from any kind of device on any machine.
     fn import(&mut self, ticket: &[u8]) -> Option<Span>;

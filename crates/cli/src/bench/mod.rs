@@ -1,6 +1,8 @@
 //! `allfold bench`
 
 mod args;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod device;
 mod pattern;
 mod report;
@@ -27,7 +29,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let sweep_on_device = match args.device {
         DeviceKind::Host => |args, world, sizes| sweep(args, world, &Host, sizes),
         DeviceKind::Wgpu => bail!("the wgpu back end is not in this build"),
-        DeviceKind::Cuda => bail!("the cuda back end is not in this build"),
+        #[cfg(feature = "cuda")]
+        DeviceKind::Cuda => |args, world, sizes| sweep(args, world, &cuda::open(world)?, sizes),
+        #[cfg(not(feature = "cuda"))]
+        DeviceKind::Cuda => bail!("the cuda back end is not in this build; add --features cuda"),
     };
     if let Some(ranks) = args.ranks.filter(|_| !args.launched) {
         args.check(ranks)?;

@@ -98,7 +98,7 @@ impl<'a, D: BenchDevice> Trial<'a, D> {
     fn time_batch(&mut self, iterations: usize) -> Result<f64> {
         if self.args.pattern == Pattern::AllReduce {
             // Each result is the next input, and only zeros neither overflow nor go subnormal.
-            self.device.write(self.output.borrow_mut(), |bytes| bytes.fill(0))?;
+            self.device.write(&mut self.output, |bytes| bytes.fill(0))?;
         }
         self.world.barrier()?;
         let start = Instant::now();
@@ -112,13 +112,13 @@ impl<'a, D: BenchDevice> Trial<'a, D> {
     fn checked_call(&mut self) -> Result<(Algorithm, u64)> {
         let fill = |bytes: &mut [u8]| self.values.fill(bytes, self.world.rank());
         if self.args.pattern.is_in_place() {
-            self.device.write(self.output.borrow_mut(), fill)?;
+            self.device.write(&mut self.output, fill)?;
         } else {
-            self.device.write(self.input.borrow_mut(), fill)?;
-            self.device.write(self.output.borrow_mut(), |bytes| bytes.fill(UNWRITTEN))?;
+            self.device.write(&mut self.input, fill)?;
+            self.device.write(&mut self.output, |bytes| bytes.fill(UNWRITTEN))?;
         }
         let algorithm = self.call()?.algorithm;
-        let wrong = self.device.read(self.output.borrow(), |mut bytes| {
+        let wrong = self.device.read(&self.output, |mut bytes| {
             let pieces = self.layout.output.iter().cloned().map(|(origin, positions)| {
                 let piece = bytes.split_off(..positions.len() * self.args.dtype.size());
                 self.values.count_wrong(piece.expect("the output holds every piece"), origin, positions)

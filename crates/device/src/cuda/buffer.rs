@@ -205,6 +205,17 @@ impl Use<'_> {
                 "a buffer is in another CUDA context (on device {found}) than the call (on device {expected})"
             )));
         }
+        self.untracked_home(stream).map_or(Ok(()), |home| stream.join(home))?;
+        self.track(stream)
+    }
+
+    /// Keeps the buffer until `done`, which the user's `stream` has been made to wait for.
+    pub fn release(&mut self, stream: &CudaStream, done: &CudaEvent) -> Result<()> {
+        self.track(stream)?;
+        Ok(self.untracked_home(stream).map_or(Ok(()), |home| home.wait(done))?)
+    }
+
+    fn track(&mut self, stream: &CudaStream) -> Result<Region> {
         match self {
             Self::Read(memory) => Ok(memory.read_on(stream)),
             Self::Write(memory) => {
@@ -213,19 +224,9 @@ impl Use<'_> {
         }
     }
 
-    /// Keeps the buffer until `done`, which the user's `stream` has been made to wait for.
-    pub fn release(&mut self, stream: &CudaStream, done: &CudaEvent) -> Result<()> {
-        self.acquire(stream)?;
-        // Where cudarc tracks nothing, a slice is freed after only its own stream's work.
-        let untracked = !stream.context().is_managing_stream_synchronization();
-        match self.home() {
-            Some(home)
-                if **home != *stream
-                    && (untracked || !home.context().is_managing_stream_synchronization()) =>
-            {
-                Ok(home.wait(done)?)
-            }
-            _ => Ok(()),
-        }
+    /// The other stream that fills and frees this buffer, where cudarc does not order the two.
+    fn untracked_home(&self, stream: &CudaStream) -> Option<&Arc<CudaStream>> {
+        let tracks = |stream: &CudaStream| stream.context().is_managing_stream_synchronization();
+        self.home().filter(|home| ***home != *stream && !(tracks(stream) && tracks(home)))
     }
 }

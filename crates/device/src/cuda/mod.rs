@@ -16,7 +16,10 @@ mod staging;
 mod timeline;
 mod workspace;
 
-use std::{fmt, sync::Arc};
+use std::{
+    env, fmt,
+    sync::{Arc, LazyLock},
+};
 
 pub use buffer::{CudaBuffer, CudaPointer};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DriverError};
@@ -49,14 +52,20 @@ pub struct Cuda {
     stream: Arc<CudaStream>,
     /// Whether local collectives wait for their results, since the caller named no stream.
     waits: bool,
+    is_direct: bool,
 }
 
 impl Cuda {
+    /// How many GPUs the driver shows. With no driver the error says so, where cudarc would panic.
+    pub fn count() -> Result<usize> {
+        driver::start()?;
+        Ok(CudaContext::device_count()? as usize)
+    }
+
     /// The GPU with this number, on its default stream. With no driver, the error says so.
     pub fn new(ordinal: usize) -> Result<Self> {
-        driver::start()?;
-        let count = CudaContext::device_count()?;
-        if ordinal >= count as usize {
+        let count = Self::count()?;
+        if ordinal >= count {
             return Err(invalid(format!("there is no CUDA device {ordinal}: the driver shows {count}")));
         }
         Ok(Self { waits: true, ..Self::on_stream(CudaContext::new(ordinal)?.default_stream())? })
@@ -70,13 +79,32 @@ impl Cuda {
         if stream.cu_stream().addr() == PER_THREAD_STREAM {
             return Err(invalid("a per-thread default stream cannot order calls that run on another thread"));
         }
-        Ok(Self { gpu: Gpu::of(stream.context())?, stream, waits: false })
+        Ok(Self { gpu: Gpu::of(stream.context())?, stream, waits: false, is_direct: direct_by_default()? })
+    }
+
+    /// Sets whether long collectives go from GPU to GPU among the ranks of a host, where the driver
+    /// allows it. They do unless `ALLFOLD_CUDA_DIRECT` is `0`. If any rank says no, all stage.
+    #[must_use]
+    pub fn direct(self, is_direct: bool) -> Self {
+        Self { is_direct, ..self }
     }
 
     /// The stream that calls are ordered on, and that new buffers belong to.
     pub fn stream(&self) -> &Arc<CudaStream> {
         &self.stream
     }
+}
+
+fn direct_by_default() -> Result<bool> {
+    static SETTING: LazyLock<Result<bool>> = LazyLock::new(|| {
+        let value = env::var_os("ALLFOLD_CUDA_DIRECT").unwrap_or_default();
+        match value.to_string_lossy().trim().to_ascii_lowercase().as_str() {
+            "" | "1" | "true" => Ok(true),
+            "0" | "false" => Ok(false),
+            _ => Err(invalid(format!("ALLFOLD_CUDA_DIRECT is {value:?}; it must be 0 or 1"))),
+        }
+    });
+    SETTING.clone()
 }
 
 impl fmt::Debug for Cuda {

@@ -29,7 +29,10 @@ pub struct CudaQueue<'a> {
     buffers: SmallVec<[Use<'a>; 2]>,
     input: Region,
     /// The call's outputs, then the pools.
-    outputs: SmallVec<[Region; 2]>,
+    outputs: SmallVec<[Region; 10]>,
+    /// Where this call's own pool is among `outputs`, once it has been asked for.
+    pool: Option<Span>,
+    pool_is_lent: bool,
     factor: Option<Region>,
     scratch_bytes: usize,
     /// The user's work before the call, until the workspace has been made to wait for it.
@@ -71,6 +74,8 @@ impl<'a> CudaQueue<'a> {
             buffers,
             input,
             outputs,
+            pool: None,
+            pool_is_lent: false,
             factor,
             scratch_bytes: bindings.scratch_bytes,
             earlier_work: Some(device.stream.record_event(None)?),
@@ -221,7 +226,7 @@ impl Queue for CudaQueue<'_> {
     }
 
     fn sharing(&mut self) -> Option<&mut dyn Sharing> {
-        Some(self)
+        if self.device.is_direct { Some(self) } else { None }
     }
 }
 
@@ -238,7 +243,12 @@ impl Sharing for CudaQueue<'_> {
             Some(export) => export,
             None => *workspace.export.insert(Export::new(workspace.work.enqueue()).ok()?),
         };
-        Some((self.add_pool(export.region), export.ticket()))
+        let pool = self.pool.unwrap_or_else(|| self.add_pool(export.region));
+        Some((*self.pool.insert(pool), export.ticket()))
+    }
+
+    fn set_lent(&mut self, is_lent: bool) {
+        self.pool_is_lent = is_lent;
     }
 
     fn import(&mut self, ticket: &[u8]) -> Option<Span> {
@@ -264,6 +274,8 @@ impl Drop for CudaQueue<'_> {
         if let Some(mut workspace) = self.workspace.take() {
             // The driver refuses these calls only once the context has failed and runs nothing more.
             let _ = self.hand_over(&mut workspace);
+            // A slow peer must not take a later call's bytes for this one's.
+            workspace.export.take_if(|_| self.pool_is_lent);
             self.device.gpu.return_workspace(workspace);
         }
     }
