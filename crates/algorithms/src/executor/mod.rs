@@ -11,6 +11,7 @@
 //!
 //! The executor never waits and reads no clock: its owner polls it.
 
+mod direct;
 mod program;
 mod receive;
 mod run;
@@ -21,6 +22,7 @@ mod signature;
 use allfold_device::DeviceError;
 use allfold_transport::TransportError;
 
+pub use direct::DirectExecutor;
 pub use program::Program;
 pub use run::{Executor, Run, Tally};
 pub(crate) use send::{Outbox, memory};

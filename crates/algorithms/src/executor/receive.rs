@@ -7,12 +7,12 @@ use super::{
     Executor, Fault, Run, Signature,
     program::{Action, Input, Message, WriteStep},
     run::{Cursor, Lane},
-    signature::{DATA, INEXACT, PROBE},
+    signature::{DATA, INEXACT, PROBE, ROLL_CALL},
 };
 
 impl WriteStep {
     #[inline]
-    fn messages(&self) -> impl Iterator<Item = Message> {
+    pub(super) fn messages(&self) -> impl Iterator<Item = Message> {
         self.inputs.iter().filter_map(|input| match input {
             Input::Remote(message) => Some(*message),
             Input::Local(_) => None,
@@ -142,7 +142,8 @@ impl Executor {
                 Ok(None)
             };
         }
-        self.unchecked.take_if(|unchecked| *unchecked == port);
+        // The sender of a token has yet to start the program, and will show its signature again.
+        self.unchecked.take_if(|unchecked| *unchecked == port && marks & ROLL_CALL == 0);
         self.marks |= marks & INEXACT;
         self.advanced = true;
         let len = mux.inbox().payload(run.channel, peer).len();

@@ -274,7 +274,7 @@ impl Lane {
     }
 
     #[inline]
-    fn bytes_of(&self, program: &Program, extent: &Extent) -> usize {
+    pub(super) fn bytes_of(&self, program: &Program, extent: &Extent) -> usize {
         extent.len.saturating_sub(self.segment * program.segment_bytes).min(program.segment_bytes)
     }
 

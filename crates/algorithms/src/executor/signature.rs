@@ -38,6 +38,8 @@ pub(crate) const DATA: u8 = 1;
 pub(crate) const PROBE: u8 = 2;
 /// Marks a frame whose sender is, or has heard of, a device that rounds in its own way.
 pub(crate) const INEXACT: u8 = 4;
+/// Marks a probe that asks whether all ranks can run the call from device to device.
+pub(crate) const ROLL_CALL: u8 = 128;
 
 /// The bits of a label's first word that hold the marks. Whole words are much quicker than fields.
 const MARKS: u32 = u32::from_ne_bytes([u8::MAX, 0, 0, 0]);

@@ -10,7 +10,10 @@ use std::{
     time::Duration,
 };
 
-use allfold_algorithms::{executor::Executor, post::PostOffice};
+use allfold_algorithms::{
+    executor::{DirectExecutor, Executor},
+    post::PostOffice,
+};
 use allfold_transport::mux::Channel;
 use parking_lot::Mutex;
 
@@ -38,6 +41,7 @@ pub(crate) struct Group {
     pub(super) channel: Channel,
     // Each of these is locked before the engine's `mux`.
     pub(super) executor: Mutex<Executor>,
+    pub(super) direct_executor: Mutex<DirectExecutor>,
     pub(super) office: Mutex<PostOffice>,
     jobs: Jobs,
 }
@@ -60,6 +64,7 @@ impl Group {
             has_shrunk: AtomicBool::new(false),
             channel,
             executor: Mutex::default(),
+            direct_executor: Mutex::default(),
             office: Mutex::new(office),
             jobs,
         }

@@ -2,7 +2,7 @@
 
 use allfold_algorithms::{
     Algorithm, Call, Collective, Counts, Scaling, build,
-    executor::{Program, Run, Signature},
+    executor::{DirectExecutor, Program, Run, Signature},
 };
 use allfold_device::{DType, ElementType, Queue, ReduceOp};
 use allfold_planner::{Choice, Planner, Wishes};
@@ -49,6 +49,8 @@ pub(crate) struct Job {
     pub signature: Signature,
     pub scratch_bytes: usize,
     program: Program,
+    /// The same in segments for GPUs, if the call is long enough to go from device to device.
+    direct_program: Option<Program>,
     /// What an average multiplies each share by, and divides the sum by.
     factor: Option<f64>,
     divisor: Option<f64>,
@@ -103,6 +105,16 @@ impl Job {
         let plan = build(&call, method, group.position(), planner.hosts()).map_err(not_applicable)?;
         let members = &group.health.members;
         let program = Program::bind(&plan, &call, members, group.position(), element.size(), segment, lanes);
+        let wished_bytes = order.wishes.segment_bytes;
+        let bytes = whole_array(collective, &counts, count, group.size()).saturating_mul(element.size());
+        let is_long = bytes >= wished_bytes.unwrap_or(usize::MAX).clamp(1, DirectExecutor::LEAST_CALL_BYTES);
+        // Hosts are numbered from 0 with no gaps.
+        let some_share_a_host = !planner.hosts().contains(&(group.size() - 1));
+        let direct_program = (is_long && some_share_a_host).then(|| {
+            let segment =
+                wished_bytes.map_or(DirectExecutor::segment(group.size(), element.size()), |_| segment);
+            Program::bind(&plan, &call, members, group.position(), element.size(), segment, 1)
+        });
 
         let ranks = group.size() as f64;
         let (factor, divisor) = match op {
@@ -114,7 +126,8 @@ impl Job {
             Some(ReduceOp::Avg) => (None, Some(ranks)),
             _ => (None, None),
         };
-        let settings = [form, method.bulk.into(), method.channels, segment, lanes];
+        let settings =
+            [form, method.bulk.into(), method.channels, segment, lanes, wished_bytes.is_some().into()];
         let hashed = settings.iter().chain(per_rank).chain(planner.hosts()).map(|&word| word as u64);
         let mut signature = describe::signature(CallName::Single(collective), element, count);
         (signature.op, signature.root, signature.digest) = (reducer.0, root as u32, digest(0, hashed) as u32);
@@ -124,6 +137,7 @@ impl Job {
             signature,
             scratch_bytes: program.scratch_bytes(),
             program,
+            direct_program,
             factor,
             divisor,
             may_diverge: plan.redundant && order_matters && collective == Collective::AllReduce,
@@ -154,7 +168,14 @@ impl Job {
         if signature.name == CallName::Single(Collective::Barrier).code() && queue.is_staged() {
             turn.settle(queue).await?;
         }
-        let met_inexact_device = turn.run(&mut run, queue).await?;
+        let met_inexact_device = if let Some(program) = &self.direct_program
+            && queue.sharing().is_some()
+            && let Some(met) = turn.run_direct(Run { program, ..run }, queue).await?
+        {
+            met
+        } else {
+            turn.run(&mut run, queue).await?
+        };
         if met_inexact_device && self.may_diverge {
             // A tree moves the output in place, and needs no scratch.
             let wishes = Wishes { algorithm: Some(Algorithm::Tree), ..Wishes::default() };
@@ -170,6 +191,16 @@ impl Job {
             turn.run(&mut Run { program: &broadcast.program, ..run }, queue).await?;
         }
         Ok(())
+    }
+}
+
+/// The elements of the call's whole array, of which `count` are in its signature. Ranks whose own
+/// buffers differ, as in a gather, find the same.
+fn whole_array(collective: Collective, counts: &Counts, count: usize, ranks: usize) -> usize {
+    match (collective, counts) {
+        (Collective::AllReduce | Collective::Reduce | Collective::Broadcast, _) => count,
+        (_, Counts::Equal(_)) => count.saturating_mul(ranks),
+        _ => count,
     }
 }
 

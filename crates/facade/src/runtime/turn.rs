@@ -77,6 +77,32 @@ impl<'a> Turn<'a> {
         Ok(met_inexact_device)
     }
 
+    /// [`Turn::run`] from device to device, or `None` if a rank has a device that cannot.
+    pub(super) async fn run_direct(
+        &mut self,
+        mut run: Run<'_>,
+        queue: &mut dyn Queue,
+    ) -> Result<Option<bool>> {
+        run.signature.number = (self.number as u32).wrapping_mul(PHASES) + self.phases;
+        let (mut started, mut outcome) = (false, None);
+        poll_fn(|_| {
+            self.poll(|group, _| {
+                let mut executor = group.direct_executor.lock();
+                if !std::mem::replace(&mut started, true) {
+                    executor.start(&run, &group.health.members, group.position(), queue);
+                }
+                let progress = executor.poll(&run, &mut group.engine.mux.lock(), queue);
+                outcome = executor.outcome();
+                progress.map_err(|fault| explain(group, fault))
+            })
+        })
+        .await?;
+        let Some((tally, met_inexact_device)) = outcome else { return Ok(None) };
+        self.phases += 1;
+        self.tally += tally;
+        Ok(Some(met_inexact_device))
+    }
+
     /// Waits until the device has done all that `queue` has been given, or stands behind.
     pub async fn settle(&mut self, queue: &mut dyn Queue) -> Result<()> {
         poll_fn(|_| {
