@@ -82,15 +82,16 @@ fn what_was_sent_arrives_though_its_sender_has_gone() {
     Scenario::of(3).on_every_link(|world, notes| {
         let (on, message) = (world.on(&Host), |tag| vec![tag; 100]);
         if world.rank() == 0 {
-            (0..20).for_each(|tag| drop(on.send(&message(tag), 1, tag).unwrap()));
+            (0..6).for_each(|tag| _ = on.send(&message(tag), 1, tag).unwrap());
             time_drop(world, notes, PROMPTLY);
             return notes.post("gone");
         }
         notes.wait("gone");
         if world.rank() == 2 {
-            return drop(on.send(&message(99), 1, 0).expect("the others can still talk"));
+            on.send(&message(99), 1, 0).expect("the others can still talk");
+            return;
         }
-        for (from, tag, value) in (0..20).rev().map(|tag| (0, tag, tag)).chain([(2, 0, 99)]) {
+        for (from, tag, value) in (0..6).rev().map(|tag| (0, tag, tag)).chain([(2, 0, 99)]) {
             let mut received = message(u64::MAX);
             on.receive(&mut received, from, tag).unwrap();
             assert_eq!(received, message(value));

@@ -1,9 +1,6 @@
 //! Ranks that are killed, exit or are stopped.
 
-use std::{
-    process, thread,
-    time::{Duration, Instant},
-};
+use std::{process, thread, time::Duration};
 
 use allfold::{Communicator, Error, ErrorKind::Lost, Host};
 use allfold_tests::processes::{Notes, Scenario, assert_cause, checked_sum};
@@ -90,13 +87,18 @@ fn a_death_ends_sends_receives_and_calls_that_come_later() {
     });
 }
 
-/// Continues a process that is stopped, or is about to be, until it posts `name`.
-fn resume(notes: &Notes, pid: &str, name: &str) {
-    let (pid, start) = (Pid::from_raw(notes.read(pid).parse().unwrap()).unwrap(), Instant::now());
-    while !notes.has(name) && start.elapsed() < Duration::from_secs(60) {
-        let _ = kill_process(pid, Signal::CONT);
-        thread::sleep(Duration::from_millis(10));
-    }
+/// Stops this process, which is `rank`, until another calls [`resume`].
+fn stop(notes: &Notes, rank: usize) {
+    notes.write(&format!("pid {rank}"), process::id());
+    kill_process(getpid(), Signal::STOP).unwrap();
+    // The signal goes to another thread, so this one can run on for a moment.
+    notes.wait(&format!("resuming {rank}"));
+}
+
+fn resume(notes: &Notes, rank: usize) {
+    let pid = Pid::from_raw(notes.read(&format!("pid {rank}")).parse().unwrap()).unwrap();
+    notes.post(&format!("resuming {rank}"));
+    kill_process(pid, Signal::CONT).unwrap();
 }
 
 #[test]
@@ -104,16 +106,19 @@ fn a_rank_that_comes_back_too_late_is_told_that_it_was_the_one_lost() {
     Scenario::of(3).liveness(LIVENESS).in_processes(|world, notes| {
         notes.meet("connected", &world);
         if world.rank() == 2 {
-            notes.write("pid", process::id());
-            kill_process(getpid(), Signal::STOP).unwrap();
-            notes.post("resumed");
+            stop(notes, 2);
         }
         let error = world.barrier().and_then(|()| world.barrier()).unwrap_err();
         if world.rank() == 0 {
-            resume(notes, "pid", "resumed");
+            resume(notes, 2);
         }
         notes.meet("failed", &world);
-        assert_cause(&error, Lost, &[2], "silent for 2 s");
+        match error.ranks() {
+            &[other] if world.rank() == 2 && other != 2 => {
+                assert_cause(&error, Lost, &[other], "gave up on this rank, which had been silent for 2 s")
+            }
+            _ => assert_cause(&error, Lost, &[2], "has been silent for 2 s"),
+        }
     });
 }
 
@@ -128,12 +133,10 @@ fn a_job_that_is_stopped_as_a_whole_goes_on() {
             drop(pair);
             notes.meet_among("ready", rank, 0..3);
             thread::sleep(2 * LIVENESS);
-            return (1..3).for_each(|rank| resume(notes, &format!("pid {rank}"), &format!("resumed {rank}")));
+            return (1..3).for_each(|rank| resume(notes, rank));
         }
-        notes.write(&format!("pid {rank}"), process::id());
         notes.meet_among("ready", rank, 0..3);
-        kill_process(getpid(), Signal::STOP).unwrap();
-        notes.post(&format!("resumed {rank}"));
+        stop(notes, rank);
         checked_sum(&pair, 1000).unwrap();
     });
 }

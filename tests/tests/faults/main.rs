@@ -5,8 +5,10 @@
 mod aborts;
 mod deadlines;
 mod forks;
+mod interrupts;
 mod launchers;
 mod leaving;
 mod losses;
 mod mismatches;
+mod shrinking;
 mod soak;

@@ -51,8 +51,7 @@ struct Entries {
     groups: BTreeMap<u64, Arc<Health>>,
     unclaimed: VecDeque<(usize, Notice)>,
     lost: Vec<(usize, Cause)>,
-    /// The ranks that are lost or have closed.
-    gone: BTreeSet<usize>,
+    closed: Vec<usize>,
 }
 
 impl Directory {
@@ -78,6 +77,7 @@ impl Directory {
             }
             notice.group != health.id
         });
+        entries.closed.iter().for_each(|&rank| record(health, rank, News::Closed));
         for (_, cause) in entries.lost.iter().filter(|(rank, _)| health.misses(*rank)) {
             health.record(loss(health, cause));
         }
@@ -87,8 +87,8 @@ impl Directory {
         self.0.lock().groups.remove(&id);
     }
 
-    pub fn gone(&self) -> BTreeSet<usize> {
-        self.0.lock().gone.clone()
+    pub fn lost(&self) -> BTreeSet<usize> {
+        self.0.lock().lost.iter().map(|(rank, _)| *rank).collect()
     }
 
     // Nothing is sent with the lock held, since a transport may deliver on the sender's thread.
@@ -103,7 +103,10 @@ impl Directory {
                         drop(entries);
                         Notice { group: notice.group, news }.send(transport, sender);
                     }
-                    (_, News::Closed) => drop(entries.gone.insert(sender)),
+                    (_, News::Closed) => {
+                        entries.closed.push(sender);
+                        entries.groups.values().for_each(|health| record(health, sender, News::Closed));
+                    }
                     (Some(health), news) => record(health, sender, news),
                     (None, news) => {
                         if entries.unclaimed.len() == UNCLAIMED {
@@ -116,7 +119,6 @@ impl Directory {
             Event::Lost(rank, error) => {
                 let cause = Error::from(error).into_cause();
                 entries.lost.push((rank, cause.clone()));
-                entries.gone.insert(rank);
                 let bereaved: Vec<_> =
                     entries.groups.values().filter(|health| health.misses(rank)).cloned().collect();
                 drop(entries);
@@ -135,6 +137,10 @@ fn record(health: &Health, sender: usize, news: News) {
         News::Left(departure) => health.record_departure(sender, departure),
         News::Answer(calls) => health.record_answer(sender, calls),
         News::Ballot(ballot) => health.record_ballot(sender, ballot),
+        // It never made the group. Its link tells the collectives that, once what it sent is read.
+        News::Closed if health.misses(sender) => {
+            health.record_departure(sender, Departure { calls: u64::MAX - 1, messages: 0 })
+        }
         News::Inquiry | News::Closed => {}
     }
 }

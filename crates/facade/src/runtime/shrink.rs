@@ -108,7 +108,7 @@ impl Election<'_> {
             return Poll::Ready(Err(Cause::new(ErrorKind::Aborted, format!("rank {rank} aborted"), [rank])));
         }
         // Before the ballots, so that a decision is seen if the goodbye that followed it is.
-        let mut gone = engine.directory.gone();
+        let mut gone = engine.directory.lost();
         gone.extend(health.peers().filter(|&peer| health.departure(peer).is_some()));
         let (ballots, now) = (health.ballots(), engine.now());
         let mut suspects = self.proposals.last().cloned().unwrap_or_default();

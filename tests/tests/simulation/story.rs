@@ -1,0 +1,159 @@
+//! One run: the faults that a seed picks, and what each rank goes through.
+
+use std::{sync::Arc, thread, time::Duration};
+
+use allfold::{Communicator, Error, Result, transport::MemoryTransport};
+use allfold_tests::Random;
+
+use crate::{
+    calls::Call,
+    network::{Cut, Network, Port},
+    scheduler::{Clock, Scheduler},
+};
+
+pub const TIMEOUT: Duration = Duration::from_secs(1);
+const LIVENESS: Duration = Duration::from_millis(200);
+const CALLS: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Slip {
+    Mismatch,
+    Abort,
+    /// The rank computes past the deadline.
+    Stall(Duration),
+}
+
+#[derive(Debug)]
+pub struct Story {
+    seed: u64,
+    pub size: usize,
+    pub min_ranks: usize,
+    /// What goes wrong in the first group, on which rank, and before which call.
+    pub slip: Option<(Slip, usize, usize)>,
+    /// The ranks that may die. They run on, cut off from all others, so their results count too.
+    pub victims: Vec<usize>,
+    /// Whether links between living ranks may be cut.
+    pub splits: bool,
+    cuts: Vec<Cut>,
+}
+
+/// One rank's time in one group.
+#[derive(Debug)]
+pub struct Chapter {
+    /// The members of each group so far, this one last.
+    pub lineage: Vec<Vec<usize>>,
+    /// How the calls ended.
+    pub calls: Result<()>,
+    /// How the shrink after a failure ended, and how long it took.
+    pub shrink: Option<(Result<Vec<usize>, Error>, Duration)>,
+}
+
+impl Story {
+    pub fn new(seed: u64) -> Self {
+        let random = &mut Random::new(&[seed]);
+        let size = 2 + random.below(5);
+        let stall = Slip::Stall(TIMEOUT + Duration::from_millis(random.below(800) as u64));
+        let slip = random.pick(&[
+            None,
+            None,
+            None,
+            Some(Slip::Mismatch),
+            Some(Slip::Mismatch),
+            Some(Slip::Abort),
+            Some(stall),
+        ]);
+        let slip = slip.map(|slip| (slip, random.below(size), random.below(CALLS)));
+        let victims: Vec<_> = (0..random.pick(&[0, 0, 1, 1, 2, 3])).map(|_| random.below(size)).collect();
+        let between = |side: &[usize]| {
+            let others = (0..size).filter(|rank| !side.contains(rank));
+            others.flat_map(|other| side.iter().map(move |&rank| (rank, other))).collect::<Vec<_>>()
+        };
+        let mut losses: Vec<_> = victims.iter().map(|&victim| (victim, between(&[victim]))).collect();
+        let (split, rank) = (random.below(8), random.below(size));
+        match split {
+            0 => {
+                losses.push((rank, between(&(0..size).filter(|_| random.below(2) == 0).collect::<Vec<_>>())))
+            }
+            1 => losses.push((rank, vec![(rank, (rank + 1 + random.below(size - 1)) % size)])),
+            _ => {}
+        }
+        let cuts = losses.into_iter().enumerate().map(|(index, (rank, pairs))| {
+            let counts_notices = (index > 0 || slip.is_some()) && random.below(3) > 0;
+            let steps = if counts_notices { 4 * size } else { random.pick(&[10, 60]) };
+            Cut { rank, step: random.below(steps), counts_notices, pairs }
+        });
+        let cuts = cuts.collect();
+        Self {
+            seed,
+            size,
+            min_ranks: random.pick(&[1, size / 2 + 1]),
+            slip,
+            victims,
+            splits: split < 2,
+            cuts,
+        }
+    }
+
+    /// Runs the story, and gives each rank's chapters.
+    pub fn run(&self) -> Vec<Vec<Chapter>> {
+        let mut random = Random::new(&[self.seed, 1]);
+        let memory = MemoryTransport::world_with_capacity(
+            self.size,
+            random.pick(&[64, 200, 4096]),
+            1 + random.below(3),
+        );
+        let scheduler = &Scheduler::new(self.size, random);
+        let network = Network::new(scheduler.clone(), memory, &self.cuts);
+        thread::scope(|scope| {
+            let start = |rank| {
+                let builder = Communicator::builder().timeout(TIMEOUT).liveness(LIVENESS);
+                let builder = builder.simulated_clock(Arc::new(Clock(scheduler.clone(), rank)));
+                let world = builder.connect_over(Port(network.clone(), rank)).unwrap();
+                let thread = thread::Builder::new().name(format!("seed {}, rank {rank}", self.seed));
+                thread
+                    .spawn_scoped(scope, move || scheduler.run(rank, || self.live(world, scheduler)))
+                    .unwrap()
+            };
+            let threads: Vec<_> = (0..self.size).map(start).collect();
+            scheduler.hand_on();
+            threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|_| panic!("in {self:?}")))
+                .collect()
+        })
+    }
+
+    /// Makes all the calls, starting again in a smaller group after each failure.
+    fn live(&self, mut group: Communicator, scheduler: &Scheduler) -> Vec<Chapter> {
+        let (mut chapters, mut lineage) = (Vec::new(), Vec::new());
+        loop {
+            lineage.push(group.global_ranks().to_vec());
+            assert!(lineage.len() <= 2 * self.size + 2, "it never recovers: {chapters:#?}");
+            let (calls, start) = (self.make_calls(&group, &lineage, scheduler), scheduler.now());
+            let next = calls.is_err().then(|| group.shrink(self.min_ranks));
+            let members = |next: &Result<Communicator>| {
+                next.as_ref().map(|next| next.global_ranks().to_vec()).map_err(Error::clone)
+            };
+            let shrink = next.as_ref().map(|next| (members(next), scheduler.now() - start));
+            chapters.push(Chapter { lineage: lineage.clone(), calls, shrink });
+            let Some(Ok(next)) = next else { return chapters };
+            group = next;
+        }
+    }
+
+    fn make_calls(&self, group: &Communicator, lineage: &[Vec<usize>], scheduler: &Scheduler) -> Result<()> {
+        let words = lineage.iter().map(|members| members.iter().map(|rank| 1 << rank).sum());
+        let mut random = Random::new(&words.chain([self.seed]).collect::<Vec<u64>>());
+        for number in 0..CALLS {
+            let mut call = Call::random(&mut random, group.world_size());
+            match self.slip.filter(|&(_, rank, at)| (lineage.len(), rank, at) == (1, group.rank(), number)) {
+                Some((Slip::Mismatch, ..)) => call = call.twisted(&mut random.clone(), self.size),
+                Some((Slip::Abort, ..)) => group.abort("the story says so"),
+                Some((Slip::Stall(span), rank, _)) => scheduler.stall(rank, span),
+                None => {}
+            }
+            call.make(group)?;
+        }
+        group.barrier()
+    }
+}
