@@ -62,9 +62,9 @@ impl Dialer {
         }
     }
 
-    /// Hangs up on every call but `winner`.
-    pub fn finish(self, endpoint: &Endpoint, winner: Option<ConnectionId>) {
-        self.calls.into_iter().filter(|&call| Some(call) != winner).for_each(|call| endpoint.hang_up(call));
+    /// Every call but `winner`.
+    pub fn losers(self, winner: Option<ConnectionId>) -> impl Iterator<Item = ConnectionId> {
+        self.calls.into_iter().filter(move |&call| Some(call) != winner)
     }
 
     /// The addresses that are tried, as a list in words.

@@ -1,7 +1,7 @@
 //! Turns connections into ranks: each side states its version and hands over its card.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     net::SocketAddr,
     sync::Arc,
 };
@@ -38,17 +38,22 @@ pub(super) struct Guests<'a> {
     endpoint: &'a Endpoint,
     pub own: Card,
     guests: HashMap<ConnectionId, Guest>,
+    /// Connections that this rank hung up on, whose earlier news may still be waiting.
+    dismissed: HashSet<ConnectionId>,
     /// Those that have introduced themselves, by rank.
     pub peers: BTreeMap<usize, Peer>,
 }
 
 impl<'a> Guests<'a> {
     pub fn new(endpoint: &'a Endpoint, own: Card) -> Self {
-        Self { endpoint, own, guests: HashMap::new(), peers: BTreeMap::new() }
+        Self { endpoint, own, guests: HashMap::new(), dismissed: HashSet::new(), peers: BTreeMap::new() }
     }
 
     /// Introduces this rank on a new connection, which leads to `called` if this rank made it.
     pub fn greet(&mut self, id: ConnectionId, called: Option<usize>) {
+        if self.dismissed.contains(&id) {
+            return;
+        }
         let Some(address) = self.endpoint.remote_address(id) else { return };
         self.guests.insert(id, Guest { address, rank: called, has_our_version: false });
         if called.is_some() {
@@ -62,24 +67,38 @@ impl<'a> Guests<'a> {
     pub fn hear<'m>(&mut self, id: ConnectionId, bytes: &'m [u8]) -> Result<Option<(usize, Message<'m>)>> {
         let Some(guest) = self.guests.get_mut(&id) else { return Ok(None) };
         let address = guest.address;
-        let malformed = || failed(format!("the process at {address} sent a malformed message"));
-        if !guest.has_our_version {
-            check_version(self.own.rank, address, &decode(bytes).ok_or_else(malformed)?)?;
+        if !guest.has_our_version
+            && let Some(version) = decode(bytes)
+        {
+            check_version(self.own.rank, address, &version)?;
             guest.has_our_version = true;
             return Ok(None);
         }
-        match (decode(bytes).ok_or_else(malformed)?, guest.rank) {
-            (Message::Hello(card), called) if called.is_none_or(|rank| rank == card.rank) => {
+        match (decode(bytes).filter(|_| guest.has_our_version), guest.rank) {
+            (Some(Message::Hello(card)), called) if called.is_none_or(|rank| rank == card.rank) => {
                 guest.rank = Some(card.rank);
                 self.admit(id, address, card).map(|()| None)
             }
-            (message, Some(rank)) if self.peers.contains_key(&rank) => Ok(Some((rank, message))),
-            _ => Err(malformed()),
+            (Some(message), Some(rank)) if self.peers.contains_key(&rank) => Ok(Some((rank, message))),
+            (_, Some(rank)) => Err(failed(format!("rank {rank} ({address}) sent a malformed message"))),
+            // A caller that is no rank yet cannot end set-up with junk.
+            (_, None) => {
+                self.dismiss(id);
+                Ok(None)
+            }
         }
+    }
+
+    /// Hangs up on a connection that leads to no rank, and ignores what it has said.
+    pub fn dismiss(&mut self, id: ConnectionId) {
+        self.guests.remove(&id);
+        self.dismissed.insert(id);
+        self.endpoint.hang_up(id);
     }
 
     /// Forgets a connection, and names the rank that it led to, if any.
     pub fn part(&mut self, id: ConnectionId) -> Option<String> {
+        self.dismissed.remove(&id);
         let Guest { rank, address, .. } = self.guests.remove(&id)?;
         let rank = rank?;
         Some(

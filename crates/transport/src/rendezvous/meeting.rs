@@ -196,7 +196,7 @@ impl<'a> Meeting<'a> {
         // With no secret from anywhere, a made-up one trusts no one and learns if rank 0 is there.
         self.use_secret(&posting.secret.map_or_else(random_secret, Ok)?)?;
         if let Some(stale) = self.dialers.insert(0, Dialer::new(posting.contact)) {
-            stale.finish(self.endpoint, None);
+            stale.losers(None).for_each(|call| self.guests.dismiss(call));
         }
         Ok(())
     }
@@ -208,7 +208,7 @@ impl<'a> Meeting<'a> {
     fn connected(&mut self, id: ConnectionId) {
         let called = self.called(id);
         if let Some(dialer) = called.and_then(|rank| self.dialers.remove(&rank)) {
-            dialer.finish(self.endpoint, Some(id));
+            dialer.losers(Some(id)).for_each(|call| self.guests.dismiss(call));
             self.board = None;
         }
         self.guests.greet(id, called);

@@ -15,6 +15,8 @@ mod job_store;
 mod local;
 mod meeting;
 mod message;
+#[cfg(test)]
+mod tests;
 mod venue;
 
 use std::{

@@ -70,6 +70,9 @@ impl Venue {
         if port == 0 {
             return Err(invalid("MASTER_PORT is 0: expected a port from 1 to 65535"));
         }
+        // Launchers give this host's public name even to a job that never leaves it.
+        let stays_here = config.single_host && interface.is_none() && config.advertise.is_none();
+        let host = if stays_here && !means_loopback(host) { "localhost" } else { host };
         let mut master = resolve("MASTER_ADDR", host)?;
         let is_loopback = master.iter().all(IpAddr::is_loopback);
         if !is_loopback && config.secret.is_none() {
@@ -79,7 +82,7 @@ impl Venue {
             )));
         }
         // Many hosts resolve their own name to loopback, while other hosts know better.
-        let is_local = is_loopback && (means_loopback(host) || config.single_host || config.secret.is_none());
+        let is_local = is_loopback && (means_loopback(host) || config.secret.is_none());
         let listen = match (rank, interface) {
             _ if is_local => master.clone(),
             // An address that this host does not have is forwarded to it.
@@ -110,8 +113,8 @@ impl Venue {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse && self.port != 0 => {
                     let Self { port, port_setting, .. } = self;
                     return Err(failed(format!(
-                        "UDP port {port} ({port_setting}) is taken on {ip}: another job uses it, or two \
-                         processes claim the same rank"
+                        "UDP port {port} ({port_setting}) is taken on {ip}: another job or an earlier world \
+                         still uses it, or two processes claim the same rank"
                     )));
                 }
                 Err(error) => first_failure.get_or_insert((address, error)),
@@ -233,6 +236,16 @@ mod tests {
         let folder = Config { store: Some(Arc::new(FolderStore::new("unused"))), ..Config::default() };
         assert_eq!(listens(&folder, 0), "::");
         assert_eq!(listens(&Config { single_host: true, ..folder }, 0), "127.0.0.1");
+    }
+
+    #[test]
+    fn a_job_on_one_host_stays_on_loopback_whatever_the_address() {
+        for secret in [None, at("").secret] {
+            let config = Config { single_host: true, secret, ..at("198.51.100.7") };
+            assert_eq!([listens(&config, 0), listens(&config, 1)], ["127.0.0.1"; 2]);
+            let Place::Addresses(called) = Venue::new(&config, 1).unwrap().place else { panic!("a store") };
+            assert!(called.iter().all(|address| address.ip().is_loopback()));
+        }
     }
 
     #[test]
