@@ -1,0 +1,305 @@
+"""Torch's `Backend` interface: each method checks its tensors, and hands a call to the group.
+
+Torch fixes the methods' names, and passes their arguments by position.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import timedelta
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._distributed_c10d import Backend as TorchBackend
+from torch.distributed import PrefixStore, Store, TCPStore
+
+from allfold import Communicator, InvalidArgumentError, UnsupportedError
+from allfold.torch import _calls
+from allfold.torch._group import Group
+from allfold.torch._tensors import buffer, check_alike, only, reduction, source, target
+from allfold.torch._work import Transfer, Work
+
+# The default process group, whose links the others share.
+_world: Group | None = None
+
+
+def create(group: Any, options: object) -> "Backend":
+    """Join the process group that torch describes."""
+    global _world
+    ranks = list(group.global_ranks_in_group)
+    if ranks and _world is not None and _world.is_open:
+        communicator = _world.communicator.group(group.group_id, ranks)
+    else:
+        communicator = Communicator(
+            rank=group.group_rank,
+            world_size=group.group_size,
+            store=_Store(group.store),
+            master_addr=_host_of(group.store),
+            timeout=group.timeout.total_seconds(),
+        )
+    backend = Backend(communicator, group.timeout, ranks)
+    if not ranks:
+        _world = backend._group
+    return backend
+
+
+class _Store:
+    """Torch's store, whose own `get` would wait."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def set(self, key: str, value: bytes, /) -> None:
+        self._store.set(key, value)  # type: ignore[arg-type]
+
+    def get(self, key: str, /) -> bytes | None:
+        return self._store.get(key) if self._store.check([key]) else None
+
+
+def _host_of(store: Store) -> str | None:
+    """Where the store is. If that is loopback, the ranks need listen nowhere else."""
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, TCPStore) else None
+
+
+class Backend(TorchBackend):
+    """One rank's membership of a process group."""
+
+    def __init__(self, communicator: Communicator, timeout: timedelta, global_ranks: list[int]) -> None:
+        super().__init__(communicator.rank, communicator.world_size)
+        self._rank, self._size = communicator.rank, communicator.world_size
+        self._group = Group(communicator, timeout)
+        self._run = self._group.run
+        self._options = TorchBackend.Options("allfold", timeout)
+        self._options.global_ranks_in_group = global_ranks
+        self._coalesced: list[Work] | None = None
+
+    def getBackendName(self) -> str:
+        return "allfold"
+
+    @property
+    def options(self) -> TorchBackend.Options:
+        return self._options
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._group.set_timeout(timeout)
+        self._options._timeout = timeout
+
+    def abort(self) -> None:
+        if self._group.is_open:
+            self._group.communicator.abort("the process group was aborted")
+            self._group.close()
+
+    def shutdown(self) -> None:
+        self._group.close()
+
+    @property
+    def supports_splitting(self) -> bool:
+        return True
+
+    def split(self, store: Store, ranks: list[int], options: TorchBackend.Options) -> "Backend | None":
+        if self._rank not in ranks:
+            return None
+        parents = self._options.global_ranks_in_group or range(self._size)
+        communicator = self._group.communicator.group(options.group_name, ranks)
+        return Backend(communicator, options._timeout, [parents[rank] for rank in ranks])
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """Ranks outside a new group have no part in making it."""
+
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
+        tensor = only(tensors)
+        op = reduction(opts.reduceOp, tensor.dtype)
+        if not tensor.is_sparse:
+            return self._run(opts, tensors, _calls.all_reduce, tensor, op)
+        if op != "sum":
+            raise UnsupportedError("sparse tensors can only be summed")
+        if tensor.is_cuda and opts.asyncOp:
+            # The sum is new memory, which has to belong to the caller's stream.
+            opts.asyncOp = False
+            self._run(opts, tensors, _calls.all_reduce_sparse, tensor)
+            return self._group.start(tensors, lambda: None)
+        return self._run(opts, tensors, _calls.all_reduce_sparse, tensor)
+
+    allreduce_sparse = allreduce
+
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work | None:
+        by_type = defaultdict(list)
+        for tensor in tensors:
+            by_type[tensor.dtype].append(tensor)
+        for alike in by_type.values():
+            check_alike("all_reduce_coalesced", alike)
+        batches = [(alike, reduction(opts.reduceOp, dtype)) for dtype, alike in by_type.items()]
+        return self._run(opts, tensors, _calls.all_reduce_many, batches)
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work | None:
+        tensor = only(tensors)
+        check_alike("reduce", tensors)
+        op = reduction(opts.reduceOp, tensor.dtype)
+        return self._run(opts, tensors, _calls.reduce, tensor, op, self._root(opts), self._rank)
+
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work | None:
+        check_alike("broadcast", tensors)
+        return self._run(opts, tensors, _calls.broadcast, only(tensors), self._root(opts), self._rank)
+
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work | None:
+        return self.allgather_coalesced([[block] for block in only(outputs)], [only(inputs)], opts)
+
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
+    ) -> Work | None:
+        self._check_one_each("all_gather", outputs)
+        own = [tensor.numel() for tensor in outputs[self._rank]]
+        if own != (given := [tensor.numel() for tensor in inputs]):
+            raise InvalidArgumentError(f"all_gather: {given} elements are given, but their place has {own}")
+        flat = [tensor for tensors in outputs for tensor in tensors]
+        check_alike("all_gather", inputs + flat)
+        return self._run(opts, flat, _calls.all_gather_lists, outputs, inputs)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
+        return self.all_gather_single_coalesced([output], [tensor], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
+    ) -> Work | None:
+        pairs = list(zip(outputs, inputs, strict=True))
+        for whole, block in pairs:
+            self._check_whole("all_gather", whole, block)
+        return self._run(opts, outputs, _calls.all_gather, pairs, self._rank)
+
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work | None:
+        output, blocks = only(outputs), only(inputs)
+        self._check_one_each("reduce_scatter", blocks)
+        _check_blocks("reduce_scatter", [blocks[self._rank]], output)
+        check_alike("reduce_scatter", blocks)
+        op = reduction(opts.reduceOp, output.dtype)
+        return self._run(opts, outputs, _calls.reduce_scatter_list, output, blocks, op)
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
+    ) -> Work | None:
+        triples = []
+        for block, whole in zip(outputs, inputs, strict=True):
+            self._check_whole("reduce_scatter", whole, block)
+            triples.append((block, whole, reduction(opts.reduceOp, block.dtype)))
+        return self._run(opts, outputs, _calls.reduce_scatter, triples, self._rank)
+
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work | None:
+        tensor, root = only(inputs), self._root(opts)
+        if root != self._rank:
+            return self.gather_single(tensor, tensor, opts)
+        blocks = only(outputs)
+        self._check_one_each("gather", blocks)
+        _check_blocks("gather", blocks, tensor)
+        return self._run(opts, blocks, _calls.gather_list, blocks, tensor, root)
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work | None:
+        root = self._root(opts)
+        if root != self._rank:
+            check_alike("gather", [tensor])
+            return self._run(opts, [tensor], _calls.gather, None, tensor, root)
+        self._check_whole("gather", output, tensor)
+        return self._run(opts, [output], _calls.gather, output, tensor, root)
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work | None:
+        output, root = only(outputs), self._root(opts)
+        blocks = only(inputs) if root == self._rank else []
+        if root == self._rank:
+            self._check_one_each("scatter", blocks)
+        _check_blocks("scatter", blocks, output)
+        return self._run(opts, outputs, _calls.scatter, output, blocks, root)
+
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, output_splits: list[int], input_splits: list[int], opts: Any
+    ) -> Work | None:
+        check_alike("all_to_all", [tensor, output])
+        receive, send = self._lengths(output, output_splits), self._lengths(tensor, input_splits)
+        return self._run(opts, [output], _calls.all_to_all, output, tensor, receive, send)
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work | None:
+        self._check_one_each("all_to_all", outputs)
+        self._check_one_each("all_to_all", inputs)
+        check_alike("all_to_all", inputs + outputs)
+        return self._run(opts, outputs, _calls.all_to_all_lists, outputs, inputs)
+
+    def barrier(self, opts: Any) -> Work | None:
+        return self._run(opts, [], _calls.barrier)
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:
+        """Any call that times out names all the ranks that never came."""
+        opts.asyncOp = False
+        self.barrier(opts)
+
+    def send(self, tensors: list[Tensor], to: int, tag: int) -> Work:
+        tensor = only(tensors)
+        check_alike("send", tensors)
+        native = self._group.calls.non_blocking.send(buffer(source(tensor)), to, tag)
+        return self._noted(Transfer(native, tensor, tensor, self._group.callbacks))
+
+    def recv(self, tensors: list[Tensor], sender: int | None, tag: int) -> Work:
+        tensor = only(tensors)
+        check_alike("recv", tensors)
+        plain = target(tensor)
+        native = self._group.calls.non_blocking.receive(buffer(plain), sender, tag)
+        return self._noted(Transfer(native, tensor, plain, self._group.callbacks))
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+        return self.recv(tensors, None, tag)
+
+    def start_coalescing(self) -> None:
+        """Calls still start at once. They are only noted, to give one `Work` for all."""
+        self._coalesced = []
+        self._run = lambda *arguments: self._noted(self._group.run(*arguments))  # type: ignore[assignment]
+
+    def end_coalescing(self) -> Work:
+        works, self._coalesced, self._run = self._coalesced or [], None, self._group.run
+        return self._group.start([], _wait_all, works)
+
+    def _noted(self, work: Any) -> Any:
+        if self._coalesced is not None and work is not None:
+            self._coalesced.append(work)
+        return work
+
+    def _root(self, opts: Any) -> int:
+        root: int = opts.rootRank
+        if not 0 <= root < self._size:
+            raise InvalidArgumentError(f"the root is rank {root}, which is not in a group of {self._size}")
+        return root
+
+    def _check_one_each(self, call: str, blocks: Sequence[object]) -> None:
+        if len(blocks) != self._size:
+            raise InvalidArgumentError(f"{call}: the list has {len(blocks)} entries for {self._size} ranks")
+
+    def _check_whole(self, call: str, whole: Tensor, block: Tensor) -> None:
+        check_alike(call, [whole, block])
+        if whole.numel() != block.numel() * self._size:
+            raise InvalidArgumentError(
+                f"{call}: {whole.numel()} elements are not {self._size} blocks of {block.numel()}"
+            )
+
+    def _lengths(self, tensor: Tensor, splits: list[int]) -> list[int]:
+        """The elements for each rank, where `splits` counts rows and is empty if they are equal."""
+        rows = len(tensor)
+        splits = splits or [rows // self._size] * self._size
+        if len(splits) != self._size or sum(splits) != rows or min(splits) < 0:
+            raise InvalidArgumentError(
+                f"all_to_all: cannot split {rows} rows as {splits} for {self._size} ranks"
+            )
+        return [split * prod(tensor.shape[1:]) for split in splits]
+
+
+def _check_blocks(call: str, blocks: Sequence[Tensor], like: Tensor) -> None:
+    check_alike(call, [like, *blocks])
+    for block in blocks:
+        if block.numel() != like.numel():
+            raise InvalidArgumentError(f"{call}: one block has {block.numel()} elements, not {like.numel()}")
+
+
+def _wait_all(works: Sequence[Work]) -> None:
+    for work in works:
+        work.wait()

@@ -1,0 +1,155 @@
+"""The handles of calls in flight, and their futures."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed
+from torch import Tensor
+from torch.futures import Future
+
+import allfold
+from allfold.torch._older_torch import failable, note_asked
+from allfold.torch._tensors import deliver
+from allfold.torch._threads import Worker, is_callback_thread
+
+_NO_TIMEOUT = timedelta(0)
+
+
+class Work(torch.distributed.Work):
+    """A call that some other thread will `end`."""
+
+    def __init__(self, outputs: list[Tensor], callbacks: Worker) -> None:
+        super().__init__()
+        self._outputs = outputs
+        self._callbacks = callbacks
+        self._ended = False
+        self._error: Exception | None = None
+        # A bare lock wakes a waiter several times faster than an event does.
+        self._running = threading.Lock()
+        self._running.acquire()
+        self._state = threading.RLock()
+        self._future: Future[list[Tensor]] | None = None
+        self._unkept_promise: Future[list[Tensor]] | None = None
+
+    def end(self, error: Exception | None) -> None:
+        """Wake those who wait. Callbacks run elsewhere, as they may make calls and wait for them."""
+        with self._state:
+            self._error, self._ended = error, True
+            if self._future is not None:
+                self._callbacks.submit(self._keep_promise)
+        self._running.release()
+
+    def join(self, seconds: float | None = None) -> bool:
+        """Wait for the end, good or bad, and tell whether it came."""
+        if not self._ended and self._running.acquire(timeout=-1 if seconds is None else seconds):
+            self._running.release()
+        return self._ended
+
+    def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
+        seconds = timeout.total_seconds() if timeout and timeout > _NO_TIMEOUT else None
+        if not self.join(seconds):
+            raise torch.distributed.DistBackendError(f"timed out after waiting {seconds} s; the call goes on")
+        self._complete_future()
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        return self._ended
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def get_future(self) -> Future[list[Tensor]]:
+        if note_asked(self):
+            return Future()
+        # A callback that waits for this future would hold up the very thread that completes it.
+        if is_callback_thread():
+            self.join()
+        with self._state:
+            if self._future is None:
+                self._unkept_promise = Future(devices=list({t.device for t in self._outputs if t.is_cuda}))
+                self._future = failable(self._unkept_promise)
+            future, ended = self._future, self._ended
+        if ended:
+            self._complete_future()
+        return future
+
+    def _complete_future(self) -> None:
+        if self._future is not None:
+            self._keep_promise()
+            # Another thread may have been first, and be about to complete it.
+            with contextlib.suppress(Exception):
+                self._future.wait()
+
+    def _keep_promise(self) -> None:
+        with self._state:
+            promise, self._unkept_promise = self._unkept_promise, None
+        if promise is None:
+            return
+        if self._error is None:
+            promise.set_result(self._outputs)
+        else:
+            promise.set_exception(self._error)  # type: ignore[arg-type]
+
+
+class Transfer(Work):
+    """A send or a receive, which the extension advances. `plain` may stand in for a strided output."""
+
+    def __init__(self, native: "allfold.Work[Any]", tensor: Tensor, plain: Tensor, callbacks: Worker) -> None:
+        super().__init__([tensor], callbacks)
+        self._native = native
+        self._plain = plain
+        if plain is not tensor:
+            self._end_unasked()
+
+    def join(self, seconds: float | None = None) -> bool:
+        with contextlib.suppress(TimeoutError, allfold.Error):
+            self._native.wait(seconds)
+        return self.is_completed()
+
+    def is_completed(self) -> bool:
+        with self._state:
+            if not self._ended and self._native.done():
+                self.end(self._native.exception() or attempt(self._deliver))
+            return self._ended
+
+    def source_rank(self) -> int:
+        self.wait()
+        return int(self._native.wait())
+
+    def get_future(self) -> Future[list[Tensor]]:
+        had_future = self._future is not None
+        future = super().get_future()
+        if not had_future and self._future is not None:
+            self._end_unasked()
+        return future
+
+    def _end_unasked(self) -> None:
+        self._native.add_done_callback(lambda _: self.is_completed())
+
+    def _deliver(self) -> None:
+        [tensor] = self._outputs
+        deliver(self._plain, tensor)
+        if tensor.is_cuda and self._plain is not tensor:
+            torch.cuda.current_stream(tensor.device).synchronize()
+
+
+def attempt(call: Callable[..., object], *arguments: object) -> Exception | None:
+    """Run `call`, and return its error for whoever waits."""
+    try:
+        call(*arguments)
+    except Exception as error:
+        return error
+    return None
