@@ -8,9 +8,11 @@ mod conformance;
 pub mod processes;
 mod random;
 mod test_device;
+#[cfg(feature = "wgpu")]
+mod wgpu_device;
 mod worlds;
 
-pub use conformance::{Case, Counts, Effort, Failure, Form, Suite, Values, algorithms_for};
+pub use conformance::{Case, Counts, Effort, Failure, EveryType, Form, Suite, Values, algorithms_for, check_local};
 pub use random::Random;
-pub use test_device::{Buffer, Owned, TestDevice};
+pub use test_device::{Buffer, Owned, TestDevice, TypedDevice};
 pub use worlds::{CALL_TIMEOUT, Links, run_ranks, unequal_hosts, watchdog};

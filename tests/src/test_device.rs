@@ -1,6 +1,6 @@
 //! What the conformance suite needs of a device.
 
-use allfold::{Host, RankDevice};
+use allfold::{Element, Host, RankDevice, device::LocalDevice};
 
 /// A device, with a way to put bytes on it and to read them back.
 ///
@@ -37,6 +37,25 @@ impl TestDevice for Host {
     }
 
     fn download(&self, buffer: &[u8]) -> Vec<u8> {
+        buffer.to_vec()
+    }
+}
+
+/// A device with a way to put elements of `T` on it, for calls that name their type in Rust.
+pub trait TypedDevice<T: Element>: LocalDevice<T> {
+    /// A new buffer that holds exactly `elements`.
+    fn put(&self, elements: &[T]) -> Self::Owned;
+
+    /// The elements of `buffer`, after the work that the device has been given.
+    fn get(&self, buffer: &Self::Buffer) -> Vec<T>;
+}
+
+impl<T: Element> TypedDevice<T> for Host {
+    fn put(&self, elements: &[T]) -> Vec<T> {
+        elements.to_vec()
+    }
+
+    fn get(&self, buffer: &[T]) -> Vec<T> {
         buffer.to_vec()
     }
 }

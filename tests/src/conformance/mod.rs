@@ -3,6 +3,7 @@
 mod call;
 mod case;
 mod check;
+mod local;
 mod messages;
 mod numbers;
 mod reference;
@@ -14,6 +15,7 @@ use std::fmt;
 use allfold::{Communicator, DType};
 
 pub use case::{Case, Counts, Form, Values};
+pub use local::{EveryType, check_local};
 pub use sweeps::algorithms_for;
 
 use crate::TestDevice;

@@ -5,6 +5,7 @@ mod deferred_device;
 mod devices;
 mod groups;
 mod kernels;
+mod local;
 mod messages;
 mod non_blocking;
 mod own_transport;

@@ -1,6 +1,9 @@
 //! Staging and scratch buffers, kept from one step and one call to the next.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use parking_lot::Mutex;
 use wgpu::{BufferAsyncError, BufferUsages};
@@ -48,12 +51,16 @@ pub fn lost() -> DeviceError {
 }
 
 #[derive(Default)]
-pub struct Pool(Mutex<Vec<(wgpu::Buffer, Option<Mapping>)>>);
+pub struct Pool {
+    idle: Mutex<Vec<(wgpu::Buffer, Option<Mapping>)>>,
+    /// Numbers the buffers' labels, so that a debugger shows how well they are reused.
+    made: AtomicU64,
+}
 
 impl Pool {
     /// Keeps `buffer`, to be lent again once `mapping` is done.
     pub fn give(&self, buffer: wgpu::Buffer, mapping: Option<Mapping>) {
-        let mut idle = self.0.lock();
+        let mut idle = self.idle.lock();
         idle.push((buffer, mapping));
         let mut bytes: u64 = idle.iter().map(|(buffer, _)| buffer.size()).sum();
         while bytes > KEPT_BYTES {
@@ -62,7 +69,7 @@ impl Pool {
     }
 
     fn take(&self, usage: BufferUsages, size: u64) -> Option<wgpu::Buffer> {
-        let mut idle = self.0.lock();
+        let mut idle = self.idle.lock();
         let found = idle.iter().rposition(|(buffer, mapping)| {
             let is_ready = || mapping.as_ref().is_none_or(|mapping| mapping.is_done().unwrap_or(false));
             buffer.size() == size && buffer.usage() == usage && is_ready()
@@ -78,7 +85,10 @@ impl Context {
         let size = if class <= self.limits.buffer_bytes { class } else { bytes.next_multiple_of(4) };
         match self.pool.take(usage, size) {
             Some(buffer) => Ok(buffer),
-            None => create_buffer(&self.device, "allfold staging", size, usage),
+            None => {
+                let label = format!("allfold staging {}", self.pool.made.fetch_add(1, Relaxed));
+                create_buffer(&self.device, &label, size, usage)
+            }
         }
     }
 }

@@ -1,0 +1,43 @@
+//! The rows that check results.
+
+use allfold::{Communicator, DType, Host, ReduceOp};
+use allfold_tests::{Suite, TestDevice, check_local};
+
+use crate::row::{Finding, Gpu, Result, Verdict};
+
+pub fn opens<G: Gpu>(_: &Communicator) -> Result<Finding> {
+    Ok(match G::open() {
+        Ok(gpu) => Finding::new(Verdict::Passed, gpu.describe()?),
+        Err(error) => Finding::new(Verdict::Skipped, error),
+    })
+}
+
+pub fn conformance<G: Gpu>(world: &Communicator) -> Result<Finding> {
+    let gpu = G::open()?;
+    run_suite(world, &gpu, &gpu.types())
+}
+
+pub fn among_hosts<G: Gpu>(world: &Communicator) -> Result<Finding> {
+    if world.rank() == 1 { conformance::<G>(world) } else { run_suite(world, &Host, DType::ALL) }
+}
+
+/// Runs the suite on the types that every rank has, and then arrays of many segments.
+pub fn run_suite(world: &Communicator, device: &impl TestDevice, types: &[DType]) -> Result<Finding> {
+    let mut shared: Vec<bool> = DType::ALL.iter().map(|dtype| types.contains(dtype)).collect();
+    world.on(&Host).all_reduce(&mut shared, ReduceOp::Band)?;
+    let types: Vec<_> = DType::ALL.iter().zip(shared).filter_map(|(&dtype, has)| has.then_some(dtype)).collect();
+    let suite = Suite { types, ..Suite::default() };
+    let long = Suite { long_count: 3_000_017, ..suite.clone() }.random_cases(world.world_size(), 12);
+    suite.check_all(world, device, &long)?;
+    let cases = long.len() + suite.run(world, device)?;
+    Ok(Finding::new(Verdict::Passed, format!("{cases} cases, {} types", suite.types.len())))
+}
+
+pub fn local<G: Gpu>(_: &Communicator) -> Result<Finding> {
+    let (gpu, mut calls) = (G::open()?, 0);
+    for (buffers, len) in [(1, 67), (2, 100_003), (3, 2003)] {
+        calls += check_local(&vec![&gpu; buffers], &gpu.types(), len)?;
+    }
+    calls += check_local(&[&gpu; 19], &[DType::F16, DType::I32], 301)?;
+    Ok(Finding::new(Verdict::Passed, format!("{calls} calls")))
+}
