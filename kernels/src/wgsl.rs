@@ -7,8 +7,10 @@ pub const FOLD: &str = include_str!("../wgsl/fold.wgsl");
 
 /// The built-in operations on integers and `bool`.
 pub const INTEGER: &str = include_str!("../wgsl/integer.wgsl");
-/// The built-in operations on floats, computed on their bits.
-pub const FLOAT: &str = include_str!("../wgsl/float.wgsl");
+/// The built-in operations on `f32` and the shorter floats, computed on their bits.
+pub const SINGLE: &str = concat!(include_str!("../wgsl/single.wgsl"), include_str!("../wgsl/float.wgsl"));
+/// The same on `f64`.
+pub const DOUBLE: &str = concat!(include_str!("../wgsl/double.wgsl"), include_str!("../wgsl/float.wgsl"));
 
 macro_rules! format_of {
     ($($file:literal),+) => { concat!($(include_str!(concat!("../wgsl/formats/", $file, ".wgsl"))),+) };

@@ -3,10 +3,10 @@
 // WGSL's own floats may flush subnormals, divide with an error of 2.5 units in the last place, and do
 // anything with a NaN or an infinity. Integers give the host's bits on every adapter.
 //
-// The format gives `Value` as an unsigned integer, `leading_zeros` and `from_words`.
+// The format gives `Value` as an unsigned integer, `leading_zeros` and `from_words`. The layout
+// gives EXPONENT_BITS and the masks.
 
 const WIDTH = 32u * WORDS;
-const EXPONENT_BITS = select(8u, 11u, WORDS == 2u);
 const FRACTION_BITS = WIDTH - 1u - EXPONENT_BITS;
 const BIAS = i32((1u << (EXPONENT_BITS - 1u)) - 1u);
 // The bits below the last place of a significand whose leading one is the second highest bit.
@@ -14,11 +14,10 @@ const GUARD_BITS = EXPONENT_BITS - 1u;
 
 const ZERO = Value(0);
 const ONE = Value(1);
-const SIGN = ONE << (WIDTH - 1u);
-const MAGNITUDE = SIGN - ONE;
-const LEADING_ONE = ONE << FRACTION_BITS;
-const INFINITY = SIGN - LEADING_ONE;
-const NAN = INFINITY + (ONE << (FRACTION_BITS - 1u));
+
+fn bit(index: u32) -> Value {
+    return ONE << index;
+}
 
 // A finite magnitude: significand × 2^(exponent - BIAS - FRACTION_BITS).
 struct Parts {
@@ -51,7 +50,7 @@ fn nearest(exponent: i32, significand: Value) -> Value {
     let normal = exponent - i32(shift);
     let guarded = shift_sticky(significand << shift, max(1 - normal, 0));
     let odd = (guarded >> GUARD_BITS) & ONE;
-    let rounded = (guarded + (ONE << (GUARD_BITS - 1u)) - ONE + odd) >> GUARD_BITS;
+    let rounded = (guarded + bit(GUARD_BITS - 1u) - ONE + odd) >> GUARD_BITS;
     // The leading one adds 1 to the exponent, and so does a carry out of the rounding.
     let magnitude = (Value(max(normal, 1) - 1) << FRACTION_BITS) + rounded;
     return select(magnitude, INFINITY, normal > 2 * BIAS);
@@ -79,7 +78,7 @@ fn add(left: Value, right: Value) -> Value {
 // The upper half of the full product.
 fn multiply_high(a: Value, b: Value) -> Value {
     let half_width = WIDTH / 2u;
-    let low = (ONE << half_width) - ONE;
+    let low = bit(half_width) - ONE;
     let first = (a >> half_width) * (b & low) + (((a & low) * (b & low)) >> half_width);
     let second = (a & low) * (b >> half_width) + (first & low);
     return (a >> half_width) * (b >> half_width) + (first >> half_width) + (second >> half_width);

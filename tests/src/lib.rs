@@ -12,7 +12,9 @@ mod test_device;
 mod wgpu_device;
 mod worlds;
 
-pub use conformance::{Case, Counts, Effort, Failure, EveryType, Form, Suite, Values, algorithms_for, check_local};
+pub use conformance::{
+    Case, Counts, Effort, EveryType, Failure, Form, Suite, Values, algorithms_for, check_local,
+};
 pub use random::Random;
 pub use test_device::{Buffer, Owned, TestDevice, TypedDevice};
 pub use worlds::{CALL_TIMEOUT, Links, run_ranks, unequal_hosts, watchdog};

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod doctor;
 mod launch;
 mod plan;
 mod run;
@@ -27,6 +28,7 @@ enum Command {
     Run(run::Args),
     Bench(bench::Args),
     Plan(plan::Args),
+    Doctor(doctor::Args),
 }
 
 /// How this process was started, so that it can start itself again as a job's ranks.
@@ -48,6 +50,7 @@ pub fn main(invocation: Invocation) -> ExitCode {
         Command::Run(args) => run::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Plan(args) => plan::run(args),
+        Command::Doctor(args) => doctor::run(args),
     };
     outcome.unwrap_or_else(|error| {
         complain(format_args!("{error:#}"));

@@ -174,3 +174,14 @@ fn a_device_that_is_not_built_in_is_an_error() {
         "cuda back end is not in this build",
     );
 }
+
+#[test]
+#[cfg(feature = "wgpu")]
+fn wgpu_buffers_are_checked_with_the_adapters_full_features() {
+    // A device with the default features cannot reduce f64.
+    let doubles = rows("all-reduce --ranks 2 --device wgpu -d f64 --sizes 8,300K");
+    assert_eq!(column(&doubles, "count"), json!([1, 38400]));
+    rows("all-gather-v --ranks 3 --device wgpu -d u8 --sizes 7");
+    let no_adapter = output_of(allfold("bench barrier --device wgpu").env("WGPU_BACKEND", "noop"));
+    assert_fails(&no_adapter, 1, "wgpu found no adapter");
+}

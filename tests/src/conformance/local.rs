@@ -66,7 +66,11 @@ where
 }
 
 /// The bytes of each buffer after `call`.
-fn run<T, D>(devices: &[&D], call: Call, inputs: impl Iterator<Item = Vec<u64>>) -> Result<Vec<Vec<u8>>, String>
+fn run<T, D>(
+    devices: &[&D],
+    call: Call,
+    inputs: impl Iterator<Item = Vec<u64>>,
+) -> Result<Vec<Vec<u8>>, String>
 where
     T: Element + CheckedBitPattern,
     D: TypedDevice<T>,
@@ -76,7 +80,8 @@ where
         let elements = bytes.chunks(size_of::<T>()).map(bytemuck::checked::pod_read_unaligned);
         device.put(&elements.collect::<Vec<T>>())
     };
-    let mut buffers: Vec<D::Owned> = devices.iter().zip(inputs).map(|(device, bits)| put(device, bits)).collect();
+    let mut buffers: Vec<D::Owned> =
+        devices.iter().zip(inputs).map(|(device, bits)| put(device, bits)).collect();
     let factor;
     let reduction: Reduction<T, D> = match (call.op, call.collective) {
         (ReduceOp::PremulSum(_), LocalCollective::Reduce) => {
@@ -94,7 +99,8 @@ where
         LocalCollective::Broadcast => local.broadcast(call.root),
     }
     .map_err(|error| format!("the call failed with {error:?}"))?;
-    let get = |(device, buffer): (&&D, &D::Owned)| bytemuck::cast_slice(&device.get(buffer.borrow())).to_vec();
+    let get =
+        |(device, buffer): (&&D, &D::Owned)| bytemuck::cast_slice(&device.get(buffer.borrow())).to_vec();
     Ok(devices.iter().zip(&buffers).map(get).collect())
 }
 

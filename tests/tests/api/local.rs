@@ -27,8 +27,11 @@ fn ranks_may_hold_different_numbers_of_buffers() {
     for (op, times) in [(ReduceOp::Sum, 21.0), (ReduceOp::Avg, 3.5), (ReduceOp::PremulSum(0.5), 10.5)] {
         Links::Mixed.run(3, |world| {
             let row = |times: f32| [times, 2.0 * times, -4.0 * times];
-            let mut buffers: Vec<_> = [1..2, 2..4, 4..7][world.rank()].clone().map(|n| row(n as f32)).collect();
-            Local::new(buffers.iter_mut().map(|buffer| (&Host, buffer))).all_reduce_across(world, op).unwrap();
+            let mut buffers: Vec<_> =
+                [1..2, 2..4, 4..7][world.rank()].clone().map(|n| row(n as f32)).collect();
+            Local::new(buffers.iter_mut().map(|buffer| (&Host, buffer)))
+                .all_reduce_across(world, op)
+                .unwrap();
             assert_eq!(buffers, vec![row(times); world.rank() + 1], "{op}");
         });
     }

@@ -101,8 +101,10 @@ fn a_bad_kernel_is_refused_with_the_compilers_text() {
     let misspelt = "fn combine(a: f32, b: f32) -> f32 {\n    return a + bb;\n}";
     refused(misspelt, "`bb`");
     refused(misspelt, "wgsl:2:16");
-    // It parses, and only validation finds the fault.
     refused("fn combine(a: f32, b: f32) -> f32 {\n    return a < b;\n}", "return a < b");
+    // These parse, and only a later stage finds the fault.
+    refused("fn combine(a: f32, b: f32) -> f32 {\n    if a < b { return b; }\n}", "fn combine(a: f32");
+    refused("fn combine(a: f32, b: f32) -> f32 { return a; }\nfn allfold_fold() {}", "redefinition");
     refused("fn merge(a: f32, b: f32) -> f32 { return a; }", "must define `fn combine");
     refused("fn combine(a: u32, b: u32) -> u32 { return a; }", "fn combine(a: f32, b: f32)");
     let shorter = WgpuKernel::<Bin>::new(&GPU, BEST_SPLIT);

@@ -16,10 +16,16 @@ use allfold_tests::{Links, TypedDevice};
 
 use crate::{GPU, assert_refused, own_device};
 
-const USAGES: BufferUsages = BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
+const USAGES: BufferUsages =
+    BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
 
 fn create_buffer(gpu: &Wgpu, size: u64, usage: BufferUsages) -> wgpu::Buffer {
-    gpu.device().create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
+    gpu.device().create_buffer(&wgpu::BufferDescriptor {
+        label: None,
+        size,
+        usage,
+        mapped_at_creation: false,
+    })
 }
 
 /// Submits the user's own shader, which triples each element, and does not wait for it.
@@ -92,7 +98,8 @@ fn a_barrier_waits_for_the_devices_work() {
     triple(&gpu, view.buffer());
     let done = completion(&gpu);
     Links::Memory.run(2, |world| {
-        if world.rank() == 0 { world.on::<u32, _>(&gpu).barrier().map(drop) } else { world.barrier() }.unwrap();
+        if world.rank() == 0 { world.on::<u32, _>(&gpu).barrier().map(drop) } else { world.barrier() }
+            .unwrap();
         assert!(done.load(SeqCst));
     });
 }
@@ -102,7 +109,8 @@ fn a_local_call_waits_only_on_a_device_that_allfold_opened() {
     // No work is as quick as this deadline, and a call that does not wait never looks at it.
     let sum_at_once = |gpu: &Wgpu| {
         let (mut a, mut b) = (gpu.put(&ramp(1).repeat(8)), gpu.put(&ramp(2).repeat(8)));
-        let outcome = Local::new([(gpu, &mut a), (gpu, &mut b)]).timeout(Duration::ZERO).all_reduce(ReduceOp::Sum);
+        let outcome =
+            Local::new([(gpu, &mut a), (gpu, &mut b)]).timeout(Duration::ZERO).all_reduce(ReduceOp::Sum);
         // The work in flight still reads it.
         drop(a);
         assert!(gpu.get(&b) == ramp(3).repeat(8));
@@ -121,7 +129,11 @@ fn a_buffer_dropped_after_a_timeout_harms_no_other() {
         let doomed = world.group("doomed", &[0, 1]).unwrap();
         if world.rank() == 0 {
             let on = doomed.on(&gpu).timeout(Duration::from_millis(1));
-            assert_refused(on.all_reduce(&mut gpu.put(&ramp(5).repeat(8)), ReduceOp::Sum), ErrorKind::Timeout, "");
+            assert_refused(
+                on.all_reduce(&mut gpu.put(&ramp(5).repeat(8)), ReduceOp::Sum),
+                ErrorKind::Timeout,
+                "",
+            );
         }
         timed_out.wait();
         let mut fresh = gpu.put(&ramp(world.rank() as u32 + 1));

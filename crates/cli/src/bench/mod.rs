@@ -8,6 +8,8 @@ mod pattern;
 mod report;
 mod trial;
 mod values;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use std::{
     io::{self, IsTerminal},
@@ -28,7 +30,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let sizes = args.sizes()?;
     let sweep_on_device = match args.device {
         DeviceKind::Host => |args, world, sizes| sweep(args, world, &Host, sizes),
-        DeviceKind::Wgpu => bail!("the wgpu back end is not in this build"),
+        #[cfg(feature = "wgpu")]
+        DeviceKind::Wgpu => |args, world, sizes| sweep(args, world, &wgpu::open(world)?, sizes),
+        #[cfg(not(feature = "wgpu"))]
+        DeviceKind::Wgpu => bail!("the wgpu back end is not in this build; add --features wgpu"),
         #[cfg(feature = "cuda")]
         DeviceKind::Cuda => |args, world, sizes| sweep(args, world, &cuda::open(world)?, sizes),
         #[cfg(not(feature = "cuda"))]

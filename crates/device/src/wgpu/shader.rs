@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use allfold_kernels::wgsl;
 use parking_lot::Mutex;
 
-use super::context::checked;
+use super::{context::checked, failed};
 use crate::{DType, Result};
 
 pub const WORKGROUP_SIZE: u32 = 64;
@@ -46,7 +46,11 @@ pub fn format_of(dtype: DType) -> &'static str {
 
 impl Shader {
     pub fn builtin(dtype: DType) -> Self {
-        let arithmetic = if dtype.is_float() { wgsl::FLOAT } else { wgsl::INTEGER };
+        let arithmetic = match dtype {
+            DType::F64 => wgsl::DOUBLE,
+            _ if dtype.is_float() => wgsl::SINGLE,
+            _ => wgsl::INTEGER,
+        };
         Self::new(dtype.size(), &[format_of(dtype), arithmetic], String::new())
     }
 
@@ -72,13 +76,10 @@ impl Shader {
             "const LANES = {lanes}u;\nconst WORDS = {words}u;\nconst WORKGROUP_SIZE = {WORKGROUP_SIZE}u;"
         );
         let own = [&constants, wgsl::FOLD, &bindings(slots), &self.fragments].join("\n");
-        let source = wgpu::ShaderSource::Wgsl(format!("{}\n{}", self.foreign, prefixed(&own)).into());
-        let label = Some("allfold");
-        let module =
-            checked(device, || device.create_shader_module(wgpu::ShaderModuleDescriptor { label, source }))?;
+        let module = create_module(device, format!("{}\n{}", self.foreign, prefixed(&own)))?;
         checked(device, || {
             let compute = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-                label,
+                label: Some("allfold"),
                 layout: None,
                 module: &module,
                 entry_point: Some(&format!("{PREFIX}fold")),
@@ -93,6 +94,19 @@ impl Shader {
             }
         })
     }
+}
+
+/// Compiles `source`, or fails with the compiler's text, which wgpu's own error leaves out.
+fn create_module(device: &wgpu::Device, source: String) -> Result<wgpu::ShaderModule> {
+    let (label, source) = (Some("allfold"), wgpu::ShaderSource::Wgsl(source.into()));
+    let mut messages = Vec::new();
+    let module = checked(device, || {
+        let module = device.create_shader_module(wgpu::ShaderModuleDescriptor { label, source });
+        messages = pollster::block_on(module.get_compilation_info()).messages;
+        module
+    });
+    let text: String = messages.into_iter().map(|message| message.message).collect();
+    module.map_err(|error| if text.is_empty() { error } else { failed(text.trim()) })
 }
 
 /// Declares `slots` buffers, and `read_word` and `write_word`, which choose among them.

@@ -25,7 +25,8 @@ pub fn among_hosts<G: Gpu>(world: &Communicator) -> Result<Finding> {
 pub fn run_suite(world: &Communicator, device: &impl TestDevice, types: &[DType]) -> Result<Finding> {
     let mut shared: Vec<bool> = DType::ALL.iter().map(|dtype| types.contains(dtype)).collect();
     world.on(&Host).all_reduce(&mut shared, ReduceOp::Band)?;
-    let types: Vec<_> = DType::ALL.iter().zip(shared).filter_map(|(&dtype, has)| has.then_some(dtype)).collect();
+    let types: Vec<_> =
+        DType::ALL.iter().zip(shared).filter_map(|(&dtype, has)| has.then_some(dtype)).collect();
     let suite = Suite { types, ..Suite::default() };
     let long = Suite { long_count: 3_000_017, ..suite.clone() }.random_cases(world.world_size(), 12);
     suite.check_all(world, device, &long)?;

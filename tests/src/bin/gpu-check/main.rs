@@ -38,7 +38,8 @@ fn main() -> ExitCode {
     {
         return run_as_rank(&rows[index.parse::<usize>().expect("a row's number")]);
     }
-    let is_wanted = |row: &Row| words.iter().all(|word| row.devices.contains(&&**word) || row.name.contains(word));
+    let is_wanted =
+        |row: &Row| words.iter().all(|word| row.devices.contains(&&**word) || row.name.contains(word));
     if !rows.iter().any(is_wanted) {
         eprintln!("usage: gpu-check [WORD...], where some row has every word, such as: wgpu conformance");
         return ExitCode::from(2);
@@ -59,7 +60,14 @@ fn main() -> ExitCode {
         }
         has_failed |= finding.verdict == Verdict::Failed;
         let took = format!("{:.0?} s", since.elapsed().as_secs_f64());
-        table.push([devices, row.name.into(), finding.verdict.name().into(), row.goal.into(), took, finding.text]);
+        table.push([
+            devices,
+            row.name.into(),
+            finding.verdict.name().into(),
+            row.goal.into(),
+            took,
+            finding.text,
+        ]);
     }
     print_table(&table);
     if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }

@@ -58,7 +58,11 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn check<G: Gpu>(name: &'static str, processes: usize, run: fn(&Communicator) -> Result<Finding>) -> Self {
+    pub fn check<G: Gpu>(
+        name: &'static str,
+        processes: usize,
+        run: fn(&Communicator) -> Result<Finding>,
+    ) -> Self {
         Self { devices: vec![G::NAME], name, goal: "", processes, run }
     }
 
@@ -78,7 +82,8 @@ pub fn rows_of<G: Gpu>() -> [Row; 9] {
         row("reduce kernel", 1, speed::reduce_kernel::<G>).with_goal(of_copy),
         row("fused local all-reduce", 1, speed::local_all_reduce::<G>).with_goal(of_copy),
         row("staged transfer to the host", 1, |_| speed::staged::<G>(Direction::ToHost)).with_goal(of_pinned),
-        row("staged transfer from the host", 1, |_| speed::staged::<G>(Direction::FromHost)).with_goal(of_pinned),
+        row("staged transfer from the host", 1, |_| speed::staged::<G>(Direction::FromHost))
+            .with_goal(of_pinned),
         row("256 MiB all-reduce, 2 processes", 2, speed::all_reduce::<G>).with_goal("10 times Gloo"),
     ]
 }

@@ -66,7 +66,8 @@ fn share(ours: f64, theirs: f64, goal: f64) -> Finding {
 /// The bytes that a device-to-device copy reads and writes in a second.
 fn copy_rate<G: Gpu>(gpu: &G) -> Result<f64> {
     let (mut to, from) = (put(gpu, 0.0), put(gpu, 1.0));
-    let copy = seconds(|times| (0..times).try_for_each(|_| gpu.copy(&mut to, &from)).and_then(|()| gpu.finish()));
+    let copy =
+        seconds(|times| (0..times).try_for_each(|_| gpu.copy(&mut to, &from)).and_then(|()| gpu.finish()));
     Ok(2.0 * BYTES as f64 / copy?)
 }
 
@@ -93,7 +94,9 @@ pub fn reduce_kernel<G: Gpu>(_: &Communicator) -> Result<Finding> {
     let mut buffers = [0.0, 1.0, 2.0].map(|times| put(&gpu, times));
     let operand = |index| Operand::Local(span(index + 1, 0, BYTES));
     let reduce = |queue: &mut dyn Queue| queue.reduce(span(0, 0, BYTES), Operands::new(2, &operand), None);
-    let sum = seconds(|times| with_queue(&gpu, &mut buffers, |queue| Ok((0..times).try_for_each(|_| reduce(queue))?)))?;
+    let sum = seconds(|times| {
+        with_queue(&gpu, &mut buffers, |queue| Ok((0..times).try_for_each(|_| reduce(queue))?))
+    })?;
     expect(&gpu, &buffers[0], 3.0)?;
     Ok(share(3.0 * BYTES as f64 / sum, copy_rate(&gpu)?, 0.9))
 }
@@ -120,7 +123,8 @@ pub fn staged<G: Gpu>(direction: Direction) -> Result<Finding> {
         Direction::ToHost => download_frames,
         Direction::FromHost => upload_frames,
     };
-    let staged = seconds(|times| with_queue(&gpu, &mut buffers, |queue| (0..times).try_for_each(|_| pass(queue))))?;
+    let staged =
+        seconds(|times| with_queue(&gpu, &mut buffers, |queue| (0..times).try_for_each(|_| pass(queue))))?;
     let pinned = gpu.time_pinned_copy(&mut buffers[0], direction)?;
     Ok(share(BYTES as f64 / staged, BYTES as f64 / pinned, 0.8))
 }

@@ -43,7 +43,12 @@ impl Gpu for Wgpu {
     fn time_pinned_copy(&self, buffer: &mut WgpuBuffer<f32>, direction: Direction) -> Result<f64> {
         let (buffer, size) = (buffer.buffer(), buffer.buffer().size());
         let pinned = |usage| {
-            self.device().create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
+            self.device().create_buffer(&wgpu::BufferDescriptor {
+                label: None,
+                size,
+                usage,
+                mapped_at_creation: false,
+            })
         };
         let (to, from) = match direction {
             Direction::ToHost => (pinned(BufferUsages::MAP_READ | BufferUsages::COPY_DST), buffer.clone()),
