@@ -96,10 +96,11 @@ impl<'a, T: Element, D: LocalDevice<T>> Local<'a, T, D> {
             _ => reduction.clone(),
         };
         let request = Request::reducing(Shape::of(Collective::AllReduce), across);
+        // A refusal must come before the local step changes the first buffer.
+        on.vet(&request, on.bind(None, [&mut *self.buffers[0].1]))?;
 
         let (mut divisor, mut shares) = (self.divisor_of(&reduction), None);
         if reduction.op() == Some(ReduceOp::Avg) && world.world_size() > 1 {
-            on.vet(&request, on.bind(None, [&mut *self.buffers[0].1]))?;
             let mut counts = vec![0; world.world_size()];
             world
                 .on(&Host)
