@@ -4,6 +4,10 @@
 //! [`run_ranks`] gives each rank of a world in this process a thread, under a watchdog.
 
 mod conformance;
+#[cfg(feature = "cuda")]
+pub mod cuda_checks;
+#[cfg(feature = "cuda")]
+mod cuda_device;
 #[cfg(target_os = "linux")]
 pub mod processes;
 mod random;

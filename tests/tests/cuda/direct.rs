@@ -1,0 +1,132 @@
+//! Exchange from device to device, and staging where the driver refuses it.
+
+use allfold::{Algorithm, Collective, Communicator, DType, ReduceOp};
+use allfold_tests::{Case, Counts, Links, Suite, TypedDevice, cuda_checks::ramp};
+
+use crate::{
+    LONG, checked_sum, in_processes,
+    stand_in::{self, ISOLATED, PLAIN, gpu},
+};
+
+/// A forced segment makes every call that fills it go direct.
+fn short_segments() -> Suite {
+    Suite { segment_bytes: Some(48), long_count: 301, ..Suite::default() }
+}
+
+fn downloaded_bytes(world: &Communicator, ordinal: usize) -> u64 {
+    checked_sum(world, &gpu(ordinal), LONG).downloaded_bytes
+}
+
+#[test]
+fn threads_conform_on_one_gpu_and_on_peers() {
+    for size in [2, 3, 4, 7] {
+        Links::Memory.run(size, |world| {
+            assert_eq!(downloaded_bytes(world, world.rank() % 2), 0);
+            short_segments().run(world, &gpu(world.rank() % 2)).unwrap();
+        });
+    }
+}
+
+#[test]
+fn processes_conform_through_ipc() {
+    in_processes(3, &[], |world| {
+        assert_eq!(downloaded_bytes(world, world.rank() % 2), 0);
+        for suite in [short_segments(), Suite::default()] {
+            suite.run(world, &gpu(world.rank() % 2)).unwrap();
+        }
+    });
+}
+
+/// Only what goes to or from the last rank is staged.
+fn refuse_one_of_three(world: &Communicator, refused: usize) {
+    let cuda = gpu([0, 1, refused][world.rank()]);
+    let (input, mut output) = (cuda.put(&ramp(3 * LONG, 1)), cuda.put(&vec![0_u32; 3 * LONG]));
+    let on = world.on(&cuda).algorithm(Algorithm::Direct);
+    let counts = stand_in::count(|| _ = on.all_to_all_into(&input, &mut output).unwrap());
+    assert_eq!(counts.downloaded_bytes, [1, 1, 2][world.rank()] * 4 * LONG as u64);
+    assert!(cuda.get(&output) == ramp(3 * LONG, 1)[world.rank() * LONG..][..LONG].repeat(3));
+    short_segments().run(world, &cuda).unwrap();
+    checked_sum(world, &cuda, 5 * LONG);
+}
+
+#[test]
+fn a_pair_without_peer_access_stages() {
+    Links::Shm.run(3, |world| refuse_one_of_three(world, ISOLATED));
+}
+
+#[test]
+fn a_pair_whose_handles_do_not_open_stages() {
+    in_processes(3, &[], |world| refuse_one_of_three(world, ISOLATED));
+}
+
+#[test]
+fn a_driver_without_ipc_stages() {
+    in_processes(2, &[], |world| {
+        assert_eq!(downloaded_bytes(world, PLAIN), 4 * LONG as u64);
+        checked_sum(world, &gpu([0, PLAIN][world.rank()]), LONG);
+    });
+}
+
+#[test]
+fn links_too_narrow_for_a_ticket_stage() {
+    Links::Memory.run_narrow(3, |world| short_segments().run(world, &gpu(0)).unwrap());
+}
+
+#[test]
+fn a_group_of_several_hosts_conforms() {
+    Links::Mixed.run(5, |world| {
+        short_segments().run(world, &gpu([0, ISOLATED, 1, 0, ISOLATED][world.rank()])).unwrap()
+    });
+}
+
+#[test]
+fn one_rank_can_turn_it_off() {
+    Links::Shm.run(4, |world| {
+        for objector in 0..4 {
+            assert!(checked_sum(world, &gpu(0).direct(world.rank() != objector), LONG).downloaded_bytes > 0);
+            assert_eq!(downloaded_bytes(world, 0), 0);
+        }
+    });
+}
+
+#[test]
+fn the_environment_can_turn_it_off() {
+    in_processes(2, &[("ALLFOLD_CUDA_DIRECT", "0")], |world| {
+        assert_eq!(downloaded_bytes(world, 0), 4 * LONG as u64)
+    });
+}
+
+#[test]
+fn messages_longer_than_all_slots_arrive() {
+    let long = |collective, count| Case { dtype: DType::U64, ..Case::new(collective, Counts::Equal(count)) };
+    let in_one_segment = Case { segment_bytes: Some(1 << 30), ..long(Collective::Broadcast, 9_000_001) };
+    let cases = [long(Collective::AllReduce, 3_500_001), in_one_segment];
+    Links::Shm.run(2, |world| Suite::default().check_all(world, &gpu(0), &cases).unwrap());
+}
+
+#[test]
+fn stats_count_the_same_bytes_either_way() {
+    Links::Shm.run(3, |world| {
+        let [direct, staged] = [true, false].map(|is_direct| {
+            let cuda = gpu(0).direct(is_direct);
+            let stats = world.on(&cuda).all_reduce(&mut cuda.put(&ramp(LONG, 1)), ReduceOp::Max).unwrap();
+            (stats.algorithm, stats.steps, stats.bytes_sent, stats.bytes_received)
+        });
+        assert_eq!(direct, staged);
+    });
+}
+
+/// In processes, since threads would take each other's workspaces.
+#[test]
+fn a_repeated_call_neither_allocates_nor_blocks() {
+    in_processes(2, &[], |world| {
+        let cuda = gpu(0);
+        checked_sum(world, &cuda, LONG);
+        let counts = checked_sum(world, &cuda, 20 * LONG);
+        assert_eq!((counts.allocations, counts.waits), (0, 0));
+
+        // Staging grows to the most blocks that are in flight at once, however many frames pass.
+        let counts = checked_sum(world, &cuda.direct(false), 80 * LONG);
+        assert!(counts.launches > 100 && counts.allocations < 24 && counts.waits == 0, "{counts:?}");
+    });
+}

@@ -1,0 +1,99 @@
+//! Refusals, and calls that fail.
+
+use std::time::Duration;
+
+use allfold::{Cuda, CudaKernel, ErrorKind, Host, ReduceOp, Reduction, cudarc::driver::CudaContext};
+use allfold_tests::{Links, TypedDevice, cuda_checks::ramp, processes};
+
+use crate::{
+    LONG, checked_sum, in_processes,
+    stand_in::{self, Hold, gpu},
+};
+
+#[track_caller]
+fn assert_says<T>(outcome: Result<T, impl ToString>, text: &str) {
+    let message = outcome.err().expect("an error").to_string();
+    assert!(message.contains(text), "{message}");
+}
+
+/// The variable hides the GPUs of a machine that has a driver.
+#[test]
+fn with_no_driver_the_error_says_so_and_host_calls_work() {
+    in_processes(2, &[("CUDA_VISIBLE_DEVICES", "")], |world| {
+        assert_says(Cuda::new(0), "CUDA driver");
+        processes::checked_sum(world, LONG).unwrap();
+    });
+}
+
+#[test]
+fn a_bad_setting_is_named() {
+    in_processes(1, &[("ALLFOLD_CUDA_DIRECT", "maybe")], |_| {
+        stand_in::load();
+        assert_says(Cuda::new(0), "ALLFOLD_CUDA_DIRECT is \"maybe\"");
+    });
+}
+
+#[test]
+fn what_belongs_elsewhere_is_refused_before_anything_is_sent() {
+    Links::Memory.run(2, |world| {
+        let (cuda, other) = (gpu(0), gpu(1));
+        assert_says(Cuda::new(4), "there is no CUDA device 4");
+        assert_says(Cuda::on_stream(CudaContext::new(0).unwrap().per_thread_stream()), "per-thread");
+        let on = world.on(&cuda);
+        assert_says(on.all_reduce(&mut other.put(&[1_u32]), ReduceOp::Sum), "another CUDA context");
+        let kernel = CudaKernel::<u32>::new(&other, "__device__ T combine(T a, T b) { return 10 * a + b; }");
+        let foreign = Reduction::kernel(kernel.unwrap());
+        assert_says(on.all_reduce(&mut cuda.put(&[1_u32]), foreign), "compiled for another CUDA context");
+        checked_sum(world, &cuda, 3);
+    });
+}
+
+#[test]
+fn ranks_that_disagree_are_told_so() {
+    for (len, on_host) in [(LONG + 1, false), (1, false), (LONG + 1, true)] {
+        Links::Shm.run(3, |world| {
+            let (cuda, is_odd) = (gpu(0), world.rank() == 1);
+            let mut values = ramp(if is_odd { len } else { LONG }, 1);
+            let outcome = if is_odd && on_host {
+                world.on(&Host).all_reduce(&mut values, ReduceOp::Sum)
+            } else {
+                world.on(&cuda).all_reduce(&mut cuda.put(&values), ReduceOp::Sum)
+            };
+            assert_says(outcome, &format!("rank 1 called all_reduce(u32, {len}, sum)"));
+        });
+    }
+}
+
+#[test]
+fn a_gpu_that_fails_is_an_error_on_every_rank() {
+    in_processes(2, &[], |world| {
+        let cuda = gpu(0);
+        checked_sum(world, &cuda, LONG);
+        let hold = Hold::new(cuda.stream());
+        let work = world.on(&cuda).non_blocking().all_reduce(cuda.put(&ramp(LONG, 1)), ReduceOp::Sum);
+        // The call has begun once the progress thread has taken the next one.
+        world.on(&Host).non_blocking().send(Vec::<u8>::new(), world.rank(), 0).wait().unwrap();
+        if world.rank() == 1 {
+            stand_in::fail();
+        }
+        assert_says(work.wait(), "CUDA_ERROR_ILLEGAL_ADDRESS");
+        drop(hold);
+    });
+}
+
+/// Rank 1's GPU reads rank 0's pool only after rank 0 has given up and made another call.
+#[test]
+fn a_pool_that_a_failed_call_has_lent_is_not_written_again() {
+    in_processes(2, &[], |world| {
+        let (cuda, side, doomed) = (gpu(0), gpu(0), world.group("doomed", &[0, 1]).unwrap());
+        checked_sum(world, &cuda, LONG);
+        let mut buffer = side.put(&ramp(LONG, world.rank() + 5));
+        let hold = (world.rank() == 1).then(|| Hold::new(side.stream()));
+        let outcome = doomed.on(&side).timeout(Duration::from_secs(1)).broadcast(&mut buffer, 0);
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Timeout);
+        checked_sum(world, &cuda, LONG);
+        drop(hold);
+        // On a very busy machine the call may have ended before any work was enqueued.
+        assert!([5, world.rank() + 5].map(|times| ramp(LONG, times)).contains(&side.get(&buffer)));
+    });
+}

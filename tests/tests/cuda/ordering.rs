@@ -1,0 +1,96 @@
+//! How calls are ordered with the user's own work, and how long buffers live.
+
+use std::time::Duration;
+
+use allfold::{Cuda, ErrorKind, ReduceOp, cudarc::driver::CudaContext};
+use allfold_tests::{
+    Links, TypedDevice,
+    cuda_checks::{self, ramp, sum_of_ramps},
+};
+
+use crate::{
+    LONG, checked_sum,
+    stand_in::{self, Hold, gpu},
+};
+
+const A_WHILE: Duration = Duration::from_millis(100);
+
+#[test]
+fn a_raw_pointer_on_a_foreign_stream_is_reduced_in_order() {
+    stand_in::load();
+    Links::Shm.run(2, |world| cuda_checks::foreign_memory(world, 0));
+}
+
+#[test]
+fn a_buffer_freed_after_a_call_on_a_side_stream_is_reused_intact() {
+    Links::Shm.run(2, |world| cuda_checks::freed_and_reused(world, &gpu(0)));
+}
+
+#[test]
+fn a_call_and_a_barrier_wait_for_the_users_work() {
+    Links::Memory.run(2, |world| {
+        let cuda = gpu(0);
+        for len in [1, LONG] {
+            let hold = (world.rank() == 0).then(|| Hold::new(cuda.stream()));
+            let work = world
+                .on(&cuda)
+                .non_blocking()
+                .all_reduce(cuda.put(&ramp(len, world.rank() + 1)), ReduceOp::Sum);
+            assert!(hold.is_none() || !work.wait_for(A_WHILE));
+            drop(hold);
+            assert!(cuda.get(&work.wait().unwrap().0) == sum_of_ramps(len, world));
+        }
+        let hold = (world.rank() == 0).then(|| Hold::new(cuda.stream()));
+        let barrier = world.on::<u8, _>(&cuda).non_blocking().barrier();
+        assert!(hold.is_none() || !barrier.wait_for(A_WHILE));
+        drop(hold);
+        barrier.wait().unwrap();
+    });
+}
+
+/// cudarc tracks no events in a context where it has made no stream.
+#[test]
+fn a_call_follows_the_stream_of_an_untracked_slice() {
+    Links::Memory.run(2, |world| {
+        let (side, home) = (gpu(0), Cuda::on_stream(CudaContext::new(0).unwrap().default_stream()).unwrap());
+        let mut buffer = home.put(&ramp(LONG, world.rank() + 1));
+        world.on(&side).all_reduce(&mut buffer, ReduceOp::Sum).unwrap();
+        assert!(home.get(&buffer) == sum_of_ramps(LONG, world));
+    });
+}
+
+/// The call's work stands behind a held stream, and the buffer belongs to another.
+#[test]
+fn a_buffer_outlives_the_work_of_a_call_that_timed_out() {
+    for len in [1001, LONG] {
+        Links::Memory.run(2, |world| {
+            let (home, side) = (gpu(0), gpu(0));
+            let mut buffer = home.put(&ramp(len, world.rank() + 1));
+            let hold = (world.rank() == 1).then(|| Hold::new(side.stream()));
+            let timeout = if hold.is_some() { 5 * A_WHILE } else { Duration::from_secs(60) };
+            let outcome = world.on(&side).timeout(timeout).broadcast(&mut buffer, 0);
+            assert!(hold.is_none() || outcome.unwrap_err().kind() == ErrorKind::Timeout);
+            drop(buffer);
+            let successor = home.put(&ramp(len, 77));
+            drop(hold);
+            assert!(home.get(&successor) == ramp(len, 77));
+            side.stream().synchronize().unwrap();
+            assert!(home.get(&successor) == ramp(len, 77));
+        });
+    }
+}
+
+#[test]
+fn groups_run_side_by_side() {
+    Links::Shm.run(3, |world| {
+        let (cuda, other) = (gpu(0), world.group("other", &[0, 1, 2]).unwrap());
+        let start = |_| {
+            other.on(&cuda).non_blocking().all_reduce(cuda.put(&ramp(LONG, world.rank() + 1)), ReduceOp::Sum)
+        };
+        let works: Vec<_> = (0..4).map(start).collect();
+        (1..4).for_each(|times| _ = checked_sum(world, &cuda, times * LONG));
+        works
+            .into_iter()
+            .for_each(|work| assert!(cuda.get(&work.wait().unwrap().0) == sum_of_ramps(LONG, world)));
+    });
+}

@@ -1,0 +1,144 @@
+//! Builds and loads the stand-ins for NVIDIA's driver and NVRTC, which `driver.h` describes.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::CString,
+    fs::{self, File},
+    hash::{DefaultHasher, Hash, Hasher},
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
+
+use allfold::{
+    Cuda,
+    cudarc::driver::{CudaContext, CudaStream, sys},
+};
+
+/// The GPU that can read no other, and the one that lacks IPC and memory pools too.
+pub const ISOLATED: usize = 2;
+pub const PLAIN: usize = 3;
+
+const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda/stand_in");
+const KERNELS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/cuda");
+/// A misaligned access traps, as on a GPU.
+const COMPILE: &str = "g++ -std=c++17 -O1 -shared -fPIC -Wl,-Bsymbolic -ffp-contract=off -fno-strict-aliasing \
+                       -fsanitize=alignment -fsanitize-undefined-trap-on-error";
+
+/// cudarc asks for these names, and the system hands it a library that is already loaded under one.
+static LOADED: LazyLock<()> = LazyLock::new(|| {
+    let folder = build();
+    for name in ["libcuda.so", "libnvrtc.so"] {
+        let path = CString::new(folder.join(name).to_str().unwrap()).unwrap();
+        // SAFETY: the library is the one just built, and is never unloaded.
+        assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null(), "{path:?} does not load");
+    }
+});
+
+/// The folder of the libraries, which are built once for each state of their sources.
+fn build() -> PathBuf {
+    let files = [SOURCES, KERNELS].into_iter().flat_map(|folder| fs::read_dir(folder).unwrap());
+    let mut contents: Vec<_> = files.filter_map(|file| fs::read(file.unwrap().path()).ok()).collect();
+    contents.sort();
+    let mut hasher = DefaultHasher::new();
+    contents.hash(&mut hasher);
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("cuda-stand-in-{:x}", hasher.finish()));
+    fs::create_dir_all(&folder).unwrap();
+    let lock = File::create(folder.join("lock")).unwrap();
+    lock.lock().unwrap();
+
+    let compile = |name: &str, arguments: &[&str]| {
+        if !folder.join(name).exists() {
+            let (mut words, draft) = (COMPILE.split_whitespace(), folder.join("draft"));
+            let mut command = Command::new(words.next().unwrap());
+            command.current_dir(SOURCES).args(words).args(arguments).arg(format!("-Wl,-soname,{name}"));
+            let output = command.arg("-o").arg(&draft).output().expect("these tests need g++ 12 or later");
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            fs::rename(draft, folder.join(name)).unwrap();
+        }
+    };
+    compile("libcuda.so", &["-I", KERNELS, "streams.cpp", "memory.cpp", "launches.cpp"]);
+    let command = format!("-DCOMPILE=\"{COMPILE} -include '{SOURCES}/on_cpu.h'\"");
+    compile("libnvrtc.so", &[&command, &format!("-DFOLDER={folder:?}"), "nvrtc.cpp"]);
+    folder
+}
+
+/// Makes the stand-in this process's driver.
+pub fn load() {
+    LazyLock::force(&LOADED);
+}
+
+/// A GPU of the stand-in, on a new stream.
+pub fn gpu(ordinal: usize) -> Cuda {
+    load();
+    Cuda::on_stream(CudaContext::new(ordinal).unwrap().new_stream().unwrap()).unwrap()
+}
+
+/// One of the stand-in's own functions.
+///
+/// # Safety
+///
+/// `F` must be its type.
+unsafe fn function<F: Copy>(name: &str) -> F {
+    load();
+    // SAFETY: the caller's promise.
+    unsafe { *sys::culib().get(name.as_bytes()).unwrap() }
+}
+
+/// What this thread has asked of the driver.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Counts {
+    /// Copied from a GPU to pinned memory.
+    pub downloaded_bytes: u64,
+    pub allocations: u64,
+    /// Calls that block.
+    pub waits: u64,
+    pub launches: u64,
+}
+
+/// What `work` asks of the driver on this thread.
+pub fn count(work: impl FnOnce()) -> Counts {
+    // SAFETY: that is its type.
+    let counts = unsafe { function::<extern "C" fn() -> Counts>("standInCounts") };
+    let before = counts();
+    work();
+    let after = counts();
+    Counts {
+        downloaded_bytes: after.downloaded_bytes - before.downloaded_bytes,
+        allocations: after.allocations - before.allocations,
+        waits: after.waits - before.waits,
+        launches: after.launches - before.launches,
+    }
+}
+
+/// Keeps a stream from doing any work, until this is dropped.
+pub struct Hold(sys::CUstream);
+
+impl Hold {
+    /// `stream` is not a default one.
+    pub fn new(stream: &CudaStream) -> Self {
+        let hold = Self(stream.cu_stream());
+        hold.set(true);
+        hold
+    }
+
+    fn set(&self, is_held: bool) {
+        // SAFETY: that is its type, and the stand-in never frees a stream.
+        let hold = unsafe { function::<extern "C" fn(sys::CUstream, bool)>("standInHold") };
+        hold(self.0, is_held);
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.set(false);
+    }
+}
+
+/// Breaks every context of this process for good.
+pub fn fail() {
+    // SAFETY: that is its type.
+    let fail = unsafe { function::<extern "C" fn()>("standInFail") };
+    fail();
+}
