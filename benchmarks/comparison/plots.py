@@ -10,7 +10,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from .results import Contest, Results
 from .units import size_name
@@ -44,11 +44,14 @@ def draw_contest(contest: Contest, time_axes: Axes, bandwidth_axes: Axes) -> Non
                     sizes, values, style, color=colour, label=series.name, linewidth=width, markersize=4
                 )
     time_axes.set(title=f"{contest.title}: time (lower is better)", yscale="log")
+    lowest, highest = time_axes.get_ylim()
+    if highest < 100 * lowest:
+        time_axes.yaxis.set_major_locator(LogLocator(subs=[1, 2, 5]))
     time_axes.yaxis.set_major_formatter(FuncFormatter(lambda microseconds, _: duration(microseconds)))
     time_axes.yaxis.set_minor_formatter(NullFormatter())
     time_axes.legend(frameon=False, fontsize="small")
     bandwidth_axes.set(title="bus bandwidth (higher is better)", ylabel="GB/s")
-    bandwidth_axes.set_ylim(bottom=0)
+    bandwidth_axes.set_ylim(0, 1.05 * bandwidth_axes.dataLim.ymax)
     ticks = size_ticks(sizes)
     for axes in [time_axes, bandwidth_axes]:
         axes.set_xscale("log", base=2)
