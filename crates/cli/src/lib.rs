@@ -10,6 +10,7 @@ mod launch;
 mod plan;
 mod run;
 mod size;
+mod tune;
 
 use std::{
     ffi::OsString,
@@ -29,6 +30,7 @@ enum Command {
     Bench(bench::Args),
     Plan(plan::Args),
     Doctor(doctor::Args),
+    Tune(tune::Args),
 }
 
 /// How this process was started, so that it can start itself again as a job's ranks.
@@ -51,6 +53,7 @@ pub fn main(invocation: Invocation) -> ExitCode {
         Command::Bench(args) => bench::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Tune(args) => tune::run(args),
     };
     outcome.unwrap_or_else(|error| {
         complain(format_args!("{error:#}"));

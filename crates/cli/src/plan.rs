@@ -1,14 +1,19 @@
 //! `allfold plan`: what the planner would do on a described cluster, with no job running.
 
 use std::{
+    env,
     io::{self, Write},
+    num::NonZeroUsize,
+    path::PathBuf,
     process::ExitCode,
     time::Duration,
 };
 
 use allfold::DType;
 use allfold_algorithms::{Algorithm, Call, Collective, Counts, Method, Scaling};
-use allfold_planner::{ByteSize, Candidate, LinkClass, Planner, Profile, Topology, Wishes, draw, draw_rank};
+use allfold_planner::{
+    ByteSize, Candidate, Cluster, LinkClass, Planner, Topology, Tuning, Wishes, draw, draw_rank,
+};
 use anyhow::{Result, ensure};
 
 use crate::size::parse_size;
@@ -26,9 +31,15 @@ pub struct Args {
     /// Number of ranks [default: the sum of a --hosts list, or 2 a host]
     #[arg(long)]
     ranks: Option<usize>,
-    /// Number of hosts (2), or the ranks on each (3,2)
-    #[arg(long, value_delimiter = ',', default_value = "1")]
+    /// Number of hosts (2), or the ranks on each (3,2) [default: 1]
+    #[arg(long, value_delimiter = ',')]
     hosts: Vec<usize>,
+    /// Cores that the ranks of a host share [default: one a rank]
+    #[arg(long)]
+    cores: Option<NonZeroUsize>,
+    /// A profile from `allfold tune`, whose cluster is then the default [default: ALLFOLD_PROFILE]
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
     /// Element type
     #[arg(short, long, default_value = "f32")]
     dtype: DType,
@@ -68,13 +79,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn report(args: &Args) -> Result<String> {
-    let host_sizes = args.host_sizes()?;
+    let tuning = args.tuning()?;
+    let host_sizes = args.host_sizes(tuning.cluster.hosts.as_deref())?;
     let ranks = host_sizes.iter().sum();
     for (flag, rank) in [("--root", args.root), ("--rank", args.rank.unwrap_or(0))] {
         ensure!(rank < ranks, "{flag} {rank} is not one of the {ranks} ranks");
     }
-    let within_host = if args.no_shared_memory { LinkClass::Network } else { LinkClass::SharedMemory };
-    let planner = Planner::new(Topology::cluster(&host_sizes, within_host), args.profile()?);
+    let within_host = args.no_shared_memory.then_some(LinkClass::Network).or(tuning.cluster.within_host);
+    let cores = args.cores.map(NonZeroUsize::get).or(tuning.cluster.shared_cores);
+    let topology = Topology::cluster(&host_sizes, within_host.unwrap_or(LinkClass::SharedMemory));
+    let planner = Planner::tuned(topology.with_cores(|_| cores), &tuning);
 
     let (call, bytes) = args.call(ranks);
     let element_bytes = args.dtype.size();
@@ -92,28 +106,51 @@ fn report(args: &Args) -> Result<String> {
         let segment = ByteSize((choice.segment * element_bytes) as u64);
         winner += &format!(", in segments of {segment} a block, {} at a time:", choice.lanes);
     }
-    let cluster = format!("{} on {}", counted(ranks, "rank"), counted(host_sizes.len(), "host"));
-    Ok(format!("{heading}, {cluster}\n\n{}\n{winner}\n\n{drawing}", table(&candidates, choice.method)))
+    heading += &format!(", {} on {}", counted(ranks, "rank"), counted(host_sizes.len(), "host"));
+    if let Some(cores) = planner.topology().shared_cores() {
+        heading += &format!(" of {}", counted(cores, "core"));
+    }
+    if let Some((key, profile, plan)) = tuning.cluster.difference(&Cluster::of(planner.topology())) {
+        heading += &format!(
+            "\nThe profile is for another topology ({key} = {profile}, not {plan}), so only its costs are used."
+        );
+    } else if planner.rule(&call, element_bytes) == Some(candidates[0].choice.method.into()) {
+        heading += &format!("\nA rule of the profile puts {} first.", name(candidates[0].choice.method));
+    }
+    Ok(format!("{heading}\n\n{}\n{winner}\n\n{drawing}", table(&candidates, choice.method)))
 }
 
 impl Args {
-    fn host_sizes(&self) -> Result<Vec<usize>> {
+    fn host_sizes(&self, profiled: Option<&[usize]>) -> Result<Vec<usize>> {
         ensure!(!self.hosts.contains(&0), "--hosts takes numbers from 1");
-        let listed = self.hosts.iter().fold(0usize, |sum, &size| sum.saturating_add(size));
-        let ranks =
-            self.ranks.unwrap_or(if self.hosts.len() == 1 { listed.saturating_mul(2) } else { listed });
+        let hosts = match (&self.hosts[..], profiled) {
+            ([], Some(sizes)) if self.ranks.is_none_or(|ranks| ranks == sizes.iter().sum::<usize>()) => {
+                return Ok(sizes.to_vec());
+            }
+            ([], _) => &[1],
+            (hosts, _) => hosts,
+        };
+        let listed = hosts.iter().fold(0usize, |sum, &size| sum.saturating_add(size));
+        let ranks = self.ranks.unwrap_or(if hosts.len() == 1 { listed.saturating_mul(2) } else { listed });
         ensure!((1..=MOST_RANKS).contains(&ranks), "a plan takes 1 to {MOST_RANKS} ranks, not {ranks}");
-        if let [hosts] = self.hosts[..] {
+        if let [hosts] = hosts[..] {
             ensure!(hosts <= ranks, "--ranks {ranks} cannot fill {hosts} hosts");
             return Ok((0..hosts).map(|host| ranks / hosts + usize::from(host < ranks % hosts)).collect());
         }
         ensure!(ranks == listed, "--hosts lists {listed} ranks, but --ranks is {ranks}");
-        Ok(self.hosts.clone())
+        Ok(hosts.to_vec())
     }
 
-    fn profile(&self) -> Result<Profile> {
+    fn tuning(&self) -> Result<Tuning> {
         const BYTES_PER_US_IN_A_GBIT_PER_S: f64 = 125.0;
-        let mut profile = Profile::default();
+        let path = self.profile.clone().or_else(|| env::var_os("ALLFOLD_PROFILE").map(PathBuf::from));
+        let path = path.filter(|path| !path.as_os_str().is_empty());
+        let mut tuning = path.map_or_else(|| Ok(Tuning::default()), |path| Tuning::load(&path))?;
+        // Rules were measured on the profile's own network.
+        if self.latency.is_some() || self.bandwidth.is_some() {
+            tuning.rules.clear();
+        }
+        let profile = &mut tuning.profile;
         if let Some(latency) = self.latency {
             profile.network.latency_ns = latency.as_nanos().try_into().unwrap_or(u64::MAX);
         }
@@ -122,28 +159,33 @@ impl Args {
             ensure!(bytes_per_us >= 1.0, "--bandwidth is at least 0.008 Gbit/s, not {bandwidth}");
             profile.network.bytes_per_us = bytes_per_us.round() as u64;
         }
-        Ok(profile)
+        Ok(tuning)
     }
 
-    /// The call, in place, and the bytes of its whole array once cut into equal blocks of whole elements.
     fn call(&self, ranks: usize) -> (Call<'static>, usize) {
         use Collective::*;
-        let blocks = if matches!(self.collective, AllReduce | Reduce | Broadcast) { 1 } else { ranks };
-        let count = if self.collective == Barrier { 0 } else { self.size / self.dtype.size() / blocks };
-        let call = Call {
-            collective: self.collective,
-            counts: Counts::Equal(count),
-            root: if matches!(self.collective, Reduce | Broadcast | Gather | Scatter) {
-                self.root
-            } else {
-                0
-            },
-            in_place: true,
-            scaling: Scaling::Never,
-            reproducible: self.reproducible,
-        };
-        (call, count * blocks * self.dtype.size())
+        let (call, bytes) = equal_call(self.collective, self.size, self.dtype.size(), ranks);
+        let root =
+            if matches!(self.collective, Reduce | Broadcast | Gather | Scatter) { self.root } else { 0 };
+        (Call { root, reproducible: self.reproducible, ..call }, bytes)
     }
+}
+
+/// A call in place, and the bytes of its whole array once `size` is cut into equal blocks of whole elements.
+pub fn equal_call(
+    collective: Collective,
+    size: usize,
+    element_bytes: usize,
+    ranks: usize,
+) -> (Call<'static>, usize) {
+    use Collective::*;
+    let blocks = if matches!(collective, AllReduce | Reduce | Broadcast) { 1 } else { ranks };
+    let count = if collective == Barrier { 0 } else { size / element_bytes / blocks };
+    let (counts, scaling) = (Counts::Equal(count), Scaling::Never);
+    (
+        Call { collective, counts, root: 0, in_place: true, scaling, reproducible: false },
+        count * blocks * element_bytes,
+    )
 }
 
 fn table(candidates: &[Candidate], chosen: Method) -> String {

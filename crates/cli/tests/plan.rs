@@ -1,11 +1,14 @@
 //! `allfold plan`, as a user runs it.
 
-use std::process::{Command, Output};
+mod support;
+
+use std::process::Output;
 
 use allfold::Collective;
+use support::{allfold, output_of};
 
 fn run(arguments: &str) -> Output {
-    Command::new(env!("CARGO_BIN_EXE_allfold")).arg("plan").args(arguments.split(' ')).output().unwrap()
+    output_of(&mut allfold(&format!("plan {arguments}")))
 }
 
 fn plan(arguments: &str) -> String {

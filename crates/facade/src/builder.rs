@@ -1,6 +1,6 @@
 //! Settings for joining a job.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{path::PathBuf, sync::Arc, thread, time::Duration};
 
 use allfold_algorithms::Algorithm;
 use allfold_transport::{
@@ -10,6 +10,7 @@ use allfold_transport::{
 
 use crate::{
     Communicator, Error, ErrorKind, Result,
+    profile::Profile,
     runtime::{Engine, Settings, SimulatedClock},
 };
 
@@ -34,6 +35,8 @@ pub struct Builder {
     algorithm: Option<Algorithm>,
     hosts: Option<Vec<usize>>,
     clock: Option<Arc<dyn SimulatedClock>>,
+    profile_path: Option<PathBuf>,
+    profile: Profile,
 }
 
 macro_rules! setters {
@@ -80,6 +83,9 @@ impl Builder {
         reproducible: bool => reproducible;
         /// The algorithm of every call that it applies to (`ALLFOLD_ALGORITHM`).
         algorithm: Algorithm => algorithm;
+        /// The file of a profile from `allfold tune`, which the planner then goes by
+        /// (`ALLFOLD_PROFILE`). All ranks need the same contents. An empty path means none.
+        profile: impl Into<PathBuf> => profile_path;
         /// Shrinks every link to about one frame of this many bytes, 64 at least, so that small
         /// tests reach the paths of large messages.
         link_capacity: usize => config.max_payload;
@@ -117,19 +123,24 @@ impl Builder {
         if self.algorithm.is_none() {
             self.algorithm = env_value("ALLFOLD_ALGORITHM")?;
         }
+        self.profile_path =
+            self.profile_path.or_else(|| std::env::var_os("ALLFOLD_PROFILE").map(PathBuf::from));
+        self.load_profile()?;
         self.check(self.config.world_size.unwrap_or(1))?;
         self.join(allfold_transport::connect(&self.config)?.into())
     }
 
     /// Makes this rank's communicator on your own `transport`. The environment is not read.
-    pub fn connect_over(self, transport: impl Transport) -> Result<Communicator> {
+    pub fn connect_over(mut self, transport: impl Transport) -> Result<Communicator> {
+        self.load_profile()?;
         self.join(Arc::new(transport))
     }
 
     /// Makes a whole world of `size` ranks in this process, for tests. The environment is not read.
     ///
     /// They are linked through memory, unless [`Builder::transport`] asks for a real link.
-    pub fn connect_local(self, size: usize) -> Result<Vec<Communicator>> {
+    pub fn connect_local(mut self, size: usize) -> Result<Vec<Communicator>> {
+        self.load_profile()?;
         self.check(size)?;
         if self.config.transport.is_none() {
             let transports = match self.config.max_payload {
@@ -148,6 +159,12 @@ impl Builder {
             let threads: Vec<_> = (0..size).map(|rank| scope.spawn(move || connect(rank))).collect();
             threads.into_iter().map(|thread| thread.join().expect("set-up does not panic")).collect()
         })
+    }
+
+    fn load_profile(&mut self) -> Result<()> {
+        self.profile = Profile::load(self.profile_path.as_deref())?;
+        self.config.profile = self.profile.fingerprint();
+        Ok(())
     }
 
     fn check(&self, size: usize) -> Result<()> {
@@ -180,12 +197,14 @@ impl Builder {
             liveness: self.config.liveness.unwrap_or(DEFAULT_LIVENESS),
             reproducible: self.reproducible.unwrap_or(false),
             algorithm: self.algorithm,
+            tuning: self.profile.tuning.clone(),
             interrupt: self.config.interrupt.clone(),
             clock: self.clock.clone(),
         };
-        Ok(Communicator::world(
-            Engine::new(transport, settings, sites),
-            self.config.local_rank.unwrap_or(neighbours_before),
-        ))
+        let fits = self.profile.check(&*transport, &sites);
+        let local_rank = self.config.local_rank.unwrap_or(neighbours_before);
+        // A refused world still says goodbye, so that the others get as far as their own refusal.
+        let world = Communicator::world(Engine::new(transport, settings, sites), local_rank);
+        fits.map(|()| world)
     }
 }

@@ -30,7 +30,7 @@ const PARTING: Duration = Duration::from_millis(50);
 /// timeout, and says goodbye. That fails only calls that still need this rank. A group that has
 /// failed waits for nothing.
 pub struct Communicator {
-    group: Arc<Group>,
+    pub(crate) group: Arc<Group>,
     /// How many groups have been made from each list of ranks and name, by their hash.
     groups_made: Mutex<HashMap<u64, u64>>,
     connection: Arc<Connection>,

@@ -26,6 +26,7 @@ mod builder;
 mod calls;
 mod communicator;
 mod error;
+mod profile;
 mod reduction;
 mod runtime;
 mod work;

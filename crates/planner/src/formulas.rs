@@ -133,7 +133,10 @@ impl Formulas<'_> {
         match (method.algorithm, method.bulk) {
             (Algorithm::Ring, _) => {
                 let link = Stage::exchange(ranks - 1, whole).leaving_host(hosts.min(2) - 1, whole);
-                vec![Stage { relays: ranks - 1, messages: 1, remote_hops: hosts - 1, ..link }]
+                vec![
+                    Stage { relays: ranks - 1, messages: 1, remote_hops: hosts - 1, ..link }
+                        .in_all(ranks - 1),
+                ]
             }
             (Algorithm::Tree, false) => {
                 // A run of ranks that starts at the root sends to the same run at each larger distance.
@@ -151,7 +154,7 @@ impl Formulas<'_> {
             }
             (Algorithm::Hierarchical, true) if hosts > 1 => {
                 let tree = binary(hosts, self.run_of(self.most_rails()));
-                let tree = Stage { messages: tree.messages * self.most_rails(), ..tree };
+                let tree = Stage { messages: tree.messages * self.most_rails(), all_messages: None, ..tree };
                 let most = |(size, _)| (size - 1) * self.run_of(self.largest_host().div_ceil(size));
                 let share = self.within_hosts(self.topology.sizes().map(most).max().unwrap_or(0));
                 vec![hand_round, tree.leaving_host((hosts - 1).min(2), whole), share]
@@ -212,8 +215,8 @@ impl Formulas<'_> {
     /// The all-reduce by recursive doubling among `members`.
     fn doubling_whole(&self, members: u128, flows: impl Fn(u128) -> u128) -> Vec<Stage> {
         let whole = self.whole;
-        let swap =
-            |exponent: u128| Stage::exchange(1, whole).leaving_host(flows(1 << exponent), whole).reducing(1);
+        let round = Stage::exchange(1, whole).reducing(1).in_all(1 << log_down(members));
+        let swap = |exponent: u128| round.leaving_host(flows(1 << exponent), whole);
         let mut swaps: Vec<_> = (0..log_down(members)).map(swap).collect();
         // In place, a lone swap cannot land in the buffer that it sends.
         if let [only] = &mut swaps[..] {
@@ -228,15 +231,18 @@ impl Formulas<'_> {
         let surplus = self.ranks() - (1 << log_down(self.ranks()));
         let swap = |distance: u128| {
             let bytes = self.run_of(distance + distance.min(surplus));
-            Stage::exchange(1, bytes).leaving_host(self.flows_by_bit(distance), bytes)
+            Stage::exchange(1, bytes)
+                .in_all(self.ranks() - surplus)
+                .leaving_host(self.flows_by_bit(distance), bytes)
         };
         (0..log_down(self.ranks())).map(|exponent| swap(1 << exponent)).collect()
     }
 
     /// Leaders send `bytes` to their surplus ranks, if `members` leaves any.
     fn surplus(&self, members: u128, bytes: u128, flows: u128) -> Vec<Stage> {
+        let surplus = members - (1 << log_down(members));
         Vec::from_iter(
-            (!members.is_power_of_two()).then(|| Stage::fan_out(1, bytes).leaving_host(flows, bytes)),
+            (surplus > 0).then(|| Stage::fan_out(1, bytes).in_all(surplus).leaving_host(flows, bytes)),
         )
     }
 
@@ -323,6 +329,7 @@ fn circulant(members: u128) -> impl Iterator<Item = (u128, u128)> {
 /// A broadcast of `bytes` down a binomial tree, as its root sees it.
 fn binomial(members: u128, bytes: u128) -> Stage {
     Stage { rounds: log_up(members), hops: log_down(members), ..Stage::fan_out(log_up(members), bytes) }
+        .in_all(members - 1)
 }
 
 /// A broadcast of `bytes` down a binary tree, as an inner rank sees it, if there is one.
@@ -334,6 +341,6 @@ fn binary(members: u128, bytes: u128) -> Stage {
         hops: depth,
         relays: depth,
         received,
-        ..Stage::fan_out((members - 1).min(2), bytes)
+        ..Stage::fan_out((members - 1).min(2), bytes).in_all(members - 1)
     }
 }

@@ -26,14 +26,18 @@
 #![forbid(unsafe_code)]
 
 mod drawing;
+mod fit;
 mod formulas;
 mod planner;
 mod profile;
 mod stage;
 mod topology;
+mod tuning;
 mod window;
 
 pub use drawing::{ByteSize, MOST_RANKS_DRAWN, draw, draw_rank};
+pub use fit::{Fit, Sample, fit};
 pub use planner::{Candidate, Choice, Planner, Wishes};
 pub use profile::{LinkProfile, Profile};
 pub use topology::{LinkClass, Topology};
+pub use tuning::{Cluster, Form, ProfileError, Rules, Tuning};

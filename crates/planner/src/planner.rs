@@ -5,7 +5,7 @@ use std::time::Duration;
 use allfold_algorithms::{Algorithm, Call, Collective, Counts, Method, NotApplicable};
 
 use crate::{
-    Profile, Topology,
+    Cluster, Form, Profile, Rules, Topology, Tuning,
     formulas::Formulas,
     stage::{self, Flow, Stage},
     window::{self, Window},
@@ -58,12 +58,29 @@ pub struct Candidate {
 pub struct Planner {
     topology: Topology,
     profile: Profile,
+    rules: Vec<(Collective, Rules)>,
 }
 
 impl Planner {
     /// A planner for a group on `topology`.
     pub fn new(topology: Topology, profile: Profile) -> Self {
-        Self { topology, profile }
+        Self { topology, profile, rules: Vec::new() }
+    }
+
+    /// A planner with the costs of `tuning`, and its rules too if they are for a group like this one.
+    pub fn tuned(topology: Topology, tuning: &Tuning) -> Self {
+        let applies =
+            !tuning.rules.is_empty() && tuning.cluster.difference(&Cluster::of(&topology)).is_none();
+        Self {
+            topology,
+            profile: tuning.profile,
+            rules: if applies { tuning.rules.clone() } else { Vec::new() },
+        }
+    }
+
+    /// Where the group's members are.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
     }
 
     /// Each member's host, as [`allfold_algorithms::build`] takes them.
@@ -85,7 +102,8 @@ impl Planner {
         self.candidates_with(call, element_bytes, Wishes::default()).expect("no wish, no wish to refuse")
     }
 
-    /// Every method that applies to `call` and grants `wishes`, the fastest first. There is at least one.
+    /// Every method that applies to `call` and grants `wishes`, the fastest first: by a
+    /// [`rule`](Self::rule), or else by prediction. There is at least one.
     ///
     /// # Errors
     ///
@@ -112,11 +130,19 @@ impl Planner {
         }
         let price = |method| self.price(call, element_bytes, method, wishes.segment_bytes);
         let mut candidates: Vec<_> = methods.into_iter().map(price).collect();
-        candidates.sort_by_key(|candidate| candidate.time);
+        let ruled = self.rule(call, element_bytes);
+        candidates.sort_by_key(|candidate| (Some(candidate.choice.method.into()) != ruled, candidate.time));
         Ok(candidates)
     }
 
-    fn price(
+    /// What a profile says is fastest for `call`, whatever the costs predict.
+    pub fn rule(&self, call: &Call, element_bytes: usize) -> Option<Form> {
+        let (_, rules) = self.rules.iter().find(|(collective, _)| *collective == call.collective)?;
+        let (whole, _) = lengths(call, self.hosts().len(), element_bytes.max(1));
+        *rules.range(..=saturate(whole * element_bytes as u128)).next_back()?.1
+    }
+
+    pub(crate) fn price(
         &self,
         call: &Call,
         element_bytes: usize,
@@ -148,7 +174,7 @@ impl Planner {
             lanes: lanes as u128,
             one_way: matches!(call.collective, Collective::Reduce | Collective::Broadcast),
         };
-        let nanoseconds = stage::nanoseconds(&stages, flow, &self.profile, self.topology.within_host());
+        let nanoseconds = stage::nanoseconds(&stages, flow, &self.profile, &self.topology);
         let total = |amount: fn(&Stage) -> u128| saturate(stages.iter().map(amount).sum());
         Candidate {
             choice: Choice { method, segment, lanes },

@@ -2,6 +2,9 @@
 
 use crate::LinkClass;
 
+/// The largest time or rate that a profile file can give.
+pub(crate) const MOST_COST: u64 = 1_000_000_000_000;
+
 /// The costs of one class of link. A rate of 0 counts as 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LinkProfile {
@@ -9,6 +12,8 @@ pub struct LinkProfile {
     pub latency_ns: u64,
     /// Nanoseconds that a rank is busy for each message, whatever its length.
     pub overhead_ns: u64,
+    /// Nanoseconds for a waiting rank to look for messages and hand its core to another rank.
+    pub switch_ns: u64,
     /// Bytes a microsecond (MB/s) in each direction. Within a host each rank gets this much; between
     /// hosts, the ranks of a host share it.
     pub bytes_per_us: u64,
@@ -39,6 +44,14 @@ impl Profile {
             LinkClass::Network => &self.network,
         }
     }
+
+    /// The costs of `class`, to change them.
+    pub fn link_mut(&mut self, class: LinkClass) -> &mut LinkProfile {
+        match class {
+            LinkClass::SharedMemory => &mut self.shared_memory,
+            LinkClass::Network => &mut self.network,
+        }
+    }
 }
 
 impl Default for Profile {
@@ -51,6 +64,7 @@ impl Default for Profile {
             shared_memory: LinkProfile {
                 latency_ns: 500,
                 overhead_ns: 100,
+                switch_ns: 1_500,
                 bytes_per_us: 12_000,
                 reduce_bytes_per_us,
                 // Both lanes' chunks and their slots in the link fit a core's second-level cache.
@@ -61,6 +75,7 @@ impl Default for Profile {
             network: LinkProfile {
                 latency_ns: 25_000,
                 overhead_ns: 5_000,
+                switch_ns: 3_000,
                 bytes_per_us: 1_250,
                 reduce_bytes_per_us,
                 // 2 MiB in flight keep such a link busy through a round trip of over a millisecond.

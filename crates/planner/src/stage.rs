@@ -1,6 +1,6 @@
 //! A stretch of an algorithm as amounts of work, and the time that work takes.
 
-use crate::{LinkClass, LinkProfile, Profile};
+use crate::{LinkProfile, Profile, Topology};
 
 const PICOSECONDS_PER_NS: u128 = 1_000;
 const PICOSECONDS_PER_US: u128 = 1_000_000;
@@ -18,6 +18,8 @@ pub(crate) struct Stage {
     pub relays: u128,
     /// Messages for each segment.
     pub messages: u128,
+    /// The messages of all ranks together, if not all are as busy as the busiest.
+    pub all_messages: Option<u128>,
     pub sent: u128,
     pub received: u128,
     /// What all the ranks of the busiest host send to other hosts, or receive from them.
@@ -34,6 +36,7 @@ impl Stage {
         remote_hops: 0,
         relays: 1,
         messages: 0,
+        all_messages: None,
         sent: 0,
         received: 0,
         crossing: 0,
@@ -47,7 +50,12 @@ impl Stage {
 
     /// One round in which a rank sends `bytes` to each of `peers` within its host.
     pub fn fan_out(peers: u128, bytes: u128) -> Self {
-        Self { messages: peers, received: 0, ..Self::exchange(peers.min(1), peers * bytes) }
+        Self { messages: peers, received: 0, ..Self::exchange(peers.min(1), peers * bytes) }.in_all(peers)
+    }
+
+    /// The same, where all ranks together send only `messages`.
+    pub fn in_all(self, messages: u128) -> Self {
+        Self { all_messages: Some(messages), ..self }
     }
 
     /// The same with `flows` of a host's messages, of `bytes` each, going to other hosts.
@@ -83,24 +91,37 @@ pub(crate) struct Flow {
 
 /// The nanoseconds that `stages` take: the first segment's whole trip, then the others at the pace
 /// of the busiest rank, or of the lanes if those are too few to cover a trip.
-pub(crate) fn nanoseconds(stages: &[Stage], flow: Flow, profile: &Profile, within_host: LinkClass) -> u128 {
-    let (near, far) = (profile.link(within_host), &profile.network);
-    let latency = |link: &LinkProfile, hops: u128| hops * u128::from(link.latency_ns) * PICOSECONDS_PER_NS;
+///
+/// Where ranks share cores, a hop also waits for the turns of the others on its core, and the cores
+/// must get through the work of all ranks.
+pub(crate) fn nanoseconds(stages: &[Stage], flow: Flow, profile: &Profile, topology: &Topology) -> u128 {
+    let (near, far) = (profile.link(topology.within_host()), &profile.network);
+    let neighbours = topology.sizes().last().map_or(1, |(size, _)| size);
+    let cores = topology.shared_cores().map(|cores| cores as u128);
+    let latency = |link: &LinkProfile, hops: u128| {
+        let turns = cores.map_or(0, |cores| u128::from(link.switch_ns) * neighbours / cores);
+        hops * (u128::from(link.latency_ns) + turns) * PICOSECONDS_PER_NS
+    };
     let per_segment = |bytes: u128, rate: u64| {
         bytes.saturating_mul(PICOSECONDS_PER_US) / (u128::from(rate.max(1)) * flow.segments)
     };
-    let (mut trip, mut busy) = (0u128, 0u128);
+    let (mut trip, mut busy, mut cores_busy) = (0u128, 0u128, 0u128);
     for stage in stages {
         let link = if stage.remote_hops > 0 { far } else { near };
-        let transfer = per_segment(stage.sent.max(stage.received), near.bytes_per_us)
-            .max(per_segment(stage.crossing, far.bytes_per_us));
-        let work = stage.messages * u128::from(link.overhead_ns) * PICOSECONDS_PER_NS
-            + transfer
+        let copying = per_segment(stage.sent.max(stage.received), near.bytes_per_us);
+        let computing = stage.messages * u128::from(link.overhead_ns) * PICOSECONDS_PER_NS
             + per_segment(stage.touched, link.reduce_bytes_per_us);
+        let work = computing + copying.max(per_segment(stage.crossing, far.bytes_per_us));
+        let each_core = cores.map_or(0, |cores| {
+            let own = stage.messages.max(1);
+            let all = stage.all_messages.unwrap_or(u128::MAX).min(own * neighbours);
+            (computing + copying).saturating_mul(all) / (own * cores)
+        });
         trip += latency(far, stage.remote_hops) + latency(near, stage.hops - stage.remote_hops);
-        trip += stage.relays * work;
+        trip += each_core.max(stage.relays * work);
         busy += work;
+        cores_busy += each_core;
     }
-    let pace = if flow.one_way { busy } else { busy.max(trip / flow.lanes) };
+    let pace = busy.max(cores_busy).max(if flow.one_way { 0 } else { trip / flow.lanes });
     trip.saturating_add(pace.saturating_mul(flow.segments - 1)) / PICOSECONDS_PER_NS
 }

@@ -20,6 +20,7 @@ pub struct Topology {
     sizes: BTreeMap<usize, usize>,
     /// Whether each host's members have consecutive positions.
     contiguous: bool,
+    shared_cores: Option<usize>,
 }
 
 impl Topology {
@@ -43,7 +44,16 @@ impl Topology {
         for size in members {
             *sizes.entry(size).or_default() += 1;
         }
-        Self { contiguous: hosts.is_sorted(), hosts, within_host, sizes }
+        Self { contiguous: hosts.is_sorted(), hosts, within_host, sizes, shared_cores: None }
+    }
+
+    /// The same, where the members of each host may use `cores(host)` cores between them, if that is known.
+    /// Hosts are numbered as in [`hosts`](Self::hosts).
+    pub fn with_cores(self, cores: impl Fn(usize) -> Option<usize>) -> Self {
+        let mut members = vec![0; self.host_count()];
+        self.hosts.iter().for_each(|&host| members[host] += 1);
+        let too_few = |(host, members)| cores(host).filter(|cores| (1..members).contains(cores));
+        Self { shared_cores: members.into_iter().enumerate().filter_map(too_few).min(), ..self }
     }
 
     /// A cluster whose hosts have these numbers of ranks, numbered host by host.
@@ -71,8 +81,18 @@ impl Topology {
         self.within_host
     }
 
+    /// The members on each host, the most first.
+    pub fn host_sizes(&self) -> Vec<usize> {
+        self.sizes.iter().rev().flat_map(|(&size, &count)| std::iter::repeat_n(size, count)).collect()
+    }
+
+    /// The fewest cores of a host whose members outnumber its cores, if there is one.
+    pub fn shared_cores(&self) -> Option<usize> {
+        self.shared_cores
+    }
+
     /// The slowest links in the group.
-    pub(crate) fn slowest(&self) -> LinkClass {
+    pub fn slowest(&self) -> LinkClass {
         if self.host_count() > 1 { LinkClass::Network } else { self.within_host }
     }
 

@@ -150,6 +150,7 @@ fn extreme_profiles_and_counts_are_still_priced() {
         let link = LinkProfile {
             latency_ns: cost,
             overhead_ns: cost,
+            switch_ns: cost,
             bytes_per_us: rate,
             reduce_bytes_per_us: rate,
             segment_bytes: 0,

@@ -55,6 +55,8 @@ pub struct Config {
     pub host: Option<String>,
     /// Shrinks every link to a few frames of this many bytes, for tests.
     pub max_payload: Option<usize>,
+    /// A hash of the profile that this rank has loaded, if any. Set-up fails if ranks differ.
+    pub profile: Option<u64>,
     /// Where the ranks meet, in place of `master_addr` and `master_port`.
     pub store: Option<Arc<dyn Store>>,
     /// Asked at least every 100 ms during set-up, on the caller's thread. `true` ends set-up.

@@ -75,11 +75,13 @@ pub struct Site {
     pub host: u64,
     /// Whether the rank reaches all others of its host through memory.
     pub shares_memory: bool,
+    /// How many cores the ranks of its host may use between them, if that is known.
+    pub cores: Option<usize>,
 }
 
 impl Site {
     /// A rank on `host`.
     pub fn new(host: u64, shares_memory: bool) -> Self {
-        Self { host, shares_memory }
+        Self { host, shares_memory, cores: None }
     }
 }

@@ -55,6 +55,7 @@ pub(crate) struct Settings {
     pub liveness: Duration,
     pub reproducible: bool,
     pub algorithm: Option<Algorithm>,
+    pub tuning: allfold_planner::Tuning,
     pub interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
     pub clock: Option<Arc<dyn SimulatedClock>>,
 }

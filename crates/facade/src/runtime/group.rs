@@ -43,13 +43,13 @@ pub(crate) struct Group {
     pub(super) executor: Mutex<Executor>,
     pub(super) direct_executor: Mutex<DirectExecutor>,
     pub(super) office: Mutex<PostOffice>,
-    jobs: Jobs,
+    pub jobs: Jobs,
 }
 
 impl Group {
     /// The group that its `members`, this rank at `position`, all know as `id`.
     pub fn new(engine: Arc<Engine>, id: u64, name: &str, members: Vec<usize>, position: usize) -> Self {
-        let jobs = Jobs::new(members.iter().map(|&rank| engine.sites[rank]));
+        let jobs = Jobs::new(members.iter().map(|&rank| engine.sites[rank]), &engine.settings.tuning);
         let health = Arc::new(Health::new(id, name.to_owned(), members, position));
         engine.directory.add(&health);
         let mut mux = engine.mux.lock();

@@ -2,42 +2,43 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use allfold_planner::{LinkClass, Planner, Profile, Topology};
+use allfold_planner::{Planner, Topology, Tuning};
 use allfold_transport::Site;
 use parking_lot::Mutex;
 
 use super::{Group, Job, Order};
-use crate::Result;
+use crate::{Result, profile};
 
 /// A program whose sizes never repeat must not grow without end.
 const CACHED_JOBS: usize = 512;
 
-pub(super) struct Jobs {
-    planner: Planner,
+pub(crate) struct Jobs {
     cache: Mutex<Cache>,
 }
 
-#[derive(Default)]
 struct Cache {
     /// Comparing with the last call is much quicker than hashing.
     last: Option<(Order<'static>, Arc<Job>)>,
     all: HashMap<Order<'static>, Arc<Job>>,
+    planner: Planner,
+}
+
+impl Cache {
+    fn new(topology: Topology, tuning: &Tuning) -> Self {
+        Self { last: None, all: HashMap::new(), planner: Planner::tuned(topology, tuning) }
+    }
 }
 
 impl Jobs {
     /// For a group whose members are at `sites`, by position.
-    pub fn new(sites: impl Iterator<Item = Site>) -> Self {
-        let mut numbers = HashMap::new();
-        let mut within_host = LinkClass::SharedMemory;
-        let hosts = sites.map(|site| {
-            if numbers.contains_key(&site.host) && !site.shares_memory {
-                within_host = LinkClass::Network;
-            }
-            let unused = numbers.len();
-            *numbers.entry(site.host).or_insert(unused)
-        });
-        let topology = Topology::new(hosts.collect(), within_host);
-        Self { planner: Planner::new(topology, Profile::default()), cache: Mutex::default() }
+    pub fn new(sites: impl Iterator<Item = Site>, tuning: &Tuning) -> Self {
+        Self { cache: Mutex::new(Cache::new(profile::topology(sites), tuning)) }
+    }
+
+    /// Forgets all jobs, and plans new ones by `tuning`.
+    pub fn retune(&self, tuning: &Tuning) {
+        let mut cache = self.cache.lock();
+        *cache = Cache::new(cache.planner.topology().clone(), tuning);
     }
 
     #[inline]
@@ -54,7 +55,7 @@ impl Jobs {
         let job = match all.get(order) {
             Some(job) => job.clone(),
             None => {
-                let job = Arc::new(Job::new(group, &self.planner, order)?);
+                let job = Arc::new(Job::new(group, &cache.planner, order)?);
                 if cache.all.len() == CACHED_JOBS {
                     cache.all.clear();
                 }

@@ -49,6 +49,9 @@ pub(super) struct Card {
     /// Whether the user chose the addresses, so that none is to be added.
     pub is_advertised: bool,
     pub host: u64,
+    pub cores: super::cores::Cores,
+    /// A hash of its profile, if it has one.
+    pub profile: Option<u64>,
     pub process: Process,
     /// Its offer to share memory, encoded, since only some systems can read one.
     pub offer: Option<Vec<u8>>,

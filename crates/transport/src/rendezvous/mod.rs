@@ -8,6 +8,7 @@
 //! A rank that fails at any point tells its peers why, and they pass it on.
 
 mod board;
+mod cores;
 mod dialer;
 mod guests;
 mod host;
@@ -27,17 +28,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub(crate) use self::{
-    guests::Peer,
-    local::Mesh,
-    message::{unwrap_notice, wrap_notice},
-};
 use self::{
+    cores::Cores,
     host::Process,
     local::Sharing,
     meeting::{FRONT_DOOR, Meeting, contact_of},
     message::{Card, Contact, Message},
     venue::{Place, Venue},
+};
+pub(crate) use self::{
+    guests::Peer,
+    local::Mesh,
+    message::{unwrap_notice, wrap_notice},
 };
 use crate::{
     Config, DEFAULT_LIVENESS, Result, Site, TransportError, TransportErrorKind, TransportKind,
@@ -77,6 +79,8 @@ pub(crate) fn meet(config: &Config, rank: usize, world_size: usize) -> Result<(E
         contact: Contact { door, addresses: venue::candidates(config, socket.address())? },
         is_advertised: config.advertise.is_some(),
         host: host::id(config.host.as_deref()),
+        cores: Cores::allowed(),
+        profile: config.profile,
         process: Process::current(),
         offer: sharing.offer(),
         max_payload: config.max_payload,
@@ -98,6 +102,7 @@ fn form(meeting: &mut Meeting, endpoint: &Endpoint, sharing: Sharing, kind: Tran
     }
 
     let mut cards: Vec<Card> = meeting.guests.peers.values().map(|peer| peer.card.clone()).collect();
+    check_profiles(&own, &cards)?;
     let max_payload = cards.iter().chain([&own]).filter_map(|card| card.max_payload).min();
     let mesh = share_memory(meeting, |give_up| sharing.meet(&own, &cards, max_payload, give_up))?;
     let unreached = || cards.iter().filter(|card| !mesh.as_ref().is_some_and(|mesh| mesh.reaches(card.rank)));
@@ -111,8 +116,26 @@ fn form(meeting: &mut Meeting, endpoint: &Endpoint, sharing: Sharing, kind: Tran
 
     let sharers = agree(meeting, endpoint, unreached().all(|card| card.host != own.host))?;
     cards.insert(own.rank, own);
-    let sites = cards.iter().zip(sharers).map(|(card, shares)| Site::new(card.host, shares)).collect();
+    let cores = Cores::by_host(cards.iter().map(|card| (card.host, &card.cores)));
+    let site =
+        |card: &Card, shares| Site { cores: cores.get(&card.host).copied(), ..Site::new(card.host, shares) };
+    let sites = cards.iter().zip(sharers).map(|(card, shares)| site(card, shares)).collect();
     Ok(World { peers: std::mem::take(&mut meeting.guests.peers), mesh, sites, max_payload })
+}
+
+/// Ranks that planned by different profiles would choose different algorithms.
+fn check_profiles(own: &Card, others: &[Card]) -> Result<()> {
+    let Some(other) = others.iter().find(|card| card.profile != own.profile) else { return Ok(()) };
+    let fault = match (own.profile, other.profile) {
+        (None, _) => format!("rank {} has a profile but rank {} has none", other.rank, own.rank),
+        (_, None) => format!("rank {} has a profile but rank {} has none", own.rank, other.rank),
+        _ => format!(
+            "the profiles of ranks {} and {} differ",
+            own.rank.min(other.rank),
+            own.rank.max(other.rank)
+        ),
+    };
+    Err(failed(format!("{fault}: ALLFOLD_PROFILE must name a copy of the same file on every rank")))
 }
 
 /// Rank 0 waits for everyone, and sends the roster.

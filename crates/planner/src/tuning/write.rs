@@ -1,0 +1,29 @@
+//! A profile as text. Equal profiles have equal text.
+
+use std::fmt;
+
+use super::{CLASSES, LINK_KEYS, Tuning, VERSION, class_name};
+
+impl fmt::Display for Tuning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "# An allfold profile. To use it, set ALLFOLD_PROFILE to its path on every rank.")?;
+        writeln!(f, "version = {VERSION}\n\n[topology]")?;
+        for (key, value) in self.cluster.entries() {
+            value.map_or(Ok(()), |value| writeln!(f, "{key} = {value}"))?;
+        }
+        for class in CLASSES {
+            writeln!(f, "\n[{}]", class_name(class))?;
+            for key in LINK_KEYS {
+                writeln!(f, "{} = {}", key.name, (key.get)(self.profile.link(class)))?;
+            }
+        }
+        writeln!(f, "\n[limits]\nscratch_bytes = {}", self.profile.scratch_bytes)?;
+        for (collective, rules) in &self.rules {
+            writeln!(f, "\n[{collective}]")?;
+            for (bytes, form) in rules {
+                writeln!(f, "from {bytes} = {}", form.map_or("auto".to_owned(), |form| form.to_string()))?;
+            }
+        }
+        writeln!(f, "\n[end]")
+    }
+}
