@@ -9,12 +9,27 @@ use anyhow::{Context, Result, bail};
 /// How long a batch of calls should take.
 const BATCH_SECONDS: f64 = 0.002;
 const MOST_CALLS_A_BATCH: f64 = 1000.0;
+const CLEAR_GAIN: f64 = 1.1;
 
 /// One way to make a call.
 #[derive(Clone, Copy)]
 pub struct Way {
     pub form: Form,
     pub profile: Profile,
+}
+
+/// A call's time on the slowest rank, over the rounds.
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub best: Duration,
+    pub median: Duration,
+}
+
+impl Timing {
+    /// Whether even its best round was well behind a typical one of `other`, so that it is not noise.
+    pub fn clearly_loses_to(self, other: Self) -> bool {
+        self.best > other.median.mul_f64(CLEAR_GAIN)
+    }
 }
 
 /// One rank's buffers. They hold zeros, whose sums neither overflow nor go subnormal.
@@ -36,7 +51,7 @@ impl Stopwatch {
         Ok(Self { input: buffer()?, output: buffer()?, rounds })
     }
 
-    /// Each way's median time on the slowest rank, which is the same on all ranks. `count` is as in
+    /// Each way's timing, which is the same on all ranks. `count` is as in
     /// [`Counts::Equal`](allfold_algorithms::Counts::Equal).
     pub fn compare(
         &mut self,
@@ -44,7 +59,7 @@ impl Stopwatch {
         collective: Collective,
         count: usize,
         ways: &[Way],
-    ) -> Result<Vec<Duration>> {
+    ) -> Result<Vec<Timing>> {
         // The first round only finds out how many calls make a batch.
         let mut rounds = vec![vec![BATCH_SECONDS; ways.len()]];
         for _ in 0..=self.rounds {
@@ -57,12 +72,14 @@ impl Stopwatch {
             group.on(&Host).all_reduce(&mut seconds, ReduceOp::Max)?;
             rounds.push(seconds);
         }
-        let median = |way: usize| {
+        let timing = |way: usize| {
             let mut seconds: Vec<f64> = rounds[2..].iter().map(|round| round[way]).collect();
             seconds.sort_by(f64::total_cmp);
-            Duration::from_secs_f64(seconds[(seconds.len() - 1) / 2])
+            let [best, median] =
+                [0, (seconds.len() - 1) / 2].map(|place| Duration::from_secs_f64(seconds[place]));
+            Timing { best, median }
         };
-        Ok((0..ways.len()).map(median).collect())
+        Ok((0..ways.len()).map(timing).collect())
     }
 
     fn time_batch(

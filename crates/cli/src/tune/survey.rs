@@ -15,7 +15,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{
     Args,
-    stopwatch::{Stopwatch, Way},
+    stopwatch::{Stopwatch, Timing, Way},
 };
 use crate::plan::equal_call;
 
@@ -23,8 +23,6 @@ const ELEMENT_BYTES: usize = size_of::<f32>();
 const SMALLEST_BYTES: usize = 16;
 /// From one size to the next. A rule starts half way between, at half its size.
 const SIZE_FACTOR: usize = 4;
-/// A smaller gain than this could be noise, and changes nothing.
-const CLEAR_GAIN: f64 = 1.1;
 /// A method that is predicted to be this many times slower than the best, and slow, is not tried.
 const HOPELESS: u32 = 10;
 const SLOW: Duration = Duration::from_millis(1);
@@ -36,7 +34,7 @@ const LANES: [usize; 4] = [1, 2, 4, 8];
 struct Race {
     call: Call<'static>,
     bytes: usize,
-    times: Vec<(Method, Duration)>,
+    times: Vec<(Method, Timing)>,
 }
 
 /// All that was measured.
@@ -136,8 +134,8 @@ impl Survey {
             }
         }
         let times = self.stopwatch.compare(group, AllReduce, largest / ELEMENT_BYTES, &ways)?;
-        let fastest = (0..ways.len()).min_by_key(|&way| times[way]).unwrap_or(0);
-        if times[fastest].mul_f64(CLEAR_GAIN) < times[0] {
+        let fastest = (0..ways.len()).min_by_key(|&way| times[way].median).unwrap_or(0);
+        if times[0].clearly_loses_to(times[fastest]) {
             self.profile = ways[fastest].profile;
         }
         self.bar.inc(1);
@@ -172,7 +170,7 @@ impl Findings {
         let mut samples = Vec::new();
         for (topology, races) in &self.groups {
             for Race { call, times, .. } in races.iter().filter(|race| race.call.collective == AllReduce) {
-                let sample = |&(method, time)| Sample {
+                let sample = |&(method, Timing { median: time, .. })| Sample {
                     topology,
                     call: call.clone(),
                     element_bytes: ELEMENT_BYTES,
@@ -205,11 +203,9 @@ impl Findings {
 fn rules(planner: &Planner, races: &[Race]) -> Rules {
     let (mut rules, mut current) = (Rules::new(), None);
     for (index, Race { call, bytes, times }) in races.iter().enumerate() {
-        let Some(&(fastest, least)) = times.iter().min_by_key(|(_, time)| *time) else { continue };
+        let Some(&(fastest, least)) = times.iter().min_by_key(|(_, time)| time.median) else { continue };
         let is_good = |form| {
-            times
-                .iter()
-                .any(|&(method, time)| form == Form::from(method) && time <= least.mul_f64(CLEAR_GAIN))
+            times.iter().any(|&(method, time)| form == Form::from(method) && !time.clearly_loses_to(least))
         };
         let predicted = planner.candidates(call, ELEMENT_BYTES)[0].choice.method;
         let wanted = match current {
@@ -236,14 +232,18 @@ mod tests {
     fn rules_cover_only_the_sizes_where_the_prediction_clearly_lost() {
         let planner = Planner::new(Topology::cluster(&[4], LinkClass::SharedMemory), Profile::default());
         let method = |algorithm| Method { algorithm, bulk: false, channels: 1 };
-        let race = |bytes, direct_us| {
+        let timing = |best, median| Timing {
+            best: Duration::from_micros(best),
+            median: Duration::from_micros(median),
+        };
+        let race = |bytes, direct| {
             let (call, bytes) = equal_call(Collective::AllToAll, bytes, ELEMENT_BYTES, 4);
             assert_eq!(planner.candidates(&call, ELEMENT_BYTES)[0].choice.method, method(Direct));
-            let times =
-                [(Direct, direct_us), (Pairwise, 100)].map(|(a, us)| (method(a), Duration::from_micros(us)));
-            Race { call, bytes, times: times.into() }
+            Race { call, bytes, times: vec![(method(Direct), direct), (method(Pairwise), timing(95, 100))] }
         };
-        let races = [race(64, 50), race(256, 105), race(1024, 150), race(4096, 120), race(16384, 90)];
+        let (close, noisy, slow) = (timing(105, 105), timing(100, 300), timing(120, 150));
+        let races =
+            [race(64, close), race(256, noisy), race(1024, slow), race(4096, slow), race(16384, close)];
         let found: Vec<(u64, Option<Algorithm>)> = rules(&planner, &races)
             .into_iter()
             .map(|(bytes, form)| (bytes, form.map(|form| form.algorithm)))
