@@ -10,6 +10,9 @@ use crate::{checks, speed};
 /// The name of each device's first row. Unless it passes, the device's others are skipped.
 pub const OPENS: &str = "the device opens";
 
+/// Several times the cache of any GPU.
+pub const GOAL_BYTES: usize = 256 << 20;
+
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// A buffer of the benchmarks.
@@ -28,6 +31,11 @@ pub trait Gpu: TestDevice + EveryType + 'static {
     /// The types that it can reduce.
     fn types(&self) -> Vec<DType> {
         DType::ALL.to_vec()
+    }
+
+    /// The size of each buffer that is measured.
+    fn bytes(&self) -> usize {
+        GOAL_BYTES
     }
 
     /// Enqueues the driver's own device-to-device copy.
@@ -84,7 +92,7 @@ pub fn rows_of<G: Gpu>() -> [Row; 9] {
         row("staged transfer to the host", 1, |_| speed::staged::<G>(Direction::ToHost)).with_goal(of_pinned),
         row("staged transfer from the host", 1, |_| speed::staged::<G>(Direction::FromHost))
             .with_goal(of_pinned),
-        row("256 MiB all-reduce, 2 processes", 2, speed::all_reduce::<G>).with_goal("10 times Gloo"),
+        row("all-reduce, 2 processes", 2, speed::all_reduce::<G>).with_goal("10 times Gloo"),
     ]
 }
 

@@ -17,9 +17,6 @@ use crate::{
     row::{Direction, Finding, Floats, Gpu, Result, Verdict},
 };
 
-/// Several times the cache of any GPU.
-pub const BYTES: usize = 256 << 20;
-const LEN: usize = BYTES / size_of::<f32>();
 /// A staged call moves frames of this size, and has this many on their way to one peer.
 const FRAME_BYTES: usize = 128 << 10;
 const FRAMES_IN_FLIGHT: usize = 8;
@@ -44,16 +41,16 @@ pub fn seconds(mut work: impl FnMut(usize) -> Result<()>) -> Result<f64> {
 }
 
 /// Small whole numbers, whose sums are exact.
-fn ramp(times: f32) -> impl Iterator<Item = f32> {
-    (0..LEN).map(move |at| (at % 1021 + 1) as f32 * times)
+fn ramp(gpu: &impl Gpu, times: f32) -> impl Iterator<Item = f32> {
+    (0..gpu.bytes() / size_of::<f32>()).map(move |at| (at % 1021 + 1) as f32 * times)
 }
 
 fn put<G: Gpu>(gpu: &G, times: f32) -> Floats<G> {
-    TypedDevice::<f32>::put(gpu, &ramp(times).collect::<Vec<_>>())
+    TypedDevice::<f32>::put(gpu, &ramp(gpu, times).collect::<Vec<_>>())
 }
 
 fn expect<G: Gpu>(gpu: &G, buffer: &Floats<G>, times: f32) -> Result<()> {
-    let is_right = TypedDevice::<f32>::get(gpu, buffer.borrow()).into_iter().eq(ramp(times));
+    let is_right = TypedDevice::<f32>::get(gpu, buffer.borrow()).into_iter().eq(ramp(gpu, times));
     if is_right { Ok(()) } else { Err("a value is wrong".into()) }
 }
 
@@ -68,7 +65,7 @@ fn copy_rate<G: Gpu>(gpu: &G) -> Result<f64> {
     let (mut to, from) = (put(gpu, 0.0), put(gpu, 1.0));
     let copy =
         seconds(|times| (0..times).try_for_each(|_| gpu.copy(&mut to, &from)).and_then(|()| gpu.finish()));
-    Ok(2.0 * BYTES as f64 / copy?)
+    Ok(2.0 * gpu.bytes() as f64 / copy?)
 }
 
 fn span(output: usize, offset: usize, len: usize) -> Span {
@@ -91,14 +88,14 @@ fn with_queue<G: Gpu>(
 
 pub fn reduce_kernel<G: Gpu>(_: &Communicator) -> Result<Finding> {
     let gpu = G::open()?;
-    let mut buffers = [0.0, 1.0, 2.0].map(|times| put(&gpu, times));
-    let operand = |index| Operand::Local(span(index + 1, 0, BYTES));
-    let reduce = |queue: &mut dyn Queue| queue.reduce(span(0, 0, BYTES), Operands::new(2, &operand), None);
+    let (mut buffers, bytes) = ([0.0, 1.0, 2.0].map(|times| put(&gpu, times)), gpu.bytes());
+    let operand = |index| Operand::Local(span(index + 1, 0, bytes));
+    let reduce = |queue: &mut dyn Queue| queue.reduce(span(0, 0, bytes), Operands::new(2, &operand), None);
     let sum = seconds(|times| {
         with_queue(&gpu, &mut buffers, |queue| Ok((0..times).try_for_each(|_| reduce(queue))?))
     })?;
     expect(&gpu, &buffers[0], 3.0)?;
-    Ok(share(3.0 * BYTES as f64 / sum, copy_rate(&gpu)?, 0.9))
+    Ok(share(3.0 * bytes as f64 / sum, copy_rate(&gpu)?, 0.9))
 }
 
 pub fn local_all_reduce<G: Gpu>(_: &Communicator) -> Result<Finding> {
@@ -112,29 +109,30 @@ pub fn local_all_reduce<G: Gpu>(_: &Communicator) -> Result<Finding> {
     })?;
     drop(local);
     buffers.iter().try_for_each(|buffer| expect(&gpu, buffer, 3.0))?;
-    Ok(share((2 * LOCAL_BUFFERS * BYTES) as f64 / all_reduce, copy_rate(&gpu)?, 0.9))
+    Ok(share((2 * LOCAL_BUFFERS * gpu.bytes()) as f64 / all_reduce, copy_rate(&gpu)?, 0.9))
 }
 
 /// Moves a buffer through a queue's staging, frame by frame, as a call does.
 pub fn staged<G: Gpu>(direction: Direction) -> Result<Finding> {
     let gpu = G::open()?;
-    let mut buffers = [put(&gpu, 1.0)];
+    let (mut buffers, bytes) = ([put(&gpu, 1.0)], gpu.bytes());
     let pass = match direction {
         Direction::ToHost => download_frames,
         Direction::FromHost => upload_frames,
     };
-    let staged =
-        seconds(|times| with_queue(&gpu, &mut buffers, |queue| (0..times).try_for_each(|_| pass(queue))))?;
+    let staged = seconds(|times| {
+        with_queue(&gpu, &mut buffers, |queue| (0..times).try_for_each(|_| pass(queue, bytes)))
+    })?;
     let pinned = gpu.time_pinned_copy(&mut buffers[0], direction)?;
-    Ok(share(BYTES as f64 / staged, BYTES as f64 / pinned, 0.8))
+    Ok(share(bytes as f64 / staged, bytes as f64 / pinned, 0.8))
 }
 
-fn frames() -> impl Iterator<Item = Span> {
-    (0..BYTES).step_by(FRAME_BYTES).map(|offset| span(0, offset, FRAME_BYTES))
+fn frames(bytes: usize) -> impl Iterator<Item = Span> {
+    (0..bytes).step_by(FRAME_BYTES).map(|offset| span(0, offset, FRAME_BYTES))
 }
 
-fn download_frames(queue: &mut dyn Queue) -> Result<()> {
-    let (mut frames, mut in_flight) = (frames(), VecDeque::new());
+fn download_frames(queue: &mut dyn Queue, bytes: usize) -> Result<()> {
+    let (mut frames, mut in_flight) = (frames(bytes), VecDeque::new());
     loop {
         for frame in frames.by_ref().take(FRAMES_IN_FLIGHT - in_flight.len()) {
             in_flight.push_back(queue.start_download(frame)?);
@@ -151,9 +149,9 @@ fn download_frames(queue: &mut dyn Queue) -> Result<()> {
     }
 }
 
-fn upload_frames(queue: &mut dyn Queue) -> Result<()> {
+fn upload_frames(queue: &mut dyn Queue, bytes: usize) -> Result<()> {
     let payload = vec![1; FRAME_BYTES];
-    for frame in frames() {
+    for frame in frames(bytes) {
         while !queue.has_room()? {}
         queue.copy(frame, Operand::Remote(&payload))?;
     }
@@ -177,11 +175,11 @@ pub fn all_reduce<G: Gpu>(world: &Communicator) -> Result<Finding> {
     world.on(&Host).all_reduce(&mut calls, ReduceOp::Max)?;
     calls[1..].sort_by(f64::total_cmp);
     let ours = calls[2];
-    let measured = format!("{:.1} ms", 1e3 * ours);
+    let measured = format!("{} MiB in {:.1} ms", gpu.bytes() >> 20, 1e3 * ours);
     if world.rank() != 0 {
         return Ok(Finding::new(Verdict::Passed, measured));
     }
-    Ok(match gloo::all_reduce_seconds() {
+    Ok(match gloo::all_reduce_seconds(gpu.bytes()) {
         Ok(gloo) => {
             let text = format!("{:.1} times: {measured} against {:.1} ms", gloo / ours, 1e3 * gloo);
             Finding::new(Verdict::of_goal(gloo >= 10.0 * ours), text)

@@ -6,7 +6,7 @@ use allfold::{
 };
 
 use crate::{
-    row::{Direction, Gpu, Result},
+    row::{Direction, GOAL_BYTES, Gpu, Result},
     speed,
 };
 
@@ -27,6 +27,11 @@ impl Gpu for Wgpu {
     fn types(&self) -> Vec<DType> {
         let has_long_types = self.device().features().contains(wgpu::Features::SHADER_INT64);
         DType::ALL.iter().copied().filter(|dtype| has_long_types || dtype.size() < 8).collect()
+    }
+
+    /// An adapter in software only shows that the rows work, and would take minutes.
+    fn bytes(&self) -> usize {
+        if self.device().adapter_info().device_type == wgpu::DeviceType::Cpu { 4 << 20 } else { GOAL_BYTES }
     }
 
     fn copy(&self, to: &mut WgpuBuffer<f32>, from: &WgpuBuffer<f32>) -> Result<()> {
