@@ -1,0 +1,67 @@
+"""Whole programs: training, DTensor, exits, and a torch that is too old."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch_ranks import ROOT, on_ranks, python, same, torchrun, values
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_training_follows_gloo(size: int) -> None:
+    lines = torchrun(size, HERE / "follow_gloo.py").splitlines()
+    assert sorted(lines) == ["ddp follows Gloo"] * size + ["fsdp2 follows Gloo"] * size
+
+
+def test_the_example_learns() -> None:
+    lines = torchrun(2, ROOT / "crates/python/examples/ddp.py").splitlines()
+    losses = [float(line.split()[-1]) for line in lines]
+    assert losses[-1] < losses[0] / 10
+
+
+@on_ranks(4)
+def test_dtensor_on_a_mesh() -> None:
+    from torch.distributed.tensor import (
+        DTensor,
+        Partial,
+        Replicate,
+        Shard,
+        distribute_tensor,
+        init_device_mesh,
+    )
+
+    mesh = init_device_mesh("cpu", (2, 2))
+    left, right = values(0, 5, 6), values(1, 6, 7)
+    rows = distribute_tensor(left, mesh, [Shard(0), Shard(1)])
+    product = rows @ distribute_tensor(right, mesh, [Replicate(), Shard(0)])
+    assert isinstance(product, DTensor)
+    for placements in ([Replicate(), Replicate()], [Shard(1), Shard(0)], [Shard(0), Shard(0)]):
+        same(product.redistribute(mesh, placements).full_tensor(), left @ right)
+    partial = DTensor.from_local(values(dist.get_rank(), 4), mesh, [Partial("avg"), Partial("avg")])
+    same(partial.full_tensor(), torch.stack([values(rank, 4) for rank in range(4)]).mean(0))
+
+
+def test_exit_with_work_in_flight(tmp_path: Path) -> None:
+    assert python(HERE / "exit_in_flight.py", tmp_path, 10).split() == ["0"] * 20
+
+
+def test_an_old_torch_is_told_the_version_needed() -> None:
+    # This torch passes for an old one, from before it loads its extensions.
+    program = """
+import sys
+class Older:
+    def find_spec(self, name, *_):
+        if name == "allfold.torch":
+            sys.modules["torch"].__version__ = "2.9.1"
+sys.meta_path.insert(0, Older())
+import torch.distributed as dist
+assert "allfold" in dist.Backend.backend_list
+try:
+    dist.init_process_group("allfold", store=dist.HashStore(), rank=0, world_size=1)
+except RuntimeError as error:
+    print(error)
+"""
+    assert "needs torch 2.14 or later, but this is 2.9.1" in python("-c", program)

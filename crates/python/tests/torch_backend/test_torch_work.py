@@ -1,0 +1,200 @@
+"""Calls in flight, messages, groups and failures."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _abort_process_group, _get_default_store
+from torch_ranks import PATIENCE, on_ranks, same, values
+
+SOON = timedelta(milliseconds=200)
+
+
+def meet(name: str) -> None:
+    """A barrier that does not use the backend."""
+    store = _get_default_store()
+    store.set(f"{name} {dist.get_rank()}", "")
+    store.wait([f"{name} {rank}" for rank in range(dist.get_world_size())])
+
+
+def until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + PATIENCE / 4
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+@on_ranks(2)
+def test_a_call_ends_while_its_caller_does_something_else() -> None:
+    rank, count = dist.get_rank(), 1 << 22
+    tensor = values(rank, count, 2)[:, 0]
+    if rank == 0:
+        work = dist.all_reduce(tensor, async_op=True)
+        called_back = threading.Event()
+        work.get_future().add_done_callback(lambda _: called_back.set())
+        assert not work.is_completed()
+        with pytest.raises(RuntimeError, match="timed out"):
+            work.wait(SOON)
+        meet("started")
+        meet("ended")
+        assert called_back.wait(PATIENCE / 4)
+        assert work.is_completed()
+    else:
+        meet("started")
+        dist.all_reduce(tensor)
+        meet("ended")
+    same(tensor, (values(0, count, 2) + values(1, count, 2))[:, 0])
+
+
+@on_ranks(2)
+def test_calls_see_the_results_of_earlier_ones_without_waiting() -> None:
+    tensor = values(dist.get_rank(), 1000, 2)
+    for view in (tensor, tensor.T) * 4:
+        dist.all_reduce(view, async_op=True)
+    dist.barrier()
+    same(tensor, (values(0, 1000, 2) + values(1, 1000, 2)) * 2**7)
+
+
+@on_ranks(2)
+def test_a_callback_may_wait_for_another_call() -> None:
+    def again(done: Any) -> Any:
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+    # Rank 0's callback runs on the backend's thread, as rank 1 comes later.
+    if dist.get_rank() == 1:
+        meet("attached")
+    future = dist.all_reduce(torch.ones(3), async_op=True).get_future().then(again)
+    if dist.get_rank() == 0:
+        meet("attached")
+    same(future.wait(), torch.full((3,), 4.0))
+
+
+@on_ranks(3)
+def test_messages() -> None:
+    rank = dist.get_rank()
+    before, after = (rank - 1) % 3, (rank + 1) % 3
+    large, strided = torch.zeros(1 << 20), torch.zeros(3, 2).T
+    works: list[Any] = [
+        dist.isend(values(rank, 1 << 20), after, tag=1),
+        dist.isend(values(rank, 4, 3)[::2], after, tag=2),
+    ]
+    dist.recv(strided, before, tag=2)
+    polled: Any = dist.irecv(large, before, tag=1)
+    until(polled.is_completed)
+    same([large, strided], [values(before, 1 << 20), values(before, 4, 3)[::2]])
+    for work in works:
+        work.get_future().wait()
+
+    ring = [dist.P2POp(dist.isend, values(rank, 1 << 20), before), dist.P2POp(dist.irecv, large, after)]
+    for work in dist.batch_isend_irecv(ring):
+        work.wait()
+    same(large, values(after, 1 << 20))
+
+    if rank == 0:
+        senders = set()
+        for _ in range(2):
+            senders.add(sender := dist.recv(strided, tag=5))
+            same(strided, values(sender, 2, 3))
+        assert senders == {1, 2}
+    else:
+        dist.send(values(rank, 2, 3), 0, tag=5)
+
+
+@on_ranks(3)
+def test_subgroups() -> None:
+    rank = dist.get_rank()
+    made: list[tuple[list[int], Any]] = [
+        ([0, 2], dist.new_group([0, 2])),
+        ([0, 2], dist.new_group([0, 2])),
+        ([1], dist.new_group([1])),
+    ]
+    if rank > 0:
+        made.append(([1, 2], dist.new_group([1, 2], use_local_synchronization=True)))
+    for ranks, group in made:
+        if rank in ranks:
+            dist.all_gather_single(whole := torch.zeros(2 * len(ranks)), values(rank, 2), group)
+            same(whole, torch.cat([values(member, 2) for member in ranks]))
+            dist.broadcast(tensor := values(rank, 2), ranks[-1], group)
+            same(tensor, values(ranks[-1], 2))
+    if rank == 0:
+        assert dist.recv(torch.zeros(1), group=made[0][1]) == 2
+    elif rank == 2:
+        dist.send(torch.ones(1), 0, made[0][1])
+    dist.destroy_process_group(made[0][1])
+    dist.barrier()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="needs a torch that splits groups without a GPU")
+@on_ranks(3)
+def test_split_group() -> None:
+    group = dist.split_group(split_ranks=[[0, 2], [1]])
+    dist.all_reduce(tensor := torch.tensor(2 ** dist.get_rank()), group=group)
+    same(tensor, torch.tensor([5, 2, 5][dist.get_rank()]))
+
+
+@on_ranks(3)
+def test_starting_again_and_beside_gloo() -> None:
+    rank, store = dist.get_rank(), _get_default_store()
+    for backend in ("allfold", "cpu:allfold", "gloo"):
+        dist.destroy_process_group()
+        dist.init_process_group(backend, store=store, rank=rank, world_size=3)
+        pair = dist.new_group([1, 2], backend="allfold")
+        dist.all_reduce(tensor := torch.tensor(2**rank))
+        if rank > 0:
+            dist.all_reduce(tensor, group=pair)
+        same(tensor, torch.tensor(14 if rank > 0 else 7))
+
+
+@on_ranks(2)
+def test_timeouts_name_the_absent_rank() -> None:
+    groups: list[Any] = [dist.new_group(timeout=SOON), dist.new_group(), dist.new_group(), dist.new_group()]
+    dist.set_timeout(SOON, groups[1])
+    calls: list[Callable[[], object]] = [
+        lambda: dist.all_reduce(torch.ones(1), group=groups[0]),
+        lambda: dist.all_reduce(torch.ones(1), group=groups[1], async_op=True).get_future().wait(),
+        lambda: dist.monitored_barrier(groups[2], SOON),
+        lambda: dist.barrier(groups[3], timeout=SOON),
+    ]
+    for call in calls if dist.get_rank() == 0 else []:
+        with pytest.raises(RuntimeError, match=r"timed out.*rank 1"):
+            call()
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_ranks_that_disagree_are_told_how() -> None:
+    with pytest.raises(RuntimeError, match=r"all_reduce\(f32, 4, sum\).*all_reduce\(f32, 3, sum\)"):
+        dist.all_reduce(torch.ones(4 - dist.get_rank()), async_op=True).wait()
+
+
+@on_ranks(3)
+def test_abort_ends_the_calls_of_every_rank() -> None:
+    rank = dist.get_rank()
+    works: list[Any] = [dist.irecv(torch.ones(1), (rank + 1) % 3)]
+    if rank < 2:
+        works += [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)]
+    meet("waiting")
+    if rank == 0:
+        _abort_process_group()
+    for work in works:
+        with pytest.raises(RuntimeError, match="rank 0 aborted"):
+            work.wait()
+
+
+@on_ranks(3, killed=2)
+def test_a_rank_that_dies_during_ddp_is_named() -> None:
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+    with pytest.raises(RuntimeError, match=r"rank 2\b"):
+        for step in range(4):
+            loss = model(torch.ones(8)).sum()
+            if step == 3 and dist.get_rank() == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            loss.backward()
+    assert step == 3
