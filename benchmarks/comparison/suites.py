@@ -8,7 +8,16 @@ from .contenders import Call, Contender
 from .results import Series
 from .units import parse_sizes
 
-ALGORITHMS = "direct ring pairwise recursive-doubling recursive-halving circulant tree hierarchical".split()
+ALGORITHMS = [
+    "direct",
+    "ring",
+    "pairwise",
+    "recursive-doubling",
+    "recursive-halving",
+    "circulant",
+    "tree",
+    "hierarchical",
+]
 GIGABIT_BYTES_PER_US = 125
 
 
@@ -101,7 +110,7 @@ def planner(call: Call) -> Iterator[Lineup]:
 
 @suite("Sockets on loopback")
 def loopback(call: Call) -> Iterator[Lineup]:
-    over_tcp = "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo".split()
+    over_tcp = ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
     ours = [call.allfold(f"allfold, {transport}", transport=transport) for transport in ["quic", "tcp"]]
     yield Lineup(
         "all-reduce, 2 ranks", call, ours, [call.mpi(call.tools.open_mpi, *over_tcp, suffix=", TCP")]
