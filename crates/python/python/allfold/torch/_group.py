@@ -8,6 +8,7 @@ results of the calls before them.
 import atexit
 import functools
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -83,9 +84,9 @@ class Group:
 
     def close(self, seconds: float | None = None) -> None:
         """Leave the group once its collectives have ended, aborting those that take over `seconds`."""
-        if not self._collectives.stop(seconds):
+        if not self._collectives.stop(seconds) and self._in_flight:
             self.communicator.abort("the process exited during a call")
-            self._collectives.stop()
+        self._collectives.stop()
         self.callbacks.stop(_EXIT_SECONDS)
         self.communicator.close()
         self.is_open = False
@@ -114,7 +115,8 @@ def _on_side_stream(device: torch.device, ready: Any, call: Callable[..., None],
 @atexit.register
 def _close_all() -> None:
     """A thread that returned from a call while Python shuts down could crash the process."""
-    deadline = time.monotonic() + _EXIT_SECONDS
+    has_crashed = hasattr(sys, "last_value")
+    deadline = time.monotonic() + (0 if has_crashed else _EXIT_SECONDS)
     for group in list(_open):
         group.close(max(deadline - time.monotonic(), 0))
 
