@@ -66,15 +66,22 @@ class Call:
     def both_mpis(self) -> list[Contender]:
         return [self.mpi(self.tools.open_mpi), self.mpi(self.tools.mpich)]
 
-    def torch(self, script: str, transport: str | None) -> Contender:
-        """A script of this folder, over one of allfold's transports or, with none, over Gloo."""
+    def torch(self, script: Sequence[str], transport: str | None) -> Contender:
+        """A script of this folder with its arguments, over a transport of allfold or else over Gloo."""
         # One thread a rank is what torchrun sets. Ranks are not bound, as Gloo has threads of its own.
-        variables = ["env", "OMP_NUM_THREADS=1", *([f"ALLFOLD_TRANSPORT={transport}"] if transport else [])]
+        variables = [
+            "env",
+            "OMP_NUM_THREADS=1",
+            "HF_HUB_OFFLINE=1",
+            f"ALLFOLD_TRANSPORT={transport or 'auto'}",
+        ]
         launch: Command = []
         if not self.link:
             launch = ["GLOO_SOCKET_IFNAME=lo", self.tools.allfold, "run", "--ranks", str(self.ranks), "--"]
-        program: Command = [self.tools.torch_python, BENCHMARKS / script, "allfold" if transport else "gloo"]
+        program: Command = [
+            self.tools.torch_python,
+            BENCHMARKS / script[0],
+            "allfold" if transport else "gloo",
+        ]
         name = f"allfold, {transport}" if transport else self.tools.gloo_name
-        return Contender(
-            Series(name), [[*self.place(), *variables, *launch, *program, *map(str, self.sizes)]]
-        )
+        return Contender(Series(name), [[*self.place(), *variables, *launch, *program, *script[1:]]])

@@ -19,6 +19,7 @@ ALGORITHMS = [
     "hierarchical",
 ]
 GIGABIT_BYTES_PER_US = 125
+MODEL = "distilbert/distilgpt2"
 
 
 @dataclass
@@ -125,29 +126,30 @@ def shaped(call: Call) -> Iterator[Lineup]:
     yield Lineup("all-reduce, 2 ranks", call, ours, [Contender(Series("Line rate", rows))])
 
 
-def against_gloo(title: str, call: Call, script: str, transports: Sequence[str]) -> Lineup:
+def against_gloo(title: str, call: Call, transports: Sequence[str], script: Sequence[str] = ()) -> Lineup:
+    script = script or ["torch_allreduce.py", *map(str, call.sizes)]
     ours = [call.torch(script, transport) for transport in transports]
     return Lineup(title, call, ours, [call.torch(script, None)])
 
 
 @suite("PyTorch on one host")
 def torch(call: Call) -> Iterator[Lineup]:
-    yield against_gloo("all_reduce, 2 ranks", call, "torch_allreduce.py", ["shm"])
+    yield against_gloo("all_reduce, 2 ranks", call, ["shm"])
 
 
 @suite("PyTorch between two hosts at MTU 1500, unshaped", rounds=3)
 def torch_hosts(call: Call) -> Iterator[Lineup]:
     call = replace(call, link="plain")
-    yield against_gloo("all_reduce, 2 ranks", call, "torch_allreduce.py", ["quic", "tcp"])
+    yield against_gloo("all_reduce, 2 ranks", call, ["quic", "tcp"])
 
 
 @suite("PyTorch between two hosts that lose 1% of packets", "1K,1M,16M", rounds=2)
 def torch_loss(call: Call) -> Iterator[Lineup]:
     call = replace(call, link="lossy")
-    yield against_gloo("all_reduce, 2 ranks", call, "torch_allreduce.py", ["quic", "tcp"])
+    yield against_gloo("all_reduce, 2 ranks", call, ["quic", "tcp"])
 
 
 @suite("A DDP training step on one host", sizes="", rounds=2)
 def ddp(call: Call) -> Iterator[Lineup]:
-    call.tools.python_with("transformers")
-    yield against_gloo("distilgpt2, 2 ranks", replace(call, sizes=[]), "torch_ddp_step.py", ["shm"])
+    call.tools.fetch_model(MODEL)
+    yield against_gloo("distilgpt2, 2 ranks", call, ["shm"], ["torch_ddp_step.py", "--model", MODEL])

@@ -57,6 +57,12 @@ class Tools:
         script = "from importlib.metadata import version; print(version('torch').split('+')[0])"
         return f"Gloo (torch {output_of([self.torch_python, '-c', script]).strip()})"
 
+    def fetch_model(self, name: str) -> None:
+        """Put a model in Hugging Face's cache, as the ranks run where they can download nothing."""
+        script = f"from transformers import AutoModelForCausalLM as Model; Model.from_pretrained({name!r})"
+        self.python_with("transformers")
+        output_of([self.torch_python, "-c", script])
+
     def python_with(self, package: str) -> Path:
         python = self.given_python or CACHE / "venv" / "bin" / "python"
         if not self.given_python and not python.exists():
