@@ -26,11 +26,13 @@ pub enum Links {
     Quic,
     /// Shared memory within the [`unequal_hosts`], and QUIC between them.
     Mixed,
+    /// TCP on loopback.
+    Tcp,
 }
 
 impl Links {
     /// Every kind.
-    pub const ALL: [Self; 4] = [Self::Memory, Self::Shm, Self::Quic, Self::Mixed];
+    pub const ALL: [Self; 5] = [Self::Memory, Self::Shm, Self::Quic, Self::Mixed, Self::Tcp];
 
     /// The least that [`Builder::link_capacity`] takes.
     pub const MIN_CAPACITY: usize = allfold::transport::Link::MIN_PAYLOAD;
@@ -42,6 +44,7 @@ impl Links {
             Self::Memory => builder,
             Self::Shm => builder.transport(TransportKind::Shm),
             Self::Quic => builder.transport(TransportKind::Quic),
+            Self::Tcp => builder.transport(TransportKind::Tcp),
             Self::Mixed => builder.transport(TransportKind::Auto).hosts(unequal_hosts(size)),
         }
     }

@@ -137,6 +137,8 @@ pub enum TransportKind {
     Shm,
     /// Only QUIC, even on one host.
     Quic,
+    /// Only TCP, even on one host: authenticated but not encrypted. Every rank must ask for it.
+    Tcp,
 }
 
 impl FromStr for TransportKind {
@@ -147,8 +149,8 @@ impl FromStr for TransportKind {
             "auto" => Ok(Self::Auto),
             "shm" => Ok(Self::Shm),
             "quic" => Ok(Self::Quic),
-            "tcp" => Err(invalid("this version has no tcp transport; use auto, shm or quic")),
-            _ => Err(invalid("the transports are auto, shm and quic")),
+            "tcp" => Ok(Self::Tcp),
+            _ => Err(invalid("the transports are auto, shm, quic and tcp")),
         }
     }
 }
@@ -159,6 +161,7 @@ impl fmt::Display for TransportKind {
             Self::Auto => "auto",
             Self::Shm => "shm",
             Self::Quic => "quic",
+            Self::Tcp => "tcp",
         })
     }
 }

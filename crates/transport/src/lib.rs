@@ -7,6 +7,7 @@
 mod config;
 mod doorbell;
 mod error;
+mod fork;
 mod link;
 #[cfg(test)]
 mod link_checks;
@@ -14,10 +15,12 @@ mod memory;
 pub mod mux;
 mod network;
 mod quic;
+mod record;
 mod rendezvous;
 #[cfg(target_os = "linux")]
 mod shm;
 mod store;
+mod tcp;
 mod transport;
 
 pub use config::{Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, TransportKind, env_flag, env_value};

@@ -1,4 +1,5 @@
 //! The transport between real processes: shared memory where it reaches, and QUIC elsewhere.
+//! Or, when asked for, TCP everywhere.
 
 use std::{
     collections::HashMap,
@@ -12,9 +13,11 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    Config, Doorbell, Event, Link, Listener, Result, Site, Transport, TransportError, TransportErrorKind,
+    Config, DEFAULT_LIVENESS, Doorbell, Event, Link, Listener, Result, Site, Transport, TransportError,
+    TransportErrorKind,
     quic::{ConnectionId, End, Endpoint, News, Remote},
     rendezvous::{self, Mesh, World, unwrap_notice, wrap_notice},
+    tcp::Streams,
 };
 
 /// Meets the other ranks as `config` says, and gives this rank's connection to them.
@@ -26,13 +29,30 @@ pub fn connect(config: &Config) -> Result<Box<dyn Transport>> {
     if world_size == 1 {
         return Ok(Box::new(Alone(Doorbell::new())));
     }
-    let (endpoint, world) = rendezvous::meet(config, rank, world_size)?;
+    let (endpoint, mut world) = rendezvous::meet(config, rank, world_size)?;
     let doorbell = world.mesh.as_ref().map_or_else(Doorbell::new, |mesh| mesh.doorbell().clone());
-    let shared = Arc::new(Shared { world, doorbell, audience: Mutex::default() });
+    let tcp = start_tcp(&mut world, &endpoint, &doorbell, config)?;
+    let shared = Arc::new(Shared { world, tcp, doorbell, audience: Mutex::default() });
     let ranks = shared.world.peers.iter().map(|(&rank, peer)| (peer.connection, rank)).collect();
     let mut relay = Relay { shared: shared.clone(), endpoint: endpoint.remote(), ranks };
     endpoint.hand_over(Box::new(move |id, news| relay.hear(id, news)), shared.doorbell.clone());
     Ok(Box::new(Network { rank, endpoint, shared, has_quic_links: AtomicBool::new(false) }))
+}
+
+fn start_tcp(
+    world: &mut World,
+    endpoint: &Endpoint,
+    bell: &Doorbell,
+    config: &Config,
+) -> Result<Option<Streams>> {
+    if world.tcp.is_empty() {
+        return Ok(None);
+    }
+    let sockets = std::mem::take(&mut world.tcp).into_iter();
+    let sockets = sockets.map(|(rank, socket)| (rank, socket, world.peers[&rank].connection));
+    Streams::start(sockets, endpoint.remote(), bell.clone(), config.liveness.unwrap_or(DEFAULT_LIVENESS))
+        .map(Some)
+        .map_err(|error| rendezvous::refused("cannot start the TCP thread", &error))
 }
 
 struct Network {
@@ -46,6 +66,7 @@ struct Network {
 /// What callers and the background thread both use.
 struct Shared {
     world: World,
+    tcp: Option<Streams>,
     doorbell: Doorbell,
     audience: Mutex<Audience>,
 }
@@ -77,6 +98,9 @@ impl Transport for Network {
             return Ok(mesh.open(peer));
         }
         let World { peers, max_payload, .. } = &self.shared.world;
+        if let Some(tcp) = &self.shared.tcp {
+            return tcp.open(peer, *max_payload).ok_or_else(|| no_such_peer(peer));
+        }
         let peer = peers.get(&peer).ok_or_else(|| no_such_peer(peer))?;
         self.has_quic_links.store(true, Ordering::Relaxed);
         Ok(self.endpoint.link(peer.connection, peer.signals.clone(), *max_payload))
@@ -99,7 +123,10 @@ impl Transport for Network {
     }
 
     fn close(&self, patience: Duration) {
+        let tcp = self.shared.tcp.as_ref();
+        tcp.inspect(|tcp| tcp.say_goodbye());
         self.endpoint.close(patience);
+        tcp.inspect(|tcp| tcp.stop());
         // Only now, or a peer could see the goodbye before the last notice that explains it.
         if let Some(mesh) = &self.shared.world.mesh {
             mesh.close();
@@ -109,12 +136,16 @@ impl Transport for Network {
     fn poll(&self) {
         if self.has_quic_links.load(Ordering::Relaxed) {
             self.endpoint.poll();
+        } else if let Some(tcp) = &self.shared.tcp {
+            tcp.poll();
         }
     }
 
     fn rest(&self) {
         if self.has_quic_links.load(Ordering::Relaxed) {
             self.endpoint.rest();
+        } else if let Some(tcp) = &self.shared.tcp {
+            tcp.rest();
         }
     }
 
@@ -123,7 +154,11 @@ impl Transport for Network {
     }
 
     fn link_name(&self, peer: usize) -> &'static str {
-        if self.mesh_to(peer).is_some() { "shm" } else { "quic" }
+        match (self.mesh_to(peer), &self.shared.tcp) {
+            (Some(_), _) => "shm",
+            (None, Some(_)) => "tcp",
+            (None, None) => "quic",
+        }
     }
 }
 
@@ -158,9 +193,12 @@ impl Relay {
     }
 
     fn part(&mut self, rank: usize, cause: TransportError) {
-        let Shared { world, doorbell, .. } = &*self.shared;
+        let Shared { world, tcp, doorbell, .. } = &*self.shared;
         let peer = &world.peers[&rank];
         self.ranks.remove(&peer.connection);
+        if let Some(tcp) = tcp {
+            return tcp.part(rank, cause);
+        }
         peer.signals.fail(cause.clone());
         if let Some(mesh) = &world.mesh {
             mesh.fail(rank, cause);

@@ -11,6 +11,7 @@ fn assert_links(world: &Communicator, links: Links) {
         let expected = match links {
             Links::Memory => "memory",
             Links::Shm => "shm",
+            Links::Tcp => "tcp",
             Links::Mixed if hosts[peer] == hosts[world.rank()] => "shm",
             Links::Mixed | Links::Quic => "quic",
         };
@@ -69,6 +70,7 @@ over_each! {
     shm: Links::Shm,
     quic: Links::Quic,
     mixed: Links::Mixed,
+    tcp: Links::Tcp,
 }
 
 fn with_full_effort(sizes: &[usize]) {

@@ -67,9 +67,13 @@ fn play(world: &Communicator, seed: u64) {
 
 #[test]
 fn on_the_narrowest_links() {
-    for (links, seeds) in
-        [(Links::Memory, 0..8), (Links::Shm, 8..12), (Links::Quic, 12..14), (Links::Mixed, 14..16)]
-    {
+    for (links, seeds) in [
+        (Links::Memory, 0..8),
+        (Links::Shm, 8..12),
+        (Links::Quic, 12..14),
+        (Links::Mixed, 14..16),
+        (Links::Tcp, 16..18),
+    ] {
         for seed in seeds {
             links.run_narrow(SIZE, |world| play(world, seed));
         }

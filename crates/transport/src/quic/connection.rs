@@ -16,12 +16,9 @@ use bytes::Bytes;
 use quinn_proto::{ConnectionHandle, Dir, Event, ReadError, StreamEvent, StreamId, WriteError};
 
 use super::{
-    ConnectionId, End, MAX_MESSAGE, News,
-    liveness::Pulse,
-    record::{self, Assembler},
-    tuning::STREAM_WINDOW,
+    ConnectionId, End, MAX_MESSAGE, News, assembler::Assembler, liveness::Pulse, tuning::STREAM_WINDOW,
 };
-use crate::TransportError;
+use crate::{TransportError, record};
 
 /// The streams, by the order in which each side opens them.
 const CONTROL: usize = 0;

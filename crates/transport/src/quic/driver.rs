@@ -17,7 +17,7 @@ use std::{
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{ConnectionId, News, Socket, engine::Engine, liveness};
-use crate::Doorbell;
+use crate::{Doorbell, fork::Owner};
 
 /// How long the background thread stands aside after it has seen a caller poll.
 const STAND_ASIDE: Duration = Duration::from_millis(1);
@@ -40,7 +40,7 @@ pub(super) struct Driver {
     was_polled: AtomicBool,
     waker: mio::Waker,
     thread: OnceLock<thread::Thread>,
-    owner: u32,
+    owner: Owner,
 }
 
 impl Driver {
@@ -60,7 +60,7 @@ impl Driver {
             was_polled: AtomicBool::new(false),
             waker: mio::Waker::new(poll.registry(), WAKER)?,
             thread: OnceLock::new(),
-            owner: std::process::id(),
+            owner: Owner::this_process(),
         });
         let shared = driver.clone();
         let thread = thread::Builder::new()
@@ -70,10 +70,9 @@ impl Driver {
         Ok((driver, thread))
     }
 
-    /// Whether this is a forked child. It shares the parent's socket and keys and may have copied
-    /// a lock that was held, so it must touch nothing.
+    /// Whether this is a forked child.
     pub fn is_forked(&self) -> bool {
-        self.owner != std::process::id()
+        self.owner.is_forked()
     }
 
     /// Uses the engine and sends what results. `None` once stopped, and in a forked child.

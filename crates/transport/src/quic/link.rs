@@ -8,20 +8,12 @@ use std::{
 use bytes::{Buf, Bytes};
 
 use super::{
-    ConnectionId, End, Signals,
-    connection::Connection,
-    driver::Driver,
-    pool::Pool,
-    record::{self, Assembler, PREFIX_BYTES},
+    ConnectionId, End, Signals, assembler::Assembler, connection::Connection, driver::Driver, pool::Pool,
 };
-use crate::{Frame, Header, Link, Receiver, Result, Sender, TransportError, TransportErrorKind};
-
-/// The bytes of a record that are not payload.
-pub(super) const OVERHEAD: usize = PREFIX_BYTES + Header::BYTES;
-
-/// Where in its buffer a record starts, so that the payload is as aligned as the allocation.
-const PADDING: usize = OVERHEAD.next_multiple_of(16) - OVERHEAD;
-const PAYLOAD_START: usize = PADDING + OVERHEAD;
+use crate::{
+    Frame, Header, Link, Receiver, Result, Sender, TransportError, TransportErrorKind,
+    record::{self, Draft, OVERHEAD, PADDING},
+};
 
 pub(super) fn open(
     driver: Arc<Driver>,
@@ -31,12 +23,12 @@ pub(super) fn open(
     max_payload: usize,
 ) -> Link {
     let peer = Peer { driver, id, signals };
-    let sender = QuicSender { peer: peer.clone(), pool, buffer: Vec::new(), len: 0 };
+    let sender = QuicSender { peer: peer.clone(), pool, draft: Draft::default() };
     let receiver = QuicReceiver {
         peer,
         pieces: VecDeque::new(),
         read_ahead: OVERHEAD + max_payload,
-        frame: Assembler::new(Header::BYTES..=Header::BYTES + max_payload),
+        frame: Assembler::new(record::frame_lengths(max_payload)),
         has_frame: false,
     };
     Link::new(sender, receiver, max_payload)
@@ -65,9 +57,7 @@ impl Peer {
 struct QuicSender {
     peer: Peer,
     pool: Arc<Pool>,
-    buffer: Vec<u8>,
-    /// The size of the reserved payload.
-    len: usize,
+    draft: Draft,
 }
 
 impl Sender for QuicSender {
@@ -78,19 +68,12 @@ impl Sender for QuicSender {
         if self.peer.signals.full.load(Ordering::Acquire) {
             return Ok(None);
         }
-        let end = PAYLOAD_START + len;
-        if self.buffer.len() < end {
-            self.buffer = vec![0; end];
-        }
-        self.len = len;
-        Ok(Some(&mut self.buffer[PAYLOAD_START..end]))
+        Ok(Some(self.draft.payload(len)))
     }
 
     fn commit(&mut self, header: &Header) -> Result<()> {
-        let (prefix, header_slot) = self.buffer[PADDING..PAYLOAD_START].split_at_mut(PREFIX_BYTES);
-        prefix.copy_from_slice(&record::prefix(Header::BYTES + self.len));
-        header_slot.copy_from_slice(header.as_bytes());
-        let mut record = self.pool.share(&mut self.buffer, PAYLOAD_START + self.len);
+        self.draft.seal(header);
+        let mut record = self.pool.share(&mut self.draft.buffer, self.draft.end);
         record.advance(PADDING);
         self.peer.update(|connection| connection.send_data(record))
     }
@@ -141,8 +124,7 @@ impl Receiver for QuicReceiver {
     }
 
     fn frame(&self) -> Frame<'_> {
-        let (header, payload) = self.frame.record().split_at(Header::BYTES);
-        (bytemuck::from_bytes(header), payload)
+        record::frame(self.frame.record())
     }
 
     fn release(&mut self) {

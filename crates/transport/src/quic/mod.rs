@@ -2,6 +2,7 @@
 //!
 //! This module knows connections, not ranks. It uses quinn's core directly, with no async runtime.
 
+mod assembler;
 mod connection;
 mod driver;
 mod engine;
@@ -9,7 +10,6 @@ mod link;
 mod liveness;
 mod news;
 mod pool;
-mod record;
 mod socket;
 mod tls;
 mod tuning;
@@ -32,13 +32,13 @@ pub(crate) use self::{
     socket::Socket,
     tls::Door,
 };
-use crate::{Doorbell, Link, TransportError};
+use crate::{
+    Doorbell, Link, TransportError,
+    record::{OVERHEAD, SHRUNK_FRAMES},
+};
 
 /// The longest control message: a notice of 64 KiB, and its envelope.
 pub(crate) const MAX_MESSAGE: usize = (64 << 10) + 16;
-
-/// How many frames a link holds when a test has shrunk them.
-const SHRUNK_FRAMES: usize = 4;
 
 /// A socket, its connections and the thread that keeps them alive. Dropping it hangs up on all.
 pub(crate) struct Endpoint {
@@ -51,7 +51,7 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     /// Serves `socket`. Nothing connects before [`Endpoint::set_identity`].
     pub fn start(socket: Socket, liveness: Duration, max_payload: Option<usize>) -> io::Result<Self> {
-        let frame = |payload: usize| link::OVERHEAD + payload.min(tuning::MAX_PAYLOAD);
+        let frame = |payload: usize| OVERHEAD + payload.min(tuning::MAX_PAYLOAD);
         let window = max_payload.map_or(tuning::STREAM_WINDOW, |payload| SHRUNK_FRAMES * frame(payload));
         let (driver, thread) = Driver::start(socket, window, liveness)?;
         Ok(Self { driver, thread: Mutex::new(Some(thread)), pool: Arc::default(), liveness })
@@ -188,7 +188,12 @@ pub(crate) struct Remote(Arc<Driver>);
 impl Remote {
     /// See [`Endpoint::hang_up`].
     pub fn hang_up(&self, id: ConnectionId) {
-        self.0.with(|engine, now| engine.update(id, |c, reports| c.end(End::HungUp, now, reports)));
+        self.end(id, End::HungUp);
+    }
+
+    /// Closes a connection, and reports `end` unless it had ended already.
+    pub fn end(&self, id: ConnectionId, end: End) {
+        self.0.with(|engine, now| engine.update(id, |c, reports| c.end(end, now, reports)));
     }
 }
 

@@ -36,6 +36,8 @@ pub(crate) enum End {
     /// Something answered that is not the door that was called, or takes no more calls.
     Refused,
     Broke(String),
+    /// The TCP connection beside this one failed in this way, though the peer lives.
+    Severed(String),
 }
 
 /// The codes with which a connection is closed.
@@ -86,6 +88,7 @@ impl fmt::Display for End {
             Self::GaveUp(duration) => write!(f, "gave up on this rank, which had been silent for {duration}"),
             Self::WrongSecret => f.write_str("has another secret"),
             Self::Refused => f.write_str("refused the connection"),
+            Self::Severed(reason) => write!(f, "can no longer be reached over TCP: {reason}"),
             Self::Broke(reason) => write!(f, "broke the protocol: {reason}"),
         }
     }

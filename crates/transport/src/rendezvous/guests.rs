@@ -146,6 +146,12 @@ impl<'a> Guests<'a> {
         if rank >= own.world_size || card.max_payload.is_some_and(|bytes| bytes < Link::MIN_PAYLOAD) {
             return Err(failed(format!("{name} sent impossible settings")));
         }
+        if card.wants_tcp != own.wants_tcp {
+            let (with, without) = if own.wants_tcp { (own.rank, rank) } else { (rank, own.rank) };
+            return Err(failed(format!(
+                "ALLFOLD_TRANSPORT is tcp on rank {with} but not on rank {without}: give all ranks the same"
+            )));
+        }
         if rank == own.rank || self.peers.contains_key(&rank) {
             let first = self.peers.get(&rank).map_or("this process", |peer| &peer.name);
             return Err(failed(format!("two processes claim rank {rank}: {first} and {name}")));

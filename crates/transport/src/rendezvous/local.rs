@@ -16,7 +16,7 @@ pub(super) struct Sharing(Option<Invitation>);
 
 impl Sharing {
     pub fn new(kind: TransportKind, world_size: usize) -> Result<Self> {
-        if kind == TransportKind::Quic {
+        if matches!(kind, TransportKind::Quic | TransportKind::Tcp) {
             return Ok(Self(None));
         }
         match Invitation::new(world_size) {

@@ -19,6 +19,7 @@ use super::{
 use crate::{
     Config, DEFAULT_TIMEOUT, Result, TransportError,
     quic::{ConnectionId, Door, End, Endpoint, News, Seconds},
+    tcp::Ticket,
 };
 
 /// Rank 0's door at an address, where no one could be told of another.
@@ -46,6 +47,8 @@ pub(super) struct Meeting<'a> {
     /// Whom rank 0 last said that it was waiting for.
     pub absent: Option<String>,
     pub wrong_secret_seen: bool,
+    /// The tickets for TCP that lower ranks have sent, until they are used.
+    pub tickets: Vec<(usize, Ticket)>,
     /// What each rank has said in its `Ready`.
     pub ready: BTreeMap<usize, bool>,
     /// What rank 0 said in its `Go`.
@@ -68,6 +71,7 @@ impl<'a> Meeting<'a> {
             roster_len: 0,
             absent: None,
             wrong_secret_seen: false,
+            tickets: Vec::new(),
             ready: BTreeMap::new(),
             verdict: None,
             early_news: None,
@@ -253,6 +257,7 @@ impl<'a> Meeting<'a> {
             (0, Message::Go(verdict)) if verdict.len() == self.guests.own.world_size => {
                 self.verdict = Some(verdict);
             }
+            (_, Message::Ticket(ticket)) if from < self.rank() => self.tickets.push((from, ticket)),
             (_, Message::Ready(shares_memory)) if self.rank() == 0 => {
                 self.ready.insert(from, shares_memory);
             }

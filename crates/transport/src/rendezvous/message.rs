@@ -5,7 +5,10 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use super::host::Process;
-use crate::quic::{Door, MAX_MESSAGE};
+use crate::{
+    quic::{Door, MAX_MESSAGE},
+    tcp::Ticket,
+};
 
 /// Raise this when ranks could misread each other in any layer: set-up, frames or notices.
 const WIRE_VERSION: u32 = 1;
@@ -56,6 +59,7 @@ pub(super) struct Card {
     /// Its offer to share memory, encoded, since only some systems can read one.
     pub offer: Option<Vec<u8>>,
     pub max_payload: Option<usize>,
+    pub wants_tcp: bool,
 }
 
 /// Every control message after the [`Version`].
@@ -73,6 +77,8 @@ pub(super) enum Message<'a> {
     /// This rank ended set-up, for this reason.
     Abort(usize, &'a str),
     Notice(&'a [u8]),
+    /// To each higher rank, if all want TCP: how to connect.
+    Ticket(Ticket),
 }
 
 pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {

@@ -2,7 +2,7 @@
 //!
 //! 1. Every rank calls rank 0, at a given address or at those that it posted in a store.
 //! 2. Once all have come, rank 0 sends the roster, and each rank calls those below it.
-//! 3. The ranks of each host map their shared memory.
+//! 3. The ranks of each host map their shared memory. Or, if all want TCP, each pair connects.
 //! 4. Each tells rank 0 that it is ready, and rank 0 tells all to go. After that it is not special.
 //!
 //! A rank that fails at any point tells its peers why, and they pass it on.
@@ -19,12 +19,14 @@ mod message;
 #[cfg(test)]
 mod tests;
 mod venue;
+mod wiring;
 
 use std::{
     cell::RefCell,
     collections::BTreeMap,
     fmt::Display,
     io,
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -57,6 +59,8 @@ pub(crate) struct World {
     /// Every other rank.
     pub peers: BTreeMap<usize, Peer>,
     pub mesh: Option<Mesh>,
+    /// By rank. Empty unless the ranks asked for TCP.
+    pub tcp: BTreeMap<usize, mio::net::TcpStream>,
     pub sites: Vec<Site>,
     /// The least that any rank asked for.
     pub max_payload: Option<usize>,
@@ -84,16 +88,25 @@ pub(crate) fn meet(config: &Config, rank: usize, world_size: usize) -> Result<(E
         process: Process::current(),
         offer: sharing.offer(),
         max_payload: config.max_payload,
+        wants_tcp: kind == TransportKind::Tcp,
     };
+    let udp = socket.address();
     let endpoint = Endpoint::start(socket, config.liveness.unwrap_or(DEFAULT_LIVENESS), config.max_payload)
         .map_err(|error| refused("cannot start the network thread", &error))?;
     let mut meeting = Meeting::new(config, &endpoint, own, started);
-    let outcome = meeting.arrive(venue.place).and_then(|()| form(&mut meeting, &endpoint, sharing, kind));
+    let outcome =
+        meeting.arrive(venue.place).and_then(|()| form(&mut meeting, &endpoint, sharing, config, udp));
     let world = outcome.inspect_err(|error| meeting.abort(error))?;
     Ok((endpoint, world))
 }
 
-fn form(meeting: &mut Meeting, endpoint: &Endpoint, sharing: Sharing, kind: TransportKind) -> Result<World> {
+fn form(
+    meeting: &mut Meeting,
+    endpoint: &Endpoint,
+    sharing: Sharing,
+    config: &Config,
+    udp: SocketAddr,
+) -> Result<World> {
     let own = meeting.guests.own.clone();
     if own.rank == 0 {
         gather(meeting)?;
@@ -106,7 +119,7 @@ fn form(meeting: &mut Meeting, endpoint: &Endpoint, sharing: Sharing, kind: Tran
     let max_payload = cards.iter().chain([&own]).filter_map(|card| card.max_payload).min();
     let mesh = share_memory(meeting, |give_up| sharing.meet(&own, &cards, max_payload, give_up))?;
     let unreached = || cards.iter().filter(|card| !mesh.as_ref().is_some_and(|mesh| mesh.reaches(card.rank)));
-    if kind == TransportKind::Shm && unreached().next().is_some() {
+    if config.transport == Some(TransportKind::Shm) && unreached().next().is_some() {
         let ranks = list_ranks(unreached().map(|card| card.rank));
         return Err(failed(format!(
             "ALLFOLD_TRANSPORT is shm, but rank {} shares no memory with {ranks}",
@@ -114,13 +127,18 @@ fn form(meeting: &mut Meeting, endpoint: &Endpoint, sharing: Sharing, kind: Tran
         )));
     }
 
+    let tcp = match own.wants_tcp {
+        true => wiring::connect_all(meeting, config, udp, max_payload.is_some())?,
+        false => BTreeMap::new(),
+    };
+
     let sharers = agree(meeting, endpoint, unreached().all(|card| card.host != own.host))?;
     cards.insert(own.rank, own);
     let cores = Cores::by_host(cards.iter().map(|card| (card.host, &card.cores)));
     let site =
         |card: &Card, shares| Site { cores: cores.get(&card.host).copied(), ..Site::new(card.host, shares) };
     let sites = cards.iter().zip(sharers).map(|(card, shares)| site(card, shares)).collect();
-    Ok(World { peers: std::mem::take(&mut meeting.guests.peers), mesh, sites, max_payload })
+    Ok(World { peers: std::mem::take(&mut meeting.guests.peers), mesh, tcp, sites, max_payload })
 }
 
 /// Ranks that planned by different profiles would choose different algorithms.
@@ -233,7 +251,7 @@ fn failed(message: impl Into<String>) -> TransportError {
 }
 
 /// The error for something that the local system refused.
-fn refused(what: impl Display, error: &io::Error) -> TransportError {
+pub(crate) fn refused(what: impl Display, error: &io::Error) -> TransportError {
     // EMFILE has this number on every Unix, and no `ErrorKind`.
     let is_out_of_files = cfg!(unix) && error.raw_os_error() == Some(24);
     let hint = if is_out_of_files { "; the limit on open files (ulimit -n) is too low" } else { "" };

@@ -1,21 +1,10 @@
-//! Cuts a stream of bytes into records, each a 32-bit length and that many bytes.
+//! Puts records together from the pieces in which a stream arrives.
 
 use std::ops::RangeInclusive;
 
 use bytes::{Buf, Bytes};
 
-/// The size of the length that starts a record.
-pub(super) const PREFIX_BYTES: usize = 4;
-
-/// What goes before a record of `len` bytes.
-pub(super) fn prefix(len: usize) -> [u8; PREFIX_BYTES] {
-    u32::try_from(len).expect("records are far below 4 GiB").to_le_bytes()
-}
-
-/// The length of a record that is too short or too long.
-#[derive(Debug, PartialEq, thiserror::Error)]
-#[error("it sent a record of {0} bytes")]
-pub(super) struct BadLength(usize);
+use crate::record::{self, BadLength, PREFIX_BYTES};
 
 /// Puts one record at a time together from the pieces in which it arrives.
 pub(super) struct Assembler {
@@ -42,10 +31,7 @@ impl Assembler {
         if self.prefix_filled < PREFIX_BYTES {
             return Ok(false);
         }
-        let len = u32::from_le_bytes(self.prefix) as usize;
-        if !self.lengths.contains(&len) {
-            return Err(BadLength(len));
-        }
+        let len = record::length(self.prefix, &self.lengths)?;
         let missing = len - self.record().len();
         if missing == len && piece.len() >= len {
             self.whole = Some(piece.split_to(len));
@@ -76,6 +62,7 @@ mod tests {
     use proptest::{collection::vec, prelude::*};
 
     use super::*;
+    use crate::record::prefix;
 
     proptest! {
         #[test]

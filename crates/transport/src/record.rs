@@ -1,0 +1,79 @@
+//! How network links cut a stream of bytes into records, each a 32-bit length and that many bytes.
+//!
+//! A frame travels as one record: its header, then its payload.
+
+use std::ops::RangeInclusive;
+
+use crate::{Frame, Header};
+
+/// The size of the length that starts a record.
+pub(crate) const PREFIX_BYTES: usize = 4;
+
+/// The bytes of a frame's record that are not payload.
+pub(crate) const OVERHEAD: usize = PREFIX_BYTES + Header::BYTES;
+
+/// Where in a buffer a frame's record starts, so that the payload is as aligned as the allocation.
+pub(crate) const PADDING: usize = OVERHEAD.next_multiple_of(16) - OVERHEAD;
+
+const PAYLOAD_START: usize = PADDING + OVERHEAD;
+
+/// How many frames a link holds when a test has shrunk them.
+pub(crate) const SHRUNK_FRAMES: usize = 4;
+
+/// What goes before a record of `len` bytes.
+pub(crate) fn prefix(len: usize) -> [u8; PREFIX_BYTES] {
+    u32::try_from(len).expect("records are far below 4 GiB").to_le_bytes()
+}
+
+/// The length of a record that is too short or too long.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("it sent a record of {0} bytes")]
+pub(crate) struct BadLength(pub usize);
+
+/// The length of the record after `prefix`, if it is one of `lengths`.
+pub(crate) fn length(
+    prefix: [u8; PREFIX_BYTES],
+    lengths: &RangeInclusive<usize>,
+) -> Result<usize, BadLength> {
+    let len = u32::from_le_bytes(prefix) as usize;
+    if lengths.contains(&len) { Ok(len) } else { Err(BadLength(len)) }
+}
+
+/// The lengths of the records that hold frames.
+pub(crate) fn frame_lengths(max_payload: usize) -> RangeInclusive<usize> {
+    Header::BYTES..=Header::BYTES + max_payload
+}
+
+/// The frame in a record whose length is one of [`frame_lengths`].
+pub(crate) fn frame(record: &[u8]) -> Frame<'_> {
+    let (header, payload) = record.split_at(Header::BYTES);
+    (bytemuck::from_bytes(header), payload)
+}
+
+/// An outgoing frame, built where it will be sent from.
+#[derive(Default)]
+pub(crate) struct Draft {
+    /// The record is `buffer[PADDING..end]`. The buffer never shrinks, so it is zeroed only once.
+    pub buffer: Vec<u8>,
+    pub end: usize,
+}
+
+impl Draft {
+    /// Room for a payload of `len` bytes.
+    pub fn payload(&mut self, len: usize) -> &mut [u8] {
+        self.end = PAYLOAD_START + len;
+        if self.buffer.len() < self.end {
+            self.buffer = vec![0; self.end];
+        }
+        &mut self.buffer[PAYLOAD_START..self.end]
+    }
+
+    /// Puts `header` and the length before the payload, and gives the whole record.
+    pub fn seal(&mut self, header: &Header) -> &[u8] {
+        let record = &mut self.buffer[PADDING..self.end];
+        let len = record.len() - PREFIX_BYTES;
+        record[..PREFIX_BYTES].copy_from_slice(&prefix(len));
+        record[PREFIX_BYTES..OVERHEAD].copy_from_slice(header.as_bytes());
+        record
+    }
+}
