@@ -29,5 +29,8 @@ pub use error::{Result, TransportError, TransportErrorKind};
 pub use link::{Frame, Header, Link, Receiver, Sender};
 pub use memory::MemoryTransport;
 pub use network::connect;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use rendezvous::fuzzing;
 pub use store::{FolderStore, MemoryStore, Store};
 pub use transport::{Event, Listener, Site, Transport};

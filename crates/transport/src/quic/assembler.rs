@@ -7,7 +7,7 @@ use bytes::{Buf, Bytes};
 use crate::record::{self, BadLength, PREFIX_BYTES};
 
 /// Puts one record at a time together from the pieces in which it arrives.
-pub(super) struct Assembler {
+pub(crate) struct Assembler {
     lengths: RangeInclusive<usize>,
     prefix: [u8; PREFIX_BYTES],
     prefix_filled: usize,

@@ -24,6 +24,8 @@ use std::{
 
 use parking_lot::Mutex;
 
+#[cfg(feature = "fuzzing")]
+pub(crate) use self::assembler::Assembler;
 use self::{connection::Connection, driver::Driver, liveness::Pulse, pool::Pool, tls::Credentials};
 pub(crate) use self::{
     connection::Signals,

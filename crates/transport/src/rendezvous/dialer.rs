@@ -24,17 +24,23 @@ pub(super) struct Dialer {
     refusal_pause: Duration,
     calls: Vec<ConnectionId>,
     last_answer: Option<End>,
+    /// While one call has got through, no other is made.
+    is_answered: bool,
 }
 
 impl Dialer {
     pub fn new(mut contact: Contact) -> Self {
         contact.addresses.truncate(MAX_ADDRESSES);
         let (due, refusal_pause) = (Instant::now(), FIRST_REFUSAL_PAUSE);
-        Self { contact, next_address: 0, due, refusal_pause, calls: Vec::new(), last_answer: None }
+        let calls = Vec::new();
+        Self { contact, next_address: 0, due, refusal_pause, calls, last_answer: None, is_answered: false }
     }
 
     /// Makes the next call if it is due, and tells when the one after is.
     pub fn advance(&mut self, endpoint: &Endpoint, now: Instant) -> Instant {
+        if self.is_answered {
+            return now + ROUND_PAUSE;
+        }
         while self.due <= now {
             let address = self.contact.addresses.get(self.next_address);
             let call = address.and_then(|&address| endpoint.dial(address, self.contact.door));
@@ -55,6 +61,7 @@ impl Dialer {
 
     pub fn call_failed(&mut self, call: ConnectionId, end: End) {
         self.calls.retain(|&other| other != call);
+        self.is_answered = false;
         if !matches!(end, End::Silent(_)) {
             self.due = self.due.min(Instant::now() + self.refusal_pause);
             self.refusal_pause = (2 * self.refusal_pause).min(ROUND_PAUSE);
@@ -62,9 +69,10 @@ impl Dialer {
         }
     }
 
-    /// Every call but `winner`.
-    pub fn losers(self, winner: Option<ConnectionId>) -> impl Iterator<Item = ConnectionId> {
-        self.calls.into_iter().filter(move |&call| Some(call) != winner)
+    /// Gives up every call but `winner`, and lists them. Calling resumes if the winner fails.
+    pub fn keep_only(&mut self, winner: Option<ConnectionId>) -> impl Iterator<Item = ConnectionId> {
+        self.is_answered = winner.is_some();
+        self.calls.extract_if(.., move |&mut call| Some(call) != winner)
     }
 
     /// The addresses that are tried, as a list in words.

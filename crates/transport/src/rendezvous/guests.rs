@@ -96,16 +96,11 @@ impl<'a> Guests<'a> {
         self.endpoint.hang_up(id);
     }
 
-    /// Forgets a connection, and names the rank that it led to, if any.
+    /// Forgets a connection, and names the rank that had introduced itself on it, if any.
     pub fn part(&mut self, id: ConnectionId) -> Option<String> {
         self.dismissed.remove(&id);
-        let Guest { rank, address, .. } = self.guests.remove(&id)?;
-        let rank = rank?;
-        Some(
-            self.peers
-                .get(&rank)
-                .map_or_else(|| format!("rank {rank} ({address})"), |peer| peer.name.clone()),
-        )
+        let rank = self.guests.remove(&id)?.rank?;
+        Some(self.peers.get(&rank)?.name.clone())
     }
 
     pub fn rank_of(&self, id: ConnectionId) -> Option<usize> {

@@ -153,6 +153,7 @@ impl<'a> Meeting<'a> {
                 if let Some((from, message)) = self.guests.hear(id, &bytes)? {
                     self.heard(from, message)?;
                 }
+                self.finish_call(id);
             }
             News::Ended(end) => self.ended(id, end)?,
         }
@@ -199,8 +200,8 @@ impl<'a> Meeting<'a> {
         }
         // With no secret from anywhere, a made-up one trusts no one and learns if rank 0 is there.
         self.use_secret(&posting.secret.map_or_else(random_secret, Ok)?)?;
-        if let Some(stale) = self.dialers.insert(0, Dialer::new(posting.contact)) {
-            stale.losers(None).for_each(|call| self.guests.dismiss(call));
+        if let Some(mut stale) = self.dialers.insert(0, Dialer::new(posting.contact)) {
+            stale.keep_only(None).for_each(|call| self.guests.dismiss(call));
         }
         Ok(())
     }
@@ -211,11 +212,20 @@ impl<'a> Meeting<'a> {
 
     fn connected(&mut self, id: ConnectionId) {
         let called = self.called(id);
-        if let Some(dialer) = called.and_then(|rank| self.dialers.remove(&rank)) {
-            dialer.losers(Some(id)).for_each(|call| self.guests.dismiss(call));
-            self.board = None;
+        if let Some(dialer) = called.and_then(|rank| self.dialers.get_mut(&rank)) {
+            dialer.keep_only(Some(id)).for_each(|call| self.guests.dismiss(call));
         }
         self.guests.greet(id, called);
+    }
+
+    /// A caller's handshake ends first, and may yet fail at the other end. Only a card is proof.
+    fn finish_call(&mut self, id: ConnectionId) {
+        if let Some(rank) = self.guests.rank_of(id)
+            && self.guests.peers.contains_key(&rank)
+            && self.dialers.remove(&rank).is_some()
+        {
+            self.board = None;
+        }
     }
 
     fn ended(&mut self, id: ConnectionId, end: End) -> Result<()> {
@@ -232,7 +242,10 @@ impl<'a> Meeting<'a> {
                     dialer.addresses()
                 )));
             }
-            (Some((_, dialer)), end) => dialer.call_failed(id, end),
+            (Some((_, dialer)), end) => {
+                self.endpoint.hang_up(id);
+                dialer.call_failed(id, end);
+            }
             (None, end) => self.wrong_secret_seen |= end == End::WrongSecret,
         }
         Ok(())

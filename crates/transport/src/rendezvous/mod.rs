@@ -10,6 +10,8 @@
 mod board;
 mod cores;
 mod dialer;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod guests;
 mod host;
 mod job_store;

@@ -135,6 +135,21 @@ fn callers_that_close_stay_silent_or_send_junk_do_not_stop_set_up() {
 }
 
 #[test]
+fn a_call_that_is_dropped_before_the_introduction_is_made_again() {
+    let (store, stranger) = (MemoryStore::new(), Stranger::new());
+    let contact = Contact { door: DOOR, addresses: vec![stranger.address] };
+    Board::new(Arc::new(store.clone())).post(&Posting { contact, secret: None }).unwrap();
+    let joiner = start(1, &store, |_| ());
+    let greeted = || stranger.wait_for(|news| matches!(news, News::Message(_))).0;
+    let first = greeted();
+    stranger.endpoint.hang_up(first);
+    while greeted() == first {}
+
+    start(0, &store, |_| ()).join().unwrap().unwrap();
+    joiner.join().unwrap().unwrap();
+}
+
+#[test]
 fn two_calls_that_both_get_through_are_one_peer() {
     let (store, detour) = (MemoryStore::new(), MemoryStore::new());
     let first = start(0, &store, |_| ());
