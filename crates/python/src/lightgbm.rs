@@ -32,6 +32,7 @@ type Reducer = unsafe extern "C" fn(*const u8, *mut u8, i32, i32);
 struct Network {
     world: Arc<allfold::Communicator>,
     throw: Throw,
+    has_reduced: bool,
     /// The first failure, with its message for C++.
     failure: Option<(Failure, CString)>,
 }
@@ -66,7 +67,7 @@ impl LightGbmHooks {
         }
         // SAFETY: `allfold.lightgbm` has looked that function up by name.
         let throw = unsafe { mem::transmute::<*const (), Throw>(ptr::with_exposed_provenance(throw)) };
-        NETWORK.set(Some(Network { world: world.0.open()?, throw, failure: None }));
+        NETWORK.set(Some(Network { world: world.0.open()?, throw, has_reduced: false, failure: None }));
         Ok(Self)
     }
 
@@ -76,11 +77,11 @@ impl LightGbmHooks {
         ((reduce_scatter as *const ()).expose_provenance(), (all_gather as *const ()).expose_provenance())
     }
 
-    /// Raises the first failure, if there was one.
-    fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let Some(Network { world, failure, .. }) = NETWORK.take() else { return Ok(()) };
+    /// Raises the first failure, or else tells whether anything was reduced.
+    fn close(&self, py: Python<'_>) -> PyResult<bool> {
+        let Some(Network { world, has_reduced, failure, .. }) = NETWORK.take() else { return Ok(false) };
         py.detach(|| drop(world));
-        failure.map_or(Ok(()), |(failure, _)| {
+        failure.map_or(Ok(has_reduced), |(failure, _)| {
             Err(match failure {
                 Failure::Call(error) => exception(py, &error),
                 Failure::Layout(message) => invalid(message),
@@ -173,6 +174,7 @@ unsafe extern "C-unwind" fn reduce_scatter(
     _output_size: i32,
     reducer: *const Reducer,
 ) {
+    NETWORK.with_borrow_mut(|network| network.iter_mut().for_each(|network| network.has_reduced = true));
     hook(|world| {
         // SAFETY: LightGBM gives a start and a length for each block, and a reference to a function.
         let (lens, reducer) = unsafe { (blocks(starts, lens, count, world.world_size())?, *reducer) };

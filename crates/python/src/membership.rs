@@ -2,9 +2,13 @@
 //!
 //! The locks here are held only with the interpreter lock, so a fork never finds one taken.
 
-use std::sync::{
-    Arc, Weak,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
 };
 
 use allfold::Communicator;
@@ -12,6 +16,9 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::errors::invalid;
+
+/// How long calls that have just ended get to tell their `Work`.
+const HANDOVER: Duration = Duration::from_secs(1);
 
 static ALL: Mutex<Vec<Weak<Membership>>> = Mutex::new(Vec::new());
 
@@ -72,9 +79,22 @@ impl Membership {
     /// Leaves the group. After an `uncaught` exception, calls in flight are not waited for.
     pub fn close(&self, py: Python<'_>, uncaught: Option<&Bound<'_, PyAny>>) {
         let Some(communicator) = self.open.lock().take() else { return };
-        let abandoned = uncaught.filter(|_| Arc::strong_count(&self.in_flight) > 1);
+        let abandoned = uncaught.filter(|_| self.has_calls_in_flight());
         let reason = abandoned.map(|uncaught| format!("it ended with {uncaught:?}"));
-        py.detach(move || reason.into_iter().for_each(|reason| communicator.abort(&reason)));
+        py.detach(move || {
+            if let Some(reason) = reason {
+                communicator.abort(&reason);
+            }
+            drop(communicator);
+            let start = Instant::now();
+            while self.has_calls_in_flight() && start.elapsed() < HANDOVER {
+                thread::sleep(Duration::from_micros(100));
+            }
+        });
+    }
+
+    fn has_calls_in_flight(&self) -> bool {
+        Arc::strong_count(&self.in_flight) > 1
     }
 }
 

@@ -58,7 +58,9 @@ impl Wake for Flight {
         let Some((running, _)) = &mut state.running else { return };
         let waker = Waker::from(self.clone());
         let Poll::Ready(outcome) = running.as_mut().poll(&mut Context::from_waker(&waker)) else { return };
-        (state.running, state.outcome) = (None, Some(outcome));
+        // Its group counts it until the courier has it, so that exit runs its callbacks.
+        let _counted = state.running.take();
+        state.outcome = Some(outcome);
         self.has_ended.store(true, Ordering::Release);
         let courier = state.courier.take();
         drop((state, waker));

@@ -6,6 +6,7 @@
 >>> stats = world.all_reduce(gradients, "sum")
 """
 
+from allfold import lightgbm
 from allfold._errors import (
     AbortedError,
     ConfigError,
@@ -47,4 +48,5 @@ __all__ = [
     "UnsupportedError",
     "Work",
     "__version__",
+    "lightgbm",
 ]

@@ -1,0 +1,244 @@
+"""Every call, blocking and not, against NumPy."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from numpy.typing import NDArray
+
+import allfold
+from ranks import on_threads
+
+SIZE = 3
+COUNTS = [2, 0, 5]
+INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+FLOATS = ["float16", "float32", "float64"]
+FOLDS: dict[allfold.OpName, Any] = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+BITWISE: dict[allfold.OpName, Any] = {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
+
+
+def values(rank: int, count: int, dtype: str = "int32") -> NDArray[Any]:
+    """Values that differ by rank and position. Floats are small enough for exact products."""
+    low, high = (-8, 9) if dtype in FLOATS else (0, 2) if dtype == "bool" else (-(2**62), 2**62)
+    return np.random.default_rng(rank).integers(low, high, count).astype(dtype)
+
+
+def everyone(count: int, dtype: str = "int32") -> list[NDArray[Any]]:
+    return [values(rank, count, dtype) for rank in range(SIZE)]
+
+
+def total(count: int) -> NDArray[Any]:
+    return functools.reduce(np.add, everyone(count))
+
+
+def junk(count: int) -> NDArray[Any]:
+    return np.full(count, -7, np.int32)
+
+
+def frozen(array: NDArray[Any]) -> NDArray[Any]:
+    array.flags.writeable = False
+    return array
+
+
+class Waiting:
+    """The non-blocking calls, each waited for."""
+
+    def __init__(self, world: allfold.Communicator) -> None:
+        self.calls = world.non_blocking
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *args, **keywords: getattr(self.calls, name)(*args, **keywords).wait()
+
+
+def on_every_rank(body: Callable[[Any, int], None]) -> Callable[[bool], None]:
+    @pytest.mark.parametrize("blocks", [True, False], ids=["blocking", "non-blocking"])
+    def test(blocks: bool) -> None:
+        on_threads(SIZE, lambda world: body(world if blocks else Waiting(world), world.rank))
+
+    return test
+
+
+@on_every_rank
+def test_every_type_and_operation(calls: Any, rank: int) -> None:
+    for dtype in [*INTEGERS, *FLOATS, "bool"]:
+        for op, fold in (FOLDS if dtype in FLOATS else FOLDS | BITWISE).items():
+            array = values(rank, 33, dtype)
+            calls.all_reduce(array, op)
+            assert_array_equal(array, functools.reduce(fold, everyone(33, dtype)), f"{op} of {dtype}")
+
+
+@on_every_rank
+def test_scaled_sums(calls: Any, rank: int) -> None:
+    shares = everyone(9, "float32")
+    array = shares[rank] * 3
+    calls.all_reduce(array, "avg")
+    assert_array_equal(array, sum(shares))
+    for factor in [rank + 1, np.float32(rank + 1), np.array([rank + 1], np.float32), np.array(rank + 1, "f")]:
+        array = shares[rank].copy()
+        calls.all_reduce(array, allfold.PremulSum(factor))
+        assert_array_equal(array, shares[0] + 2 * shares[1] + 3 * shares[2])
+
+
+@on_every_rank
+def test_all_reduce(calls: Any, rank: int) -> None:
+    for count in [0, 1, 300_001]:
+        array, out = values(rank, count), junk(count)
+        calls.all_reduce(frozen(array.copy()), out=out)
+        calls.all_reduce(array, out=array[:])
+        assert_array_equal(out, total(count))
+        assert_array_equal(array, total(count))
+
+
+@on_every_rank
+def test_coalesced(calls: Any, rank: int) -> None:
+    whole = values(rank, 50)
+    parts = [whole[:7].copy(), whole[7:7], whole[7:20], whole[20:].reshape(5, 6)]
+    calls.all_reduce_coalesced(parts)
+    assert_array_equal(np.concatenate([part.ravel() for part in parts]), total(50))
+
+
+@on_every_rank
+def test_sparse(calls: Any, rank: int) -> None:
+    given = [np.array(indices, np.int64) for indices in ([9, 2, 9], [], [4, 2])]
+    rows = [values(other, len(given[other]) * 6).reshape(-1, 2, 3) for other in range(SIZE)]
+    dense = np.zeros((10, 2, 3), np.int32)
+    np.add.at(dense, np.concatenate(given), np.concatenate(rows))
+    indices, sums = calls.all_reduce_sparse(given[rank], rows[rank])
+    assert_array_equal(np.asarray(indices), np.array([2, 4, 9]), strict=True)
+    assert_array_equal(np.asarray(sums), dense[[2, 4, 9]], strict=True)
+    _, flat = calls.all_reduce_sparse(given[rank], rows[rank].ravel(), row_len=6)
+    assert_array_equal(np.from_dlpack(flat), dense[[2, 4, 9]].reshape(3, 6), strict=True)
+
+
+@on_every_rank
+def test_reduce(calls: Any, rank: int) -> None:
+    array, out = values(rank, 5), junk(5)
+    calls.reduce(frozen(array.copy()), "sum", 1, out=out)
+    calls.reduce(array, root=1)
+    assert_array_equal(out, total(5) if rank == 1 else junk(5))
+    assert_array_equal(array, total(5) if rank == 1 else values(rank, 5))
+
+
+@on_every_rank
+def test_reduce_scatter(calls: Any, rank: int) -> None:
+    for counts, lens in [(None, [4] * SIZE), (COUNTS, COUNTS)]:
+        own, count = slice(sum(lens[:rank]), sum(lens[: rank + 1])), sum(lens)
+        expected, out = values(rank, count), junk(lens[rank])
+        in_place, nested = expected.copy(), expected.copy()
+        calls.reduce_scatter(frozen(expected.copy()), out=out, counts=counts)
+        calls.reduce_scatter(in_place, counts=counts)
+        calls.reduce_scatter(nested, out=nested[own], counts=counts)
+        expected[own] = total(count)[own]
+        assert_array_equal(out, expected[own])
+        assert_array_equal([in_place, nested], [expected, expected])
+
+
+@on_every_rank
+def test_broadcast(calls: Any, rank: int) -> None:
+    array, out = values(rank, 5), junk(5)
+    calls.broadcast(frozen(array.copy()), 2, out=out)
+    calls.broadcast(array, 2)
+    assert_array_equal([array, out], [values(2, 5)] * 2)
+
+
+@on_every_rank
+def test_all_gather(calls: Any, rank: int) -> None:
+    for counts, lens in [(None, [4] * SIZE), (COUNTS, COUNTS)]:
+        own = slice(sum(lens[:rank]), sum(lens[: rank + 1]))
+        expected = np.concatenate([values(other, lens[other]) for other in range(SIZE)])
+        out, in_place, nested = (junk(sum(lens)) for _ in range(3))
+        in_place[own] = nested[own] = expected[own]
+        calls.all_gather(frozen(expected[own]), out=out, counts=counts)
+        calls.all_gather(in_place, counts=counts)
+        calls.all_gather(nested[own], out=nested, counts=counts)
+        assert_array_equal([out, in_place, nested], [expected] * 3)
+    blocks, offsets = calls.all_gather_new(values(rank, COUNTS[rank]))
+    assert_array_equal(np.asarray(blocks), expected, strict=True)
+    assert offsets == [0, 2, 2, 7]
+
+
+@on_every_rank
+def test_gather(calls: Any, rank: int) -> None:
+    out, nested = junk(12).reshape(SIZE, 4), junk(12).reshape(SIZE, 4)
+    nested[rank] = values(rank, 4)
+    calls.gather(frozen(values(rank, 4)), 1, out=out if rank == 1 else None)
+    calls.gather(nested[rank], 1, out=nested)
+    if rank == 1:
+        assert_array_equal([out, nested], [everyone(4)] * 2)
+
+
+@on_every_rank
+def test_scatter(calls: Any, rank: int) -> None:
+    blocks, out = values(9, 12).reshape(SIZE, 4), junk(4)
+    calls.scatter(frozen(blocks.copy()) if rank == 1 else None, 1, out=out)
+    in_place = blocks.copy() if rank == 1 else junk(4)
+    calls.scatter(in_place, 1)
+    assert_array_equal(out, blocks[rank])
+    assert_array_equal(in_place, blocks if rank == 1 else blocks[rank])
+
+
+@on_every_rank
+def test_all_to_all(calls: Any, rank: int) -> None:
+    array, out = values(rank, 12), junk(12)
+    calls.all_to_all(frozen(array.copy()), out=out)
+    calls.all_to_all(array)
+    assert_array_equal([array, out], [np.reshape(everyone(12), (SIZE, SIZE, 4))[:, rank].ravel()] * 2)
+
+    own, out = slice(sum(COUNTS[:rank]), sum(COUNTS[: rank + 1])), junk(SIZE * COUNTS[rank])
+    expected = np.concatenate([theirs[own] for theirs in everyone(7)])
+    calls.all_to_all(values(rank, 7), out=out, send_counts=COUNTS, receive_counts=[COUNTS[rank]] * SIZE)
+    blocks, offsets = calls.all_to_all_new(values(rank, 7), COUNTS)
+    assert_array_equal([out, np.asarray(blocks)], [expected] * 2)
+    assert offsets == [COUNTS[rank] * sender for sender in range(SIZE + 1)]
+
+
+@on_every_rank
+def test_messages(calls: Any, rank: int) -> None:
+    array = junk(4)
+    if rank == 0:
+        for tag, source, sender in [(7, 2, 2), (5, None, 1), (5 << 40, None, 2)]:
+            assert calls.receive(array, source, tag) == sender
+            assert_array_equal(array, values(tag, 4))
+    for tag in [[], [5], [5 << 40, 7]][rank]:
+        calls.send(frozen(values(tag, 4)), 0, tag)
+
+    array, before = junk(100_000), (rank - 1) % SIZE
+    calls.batch([(values(rank, 100_000), (rank + 1) % SIZE, 1)], [(array, before, 1)])
+    calls.barrier()
+    assert_array_equal(array, values(before, 100_000))
+
+
+def test_options_reach_the_call() -> None:
+    def body(world: allfold.Communicator) -> None:
+        stats = world.options(algorithm="ring").options(timeout=60).all_reduce(np.zeros(300, np.float32))
+        assert (stats.algorithm, stats.steps, stats.bytes_sent, stats.bytes_received) == ("ring", 4, 1600, 1600)
+
+        array = np.full(100_000, [1e8, 1, -1e8][world.rank], np.float32)
+        world.options(reproducible=True).all_reduce(array)
+        assert not array.any()
+
+        # bfloat16 is the upper half of float32.
+        bits = np.array([[256, 1, 1][world.rank]], np.float32).view(np.uint32) >> 16
+        bits = bits.astype(np.uint16)
+        world.options(dtype="bfloat16", reproducible=True).all_reduce(bits)
+        assert (bits.astype(np.uint32) << 16).view(np.float32) == 258
+
+    on_threads(SIZE, body)
+
+
+def test_groups() -> None:
+    def body(world: allfold.Communicator) -> tuple[object, ...] | None:
+        array = np.array([2**world.rank])
+        if world.rank in (0, 3):
+            world.group("ends", [3, 0]).broadcast(array, 0)
+        part = world.split("part", None if world.rank == 1 else 0, key=10 - world.rank)
+        if part is None:
+            return None
+        part.all_reduce(array)
+        return part.name, part.rank, part.world_size, part.global_ranks, array[0]
+
+    part = [("part", rank, 3, [3, 2, 0], 20) for rank in range(3)]
+    assert on_threads(4, body) == [part[2], None, part[1], part[0]]

@@ -1,0 +1,139 @@
+"""LightGBM over allfold, against LightGBM over its own sockets and on one machine."""
+
+import contextlib
+import signal
+import socket
+from pathlib import Path
+from typing import Any
+
+import lightgbm
+import numpy as np
+import pytest
+from sklearn.datasets import load_breast_cancer, load_digits
+from sklearn.metrics import log_loss
+
+import allfold
+from ranks import on_threads, processes
+
+COMMON = {"num_threads": 1, "verbose": -1, "deterministic": True, "force_row_wise": True, "num_leaves": 15}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "data": {"tree_learner": "data"},
+    "voting": {"tree_learner": "voting", "top_k": 10},
+    "quantised": {"tree_learner": "data", "use_quantized_grad": True, "num_grad_quant_bins": 16},
+    # Sums of this many bins no longer fit 16 bits, so the other reducer runs too.
+    "quantised-wide": {"tree_learner": "data", "use_quantized_grad": True, "num_grad_quant_bins": 120},
+}
+
+
+def train(features: Any, labels: Any, rounds: int, **parameters: Any) -> lightgbm.Booster:
+    return lightgbm.train(COMMON | parameters, lightgbm.Dataset(features, labels), rounds)
+
+
+def trees(model: lightgbm.Booster) -> Any:
+    return model.dump_model()["tree_info"]
+
+
+def free_ports() -> list[int]:
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        return [first.getsockname()[1], second.getsockname()[1]]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_two_ranks_grow_the_trees_that_sockets_do(variant: str) -> None:
+    features, labels = load_breast_cancer(return_X_y=True)
+    ports = free_ports()
+
+    def body(world: allfold.Communicator) -> tuple[Any, Any]:
+        rows = features[world.rank :: 2], labels[world.rank :: 2]
+        with allfold.lightgbm.network(world) as parallel:
+            parameters = parallel | VARIANTS[variant] | {"objective": "binary"}
+            ours = train(*rows, 10, **parameters)
+        machines = ",".join(f"127.0.0.1:{port}" for port in ports)
+        theirs = train(*rows, 10, **parameters, machines=machines, local_listen_port=ports[world.rank], time_out=1)
+        theirs.free_network()
+        return trees(ours), trees(theirs)
+
+    (ours, theirs), other = on_threads(2, body)
+    assert ours == theirs
+    assert other == (ours, theirs)
+    assert ours[0]["tree_structure"]["internal_count"] == len(labels)
+    assert [tree["num_leaves"] > 3 for tree in ours] == [True] * 10
+
+
+@pytest.mark.parametrize("size", [1, 3, 5])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_more_ranks_are_as_accurate_as_one_machine(variant: str, size: int) -> None:
+    features, digits = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(digits))
+    labels, training, held_out = digits % 2, order[:1300], order[1300:]
+
+    def loss(rows: Any, **parameters: Any) -> float:
+        model = train(features[rows], labels[rows], 30, objective="binary", **parameters)
+        return float(log_loss(labels[held_out], model.predict(features[held_out])))
+
+    def body(world: allfold.Communicator) -> float:
+        with allfold.lightgbm.network(world) as parallel:
+            return loss(training[world.rank :: size], **parallel | VARIANTS[variant])
+
+    (together,) = set(on_threads(size, body))
+    assert together < 1.1 * loss(training) < loss(training[::3])
+
+
+def test_forgetting_the_parameters_is_a_warning() -> None:
+    def body(world: allfold.Communicator) -> None:
+        with allfold.lightgbm.network(world):
+            train(*load_breast_cancer(return_X_y=True), 1)
+
+    with pytest.warns(RuntimeWarning, match="num_machines"):
+        on_threads(2, body)
+
+
+def test_a_rank_that_fails_ends_the_training_and_spares_the_world() -> None:
+    features, labels = load_breast_cancer(return_X_y=True)
+
+    def body(world: allfold.Communicator) -> float:
+        def fail(progress: Any) -> None:
+            if world.rank == 1 and progress.iteration == 2:
+                raise OSError("no room")
+
+        kind = OSError if world.rank == 1 else allfold.AbortedError
+        # Not even swallowing LightGBM's own error hides the failure.
+        with (
+            pytest.raises(kind, match="no room"),
+            allfold.lightgbm.network(world) as parallel,
+            contextlib.suppress(lightgbm.basic.LightGBMError),
+        ):
+            lightgbm.train(COMMON | parallel, lightgbm.Dataset(features, labels), 10, callbacks=[fail])
+            pytest.fail("it gave a model")
+        with allfold.lightgbm.network(world) as parallel:
+            return train(features, labels, 2, **parallel).num_trees()
+
+    assert on_threads(3, body) == [2, 2, 2]
+
+
+TRAINING = """
+    import lightgbm, numpy
+    world = join()
+    features = numpy.random.default_rng(rank).random((500, 8))
+    try:
+        with allfold.lightgbm.network(world) as parallel:
+            parameters = parallel | {{"num_threads": 1, "verbose": -1}}
+            stop = lambda progress: progress.iteration == 3 and {stop}
+            lightgbm.train(parameters, lightgbm.Dataset(features, features[:, 0]), 10, callbacks=[stop])
+            print("it gave a model")
+    except allfold.Error as error:
+        print(type(error).__name__, error.ranks)
+"""
+
+
+def test_a_killed_rank_ends_the_training(tmp_path: Path) -> None:
+    script = TRAINING.format(stop="rank == 1 and os.kill(os.getpid(), signal.SIGKILL)")
+    with processes(3, tmp_path, script) as ranks:
+        assert [ranks[0].finish(), ranks[2].finish()] == ["LostError [1]"] * 2
+
+
+def test_ctrl_c_ends_a_training_that_waits(tmp_path: Path) -> None:
+    interrupt = "(signal.signal(signal.SIGALRM, signal.default_int_handler), signal.alarm(1))"
+    script = TRAINING.format(stop=f"(time.sleep(100) if rank == 1 else {interrupt})")
+    with processes(2, tmp_path, script) as ranks:
+        assert ranks[0].finish(-signal.SIGINT).endswith("KeyboardInterrupt")
