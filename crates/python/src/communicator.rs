@@ -169,6 +169,15 @@ impl Communicator {
         Self::wrap(py, released(py, move || parent.group(name, &ranks))?)
     }
 
+    /// After a failure, return a group of the ranks that are left. Each of them calls it.
+    ///
+    /// It raises `LostError` if they are fewer than `min_ranks`. Ask for more than half of the job, or
+    /// both sides of a split network may carry on.
+    fn shrink(&self, py: Python<'_>, min_ranks: usize) -> PyResult<Py<Self>> {
+        let failed = self.0.open()?;
+        Self::wrap(py, released(py, move || failed.shrink(min_ranks))?)
+    }
+
     /// Fail the group on every rank, from any thread.
     #[pyo3(signature = (reason = "no reason given"))]
     fn abort(&self, py: Python<'_>, reason: &str) {

@@ -53,11 +53,10 @@ def test_two_ranks_grow_the_trees_that_sockets_do(variant: str) -> None:
         theirs.free_network()
         return trees(ours), trees(theirs)
 
-    (ours, theirs), other = on_threads(2, body)
-    assert ours == theirs
-    assert other == (ours, theirs)
-    assert ours[0]["tree_structure"]["internal_count"] == len(labels)
-    assert [tree["num_leaves"] > 3 for tree in ours] == [True] * 10
+    for ours, theirs in on_threads(2, body):
+        assert ours == theirs
+        assert ours[0]["tree_structure"]["internal_count"] == len(labels)
+        assert [tree["num_leaves"] > 3 for tree in ours] == [True] * 10
 
 
 @pytest.mark.parametrize("size", [1, 3, 5])
@@ -112,6 +111,7 @@ def test_a_rank_that_fails_ends_the_training_and_spares_the_world() -> None:
 
 
 TRAINING = """
+    sys.modules["sklearn"] = None  # LightGBM would take seconds to import it
     import lightgbm, numpy
     world = join()
     features = numpy.random.default_rng(rank).random((500, 8))

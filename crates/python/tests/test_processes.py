@@ -79,7 +79,7 @@ def test_a_rank_that_keeps_the_interpreter_lock_stays_alive(tmp_path: Path, tran
         assert [rank.finish() for rank in ranks] == ["True {3}"] * 2
 
 
-def test_a_killed_rank_is_named(tmp_path: Path) -> None:
+def test_a_killed_rank_is_named_and_the_others_go_on(tmp_path: Path) -> None:
     script = """
         world = join()
         world.barrier()
@@ -88,12 +88,14 @@ def test_a_killed_rank_is_named(tmp_path: Path) -> None:
             while True:
                 world.all_reduce(bytearray(100))
         except allfold.LostError as error:
-            print(error.ranks)
+            world, values = world.shrink(2), array.array("i", [rank + 1])
+            world.all_reduce(values)
+            print(error.ranks, world.global_ranks, values[0])
     """
     with processes(3, tmp_path, script) as ranks:
         assert [rank.read_line() for rank in ranks] == ["running"] * 3
         ranks.pop(1).process.kill()
-        assert [rank.finish() for rank in ranks] == ["[1]", "[1]"]
+        assert [rank.finish() for rank in ranks] == ["[1] [0, 2] 4"] * 2
 
 
 def test_a_forked_child_leaves_its_parents_group_alone(tmp_path: Path) -> None:

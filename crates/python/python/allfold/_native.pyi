@@ -283,6 +283,13 @@ class Communicator(Calls[CollectiveStats, int, tuple[Array, Array], tuple[Array,
     def group(self, name: str, ranks: Sequence[int]) -> Communicator:
         """Make a group of these ranks, with no messages. Only they call it."""
 
+    def shrink(self, min_ranks: int) -> Communicator:
+        """After a failure, return a group of the ranks that are left. Each of them calls it.
+
+        It raises `LostError` if they are fewer than `min_ranks`. Ask for more than half of the job, or
+        both sides of a split network may carry on.
+        """
+
     def abort(self, reason: str = "no reason given") -> None:
         """Fail the group on every rank, from any thread."""
 
