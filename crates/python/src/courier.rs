@@ -7,11 +7,10 @@ use std::{
     time::Duration,
 };
 
-use allfold::ErrorKind;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::{errors::raise, work::Flight};
+use crate::work::Flight;
 
 /// How long exit waits for callbacks that are still running.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -32,14 +31,8 @@ pub struct Courier(mpsc::Sender<Option<Arc<Flight>>>);
 
 impl Courier {
     /// Starts the thread, unless it is running.
-    pub fn get(_: Python<'_>) -> PyResult<Self> {
-        let courier = Self::get_or_start(&mut STATE.lock());
-        courier.map_err(|reason| {
-            raise(ErrorKind::Io, format_args!("cannot start the callback thread: {reason}"))
-        })
-    }
-
-    fn get_or_start(state: &mut State) -> Result<Self, String> {
+    pub fn get(_: Python<'_>) -> Result<Self, String> {
+        let state = &mut *STATE.lock();
         match state {
             State::Running(courier, _) => Ok(courier.clone()),
             State::Stopped => Err("Python is exiting".to_owned()),

@@ -14,14 +14,14 @@ use std::{
 use allfold::ErrorKind;
 use parking_lot::{Condvar, Mutex};
 use pyo3::{
-    exceptions::{PyBaseException, PyTimeoutError, PyTypeError},
+    exceptions::{PyBaseException, PyException, PyTimeoutError, PyTypeError},
     prelude::*,
 };
 
 use crate::{
     call::{Outcome, Running},
     courier::Courier,
-    errors::exception,
+    errors::{exception, raise},
     membership::Membership,
     memory::Keeper,
     values::seconds,
@@ -191,7 +191,9 @@ impl Work {
         }
         let flight = &this.get().flight;
         if !flight.has_ended() {
-            let courier = Courier::get(this.py())?;
+            let courier = Courier::get(this.py()).map_err(|reason| {
+                raise(ErrorKind::Io, format_args!("cannot start the callback thread: {reason}"))
+            })?;
             let mut state = flight.state.lock();
             if state.running.is_some() {
                 state.callbacks.push((callback.clone().unbind(), this.clone().unbind()));
@@ -201,7 +203,7 @@ impl Work {
         }
         if let Err(error) = callback.call1((this,)) {
             // Ctrl-C is the caller's. The callback's own errors are reported as on the callback thread.
-            if !error.is_instance_of::<pyo3::exceptions::PyException>(this.py()) {
+            if !error.is_instance_of::<PyException>(this.py()) {
                 return Err(error);
             }
             error.write_unraisable(this.py(), Some(callback));

@@ -74,7 +74,11 @@ def processes(size: int, folder: Path, script: str, *, started: int | None = Non
         for rank in range(started or size):
             variables = {"RANK": str(rank), "WORLD_SIZE": str(size), "ALLFOLD_TIMEOUT": str(PATIENCE)}
             process = subprocess.Popen(
-                command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0
+                command,
+                env=os.environ | variables,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
             )
             stack.enter_context(process)
             stack.callback(process.kill)

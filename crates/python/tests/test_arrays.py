@@ -71,7 +71,8 @@ def test_buffers_are_reduced_in_place(convert: Callable[[NDArray[Any]], Any]) ->
 
 
 @pytest.mark.parametrize(
-    "wrap", [OnlyDLPack, OldDLPack, lambda values: RawBuffer(values.ctypes.data, values.size, "int16", values)]
+    "wrap",
+    [OnlyDLPack, OldDLPack, lambda values: RawBuffer(values.ctypes.data, values.size, "int16", values)],
 )
 def test_other_arrays_are_reduced_in_place(wrap: Callable[[NDArray[Any]], allfold.ArrayLike]) -> None:
     def body(world: allfold.Communicator) -> None:
@@ -80,7 +81,9 @@ def test_other_arrays_are_reduced_in_place(wrap: Callable[[NDArray[Any]], allfol
         references = sys.getrefcount(part)
         world.all_reduce(wrap(part))
         world.non_blocking.all_reduce(wrap(part), "max").wait()
-        assert_array_equal(whole.ravel(), [0, world.rank + 1, 6, 9, 12, 15, *np.array([6, 7]) * (world.rank + 1)])
+        assert_array_equal(
+            whole.ravel(), [0, world.rank + 1, 6, 9, 12, 15, *np.array([6, 7]) * (world.rank + 1)]
+        )
         assert sys.getrefcount(part) == references
 
     on_threads(2, body)
@@ -190,7 +193,11 @@ REFUSALS: list[tuple[Callable[[Any], object], type[Exception], str]] = [
     (lambda on: on.all_gather(shared[:3], out=shared), ValueError, "overlaps"),
     (lambda on: on.reduce_scatter(shared, out=shared[2:6]), ValueError, "overlaps"),
     (lambda on: on.all_reduce_coalesced([shared[:3], np.zeros(1), shared[2:]]), ValueError, "overlaps"),
-    (lambda on: on.batch([(shared, 1, 0), (shared[1:2], 1, 0)], [(shared[7:], 1, 0)]), ValueError, "overlaps"),
+    (
+        lambda on: on.batch([(shared, 1, 0), (shared[1:2], 1, 0)], [(shared[7:], 1, 0)]),
+        ValueError,
+        "overlaps",
+    ),
     (lambda on: on.all_reduce(shared, allfold.PremulSum(shared[7:])), ValueError, "`factor` overlaps"),
     (lambda on: on.all_reduce(shared, "mean"), ValueError, 'unknown operation "mean"'),
     (lambda on: on.all_reduce(shared, sum), TypeError, "`op` must be a name"),

@@ -214,7 +214,12 @@ def test_messages(calls: Any, rank: int) -> None:
 def test_options_reach_the_call() -> None:
     def body(world: allfold.Communicator) -> None:
         stats = world.options(algorithm="ring").options(timeout=60).all_reduce(np.zeros(300, np.float32))
-        assert (stats.algorithm, stats.steps, stats.bytes_sent, stats.bytes_received) == ("ring", 4, 1600, 1600)
+        assert (stats.algorithm, stats.steps, stats.bytes_sent, stats.bytes_received) == (
+            "ring",
+            4,
+            1600,
+            1600,
+        )
 
         array = np.full(100_000, [1e8, 1, -1e8][world.rank], np.float32)
         world.options(reproducible=True).all_reduce(array)

@@ -23,7 +23,9 @@ world.all_reduce(values, "sum")
 print(world.rank, world.local_rank, values[0])
 """
     ended = command("run", "--ranks", "3", "--", sys.executable, "-c", script)
-    assert (ended.returncode, sorted(ended.stdout.splitlines())) == (0, ["0 0 7", "1 1 7", "2 2 7"]), ended.stderr
+    assert (ended.returncode, sorted(ended.stdout.splitlines())) == (0, ["0 0 7", "1 1 7", "2 2 7"]), (
+        ended.stderr
+    )
 
 
 def test_run_passes_on_a_ranks_status() -> None:

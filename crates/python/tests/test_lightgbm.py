@@ -20,9 +20,9 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "data": {"tree_learner": "data"},
     "voting": {"tree_learner": "voting", "top_k": 10},
     "quantised": {"tree_learner": "data", "use_quantized_grad": True, "num_grad_quant_bins": 16},
-    # Sums of this many bins no longer fit 16 bits, so the other reducer runs too.
-    "quantised-wide": {"tree_learner": "data", "use_quantized_grad": True, "num_grad_quant_bins": 120},
 }
+# Sums of this many bins no longer fit 16 bits, so LightGBM's other reducer runs too.
+WIDE = VARIANTS["quantised"] | {"num_grad_quant_bins": 120}
 
 
 def train(features: Any, labels: Any, rounds: int, **parameters: Any) -> lightgbm.Booster:
@@ -38,18 +38,20 @@ def free_ports() -> list[int]:
         return [first.getsockname()[1], second.getsockname()[1]]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_two_ranks_grow_the_trees_that_sockets_do(variant: str) -> None:
+@pytest.mark.parametrize("variant", [*VARIANTS.values(), WIDE], ids=[*VARIANTS, "wide"])
+def test_two_ranks_grow_the_trees_that_sockets_do(variant: dict[str, Any]) -> None:
     features, labels = load_breast_cancer(return_X_y=True)
     ports = free_ports()
 
     def body(world: allfold.Communicator) -> tuple[Any, Any]:
         rows = features[world.rank :: 2], labels[world.rank :: 2]
         with allfold.lightgbm.network(world) as parallel:
-            parameters = parallel | VARIANTS[variant] | {"objective": "binary"}
+            parameters = parallel | variant | {"objective": "binary"}
             ours = train(*rows, 10, **parameters)
         machines = ",".join(f"127.0.0.1:{port}" for port in ports)
-        theirs = train(*rows, 10, **parameters, machines=machines, local_listen_port=ports[world.rank], time_out=1)
+        theirs = train(
+            *rows, 10, **parameters, machines=machines, local_listen_port=ports[world.rank], time_out=1
+        )
         theirs.free_network()
         return trees(ours), trees(theirs)
 

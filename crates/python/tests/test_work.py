@@ -102,7 +102,9 @@ def test_an_abort_ends_calls_and_runs_their_callbacks() -> None:
 
 def test_a_mismatch_shows_both_calls() -> None:
     def body(world: allfold.Communicator) -> allfold.Error:
-        with pytest.raises(allfold.MismatchError, match=r"all_reduce\(f32, 4, sum\).*\(f32, 3, sum\)") as raised:
+        with pytest.raises(
+            allfold.MismatchError, match=r"all_reduce\(f32, 4, sum\).*\(f32, 3, sum\)"
+        ) as raised:
             world.all_reduce(np.zeros(4 - world.rank, np.float32))
         return raised.value
 

@@ -8,7 +8,11 @@ use std::fmt;
 
 use allfold::DType;
 pub use array::{Allocation, Array};
-use pyo3::{exceptions::PyTypeError, intern, prelude::*};
+use pyo3::{
+    exceptions::{PyException, PyTypeError},
+    intern,
+    prelude::*,
+};
 
 use crate::{errors::invalid, values::dtype_named};
 
@@ -97,7 +101,7 @@ impl View {
         let py = object.py();
         let cause = match object.hasattr(intern!(py, "__dlpack__"))?.then(|| dlpack::view(object, stream)) {
             Some(Ok(view)) => return Ok(view),
-            Some(Err(error)) if !error.is_instance_of::<pyo3::exceptions::PyException>(py) => {
+            Some(Err(error)) if !error.is_instance_of::<PyException>(py) => {
                 return Err(error);
             }
             other => refusal.or(other.and_then(Result::err)),
