@@ -41,7 +41,10 @@ fn launch(network: &Network, lines: &[String], expected: &[&str]) {
     }
     job.finish().unwrap();
     let report = |rank| fs::read_to_string(home.path().join(format!("rank {rank}"))).unwrap();
-    assert_eq!((0..expected.len()).map(report).collect::<Vec<_>>(), expected);
+    let mut reports: Vec<_> = (0..expected.len()).map(report).collect();
+    // Open MPI's local ranks need not be in the order of its ranks.
+    reports.sort();
+    assert_eq!(reports, expected);
 }
 
 fn two_named_hosts() -> Network {
