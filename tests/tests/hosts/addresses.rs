@@ -23,11 +23,16 @@ fn join_and_sum(notes: &Notes) {
 }
 
 fn meet_by_name_and_through_a_store(network: &Network) {
-    network.start(&PLACEMENT, |rank| rank.env("MASTER_ADDR", "host0")).finish().unwrap();
-    let job = network.start(&PLACEMENT, |rank| {
-        rank.env_remove("MASTER_ADDR").env_remove("MASTER_PORT").env_remove("ALLFOLD_SECRET")
-    });
-    job.finish().unwrap();
+    for transport in ["auto", "quic", "tcp"] {
+        let job = network
+            .start(&PLACEMENT, |rank| rank.env("ALLFOLD_TRANSPORT", transport).env("MASTER_ADDR", "host0"));
+        job.finish().unwrap();
+        let job = network.start(&PLACEMENT, |rank| {
+            rank.env("ALLFOLD_TRANSPORT", transport);
+            rank.env_remove("MASTER_ADDR").env_remove("MASTER_PORT").env_remove("ALLFOLD_SECRET")
+        });
+        job.finish().unwrap();
+    }
 }
 
 #[test]
@@ -59,7 +64,7 @@ fn names_that_resolve_to_loopback_and_bridges_that_lead_nowhere() {
     meet_by_name_and_through_a_store(&network);
 }
 
-/// A container behind `gateway`, which forwards its UDP port `outer` to the container's `inner`.
+/// A container behind `gateway`, which forwards its port `outer` to the container's `inner`.
 fn container_behind(gateway: &Host, outer: u16, inner: u16) -> Host {
     let container = Host::new("container");
     gateway.cable("inside", &container, "eth0");
@@ -72,7 +77,7 @@ fn container_behind(gateway: &Host, outer: u16, inner: u16) -> Host {
          nft 'add table ip nat
               add chain ip nat in {{ type nat hook prerouting priority -100; }}
               add chain ip nat out {{ type nat hook postrouting priority 100; }}
-              add rule ip nat in iif eth0 udp dport {outer} dnat to 203.0.113.2:{inner}
+              add rule ip nat in iif eth0 meta l4proto {{ tcp, udp }} th dport {outer} dnat to 203.0.113.2:{inner}
               add rule ip nat out oif eth0 masquerade fully-random'"
     ));
     container
@@ -96,23 +101,19 @@ fn containers_behind_nat_need_a_fixed_port_and_an_advertised_address() {
         .zip(ports)
         .map(|(host, (outer, inner))| container_behind(host, outer, inner))
         .collect();
-    for advertises in [true, false] {
+    for (transport, advertises) in [("auto", true), ("tcp", true), ("auto", false)] {
         let mut job = Job::default();
         for (rank, container) in containers.iter().enumerate() {
             let mut command = job.rank(rank, 3, &container.entrance());
-            command
-                .env("MASTER_ADDR", network.ip(0))
-                .env("MASTER_PORT", "29500")
-                .env("ALLFOLD_SECRET", SECRET);
-            match (advertises, rank) {
-                (true, 0) => &mut command,
-                (true, _) => {
-                    command.env("ALLFOLD_PORT", "5000").env("ALLFOLD_ADVERTISE", network.ip(rank) + ":6000")
-                }
-                (false, _) => command.env("EXPECTED", "rank 2 could not reach rank 1 within 5 s"),
-            };
-            if !advertises && rank == 2 {
-                command.env("ALLFOLD_TIMEOUT", "5s");
+            command.env("MASTER_ADDR", network.ip(0)).env("MASTER_PORT", "29500");
+            command.env("ALLFOLD_SECRET", SECRET).env("ALLFOLD_TRANSPORT", transport);
+            let (outer, inner) = ports[rank];
+            if advertises {
+                command.env("ALLFOLD_PORT", inner.to_string());
+                command.env("ALLFOLD_ADVERTISE", format!("{}:{outer}", network.ip(rank)));
+            } else {
+                command.env("EXPECTED", "rank 2 could not reach rank 1 within 5 s");
+                command.env("ALLFOLD_TIMEOUT", if rank == 2 { "5s" } else { "60s" });
             }
             job.start(&mut command);
         }
