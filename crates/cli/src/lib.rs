@@ -7,6 +7,7 @@
 mod bench;
 mod doctor;
 mod launch;
+mod log;
 mod plan;
 mod run;
 mod size;
@@ -48,13 +49,14 @@ static INVOCATION: OnceLock<Invocation> = OnceLock::new();
 /// Runs the command, once in a process.
 pub fn main(invocation: Invocation) -> ExitCode {
     let arguments = INVOCATION.get_or_init(|| invocation).arguments.iter().cloned();
-    let outcome = match Command::parse_from(["allfold".into()].into_iter().chain(arguments)) {
+    let command = Command::parse_from(["allfold".into()].into_iter().chain(arguments));
+    let outcome = log::start().and_then(|()| match command {
         Command::Run(args) => run::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Tune(args) => tune::run(args),
-    };
+    });
     outcome.unwrap_or_else(|error| {
         complain(format_args!("{error:#}"));
         ExitCode::FAILURE

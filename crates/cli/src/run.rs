@@ -14,6 +14,10 @@ pub struct Args {
     #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
     ranks: usize,
 
+    /// Let the job go on, and succeed, as long as this many ranks have not failed [default: all]
+    #[arg(long, value_name = "N", value_parser = parse_ranks)]
+    min_ranks: Option<usize>,
+
     /// Bind each rank to one core
     #[arg(long)]
     bind: bool,
@@ -23,7 +27,9 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn run(Args { ranks, bind, mut command }: Args) -> anyhow::Result<ExitCode> {
+pub fn run(Args { ranks, min_ranks, bind, mut command }: Args) -> anyhow::Result<ExitCode> {
+    let min_ranks = min_ranks.unwrap_or(ranks);
+    anyhow::ensure!(min_ranks <= ranks, "--min-ranks is {min_ranks}, but there are only {ranks} ranks");
     let program = command.remove(0);
-    Job { program, arguments: command, ranks, bind, first_rank_draws: false }.run()
+    Job { program, arguments: command, ranks, min_ranks, bind, first_rank_draws: false }.run()
 }

@@ -220,3 +220,30 @@ fn wrong_command_lines_are_explained() {
     assert_fails(&output_of(&mut allfold("run --ranks 0 -- true")), 2, "from 1 to");
     assert_fails(&output_of(&mut allfold("run --ranks 2")), 2, "PROGRAM");
 }
+
+#[test]
+fn with_min_ranks_the_others_outlive_a_failure() {
+    // Longer than a failed job's ranks are given.
+    let ranks = "[ $RANK = 0 ] && kill -KILL $$; sleep 1.5; echo $RANK";
+    let output = output_of(&mut script("--ranks 3 --min-ranks 2", ranks));
+    assert_fails(&output, 0, "was killed by signal 9 (SIGKILL); the job goes on");
+    assert_eq!(sorted_lines(&success(output)), ["1", "2"]);
+}
+
+#[test]
+fn one_failure_too_many_ends_the_job() {
+    let ranks = "[ $RANK = 2 ] && exec sleep 100; exit 7";
+    assert_fails(&output_of(&mut script("--ranks 3 --min-ranks 2", ranks)), 7, "exited with status 7\n");
+    assert_fails(&output_of(&mut script("--ranks 2 --min-ranks 3", "")), 1, "there are only 2 ranks");
+}
+
+#[test]
+fn the_log_shows_each_call_only_when_asked() {
+    let log = |filter| {
+        output_of(allfold("bench all-reduce --ranks 2 --sizes 8 --iters 1").env("ALLFOLD_LOG", filter))
+    };
+    assert_fails(&log("allfold=DEBUG"), 0, "call=all_reduce(f32, 2, sum)}");
+    assert_fails(&log("debug"), 0, "call{rank=1 group=\"world\" number=0 ");
+    assert!(!String::from_utf8_lossy(&log("warn").stderr).contains("call{"));
+    assert_fails(&log("allfold=loud"), 1, "ALLFOLD_LOG is \"allfold=loud\"");
+}

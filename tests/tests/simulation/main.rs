@@ -117,6 +117,11 @@ fn no_run_hangs_or_reports_a_wrong_result() {
 }
 
 #[test]
+fn a_rank_that_is_cut_off_before_a_group_is_made_fails_it_for_all() {
+    simulate(8810..8811);
+}
+
+#[test]
 fn a_seed_fixes_its_run() {
     let _watchdog = watchdog();
     for story in (0..20).map(Story::new) {

@@ -57,7 +57,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
 /// Runs this same command line as each of `ranks` processes.
 fn launch(ranks: usize, bind: bool) -> Result<ExitCode> {
     let (program, arguments) = crate::own_command_with("--launched");
-    Job { program, arguments, ranks, bind, first_rank_draws: io::stderr().is_terminal() }.run()
+    Job { program, arguments, ranks, min_ranks: ranks, bind, first_rank_draws: io::stderr().is_terminal() }
+        .run()
 }
 
 fn sweep<D: BenchDevice>(args: &Args, world: &Communicator, device: &D, sizes: &[usize]) -> Result<()> {

@@ -32,6 +32,8 @@ pub struct Job {
     pub program: OsString,
     pub arguments: Vec<OsString>,
     pub ranks: usize,
+    /// The job fails once fewer ranks than this have not failed.
+    pub min_ranks: usize,
     /// Whether each rank is bound to one core.
     pub bind: bool,
     /// Whether rank 0 writes straight to the launcher's output, so that it can draw on a terminal.
@@ -39,11 +41,11 @@ pub struct Job {
 }
 
 impl Job {
-    /// Runs the job to its end. The status is that of the first rank that failed.
+    /// Runs the job to its end. The status is that of the first rank whose failure was one too many.
     pub fn run(&self) -> Result<ExitCode> {
         let rendezvous = Rendezvous::new()?;
         let cores = self.bind.then(Cores::allowed).transpose()?;
-        let mut supervisor = Supervisor::new()?;
+        let mut supervisor = Supervisor::new(self.ranks - self.min_ranks)?;
         for rank in 0..self.ranks {
             let mut command = self.command(rank, &rendezvous);
             let started = match &cores {

@@ -1,4 +1,4 @@
-//! Watches the ranks, and ends them all when one fails or the launcher is told to stop.
+//! Watches the ranks, and ends them all when too many fail or the launcher is told to stop.
 
 use std::{
     io::{self, ErrorKind, IsTerminal, PipeReader, PipeWriter, Write},
@@ -57,7 +57,9 @@ pub struct Supervisor {
     stop: (Arc<PipeReader>, Option<PipeWriter>),
     running: usize,
     open_streams: usize,
-    /// What went wrong first.
+    /// How many more ranks may fail without ending the job.
+    spare_ranks: usize,
+    /// What ended the job.
     failure: Option<Failure>,
     lost_output: Option<io::Error>,
     /// The user's signals that ask for an end.
@@ -65,7 +67,7 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new() -> Result<Self> {
+    pub fn new(spare_ranks: usize) -> Result<Self> {
         let (sender, events) = mpsc::channel();
         let mut signals =
             Signals::new([SIGINT, SIGTERM, SIGTSTP, SIGCONT]).context("cannot catch signals")?;
@@ -84,6 +86,7 @@ impl Supervisor {
             stop: (Arc::new(stop_reader), Some(stop_writer)),
             running: 0,
             open_streams: 0,
+            spare_ranks,
             failure: None,
             lost_output: None,
             interruptions: Vec::new(),
@@ -160,8 +163,13 @@ impl Supervisor {
         match event {
             Event::Exited(outcome) => {
                 self.running -= 1;
-                if self.failure.is_none() && self.interruptions.is_empty() {
-                    self.failure = outcome.err();
+                match outcome.err().filter(|_| self.failure.is_none() && self.interruptions.is_empty()) {
+                    Some(failure) if self.spare_ranks > 0 => {
+                        self.spare_ranks -= 1;
+                        complain(format_args!("{}; the job goes on", failure.message));
+                    }
+                    Some(failure) => self.failure = Some(failure),
+                    None => {}
                 }
             }
             Event::Forwarded(outcome) => {

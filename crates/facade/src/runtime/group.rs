@@ -51,7 +51,7 @@ impl Group {
     pub fn new(engine: Arc<Engine>, id: u64, name: &str, members: Vec<usize>, position: usize) -> Self {
         let jobs = Jobs::new(members.iter().map(|&rank| engine.sites[rank]), &engine.settings.tuning);
         let health = Arc::new(Health::new(id, name.to_owned(), members, position));
-        engine.directory.add(&health);
+        engine.directory.add(&*engine.transport, &health);
         let mut mux = engine.mux.lock();
         let (channel, office) = (mux.channel(id), PostOffice::new(mux.channel(!id)));
         drop(mux);

@@ -68,7 +68,7 @@ impl Directory {
     }
 
     /// Adds a group, and gives it the news that came before it.
-    pub fn add(&self, health: &Arc<Health>) {
+    pub fn add(&self, transport: &dyn Transport, health: &Arc<Health>) {
         let mut entries = self.0.lock();
         entries.groups.insert(health.id, health.clone());
         entries.unclaimed.retain(|(sender, notice)| {
@@ -78,8 +78,11 @@ impl Directory {
             notice.group != health.id
         });
         entries.closed.iter().for_each(|&rank| record(health, rank, News::Closed));
-        for (_, cause) in entries.lost.iter().filter(|(rank, _)| health.misses(*rank)) {
-            health.record(loss(health, cause));
+        let lost = entries.lost.iter().find(|(rank, _)| health.misses(*rank)).cloned();
+        drop(entries);
+        // The other members may still reach that rank, and so have to be told.
+        if let Some((_, cause)) = lost {
+            health.fail(transport, loss(health, &cause));
         }
     }
 
