@@ -73,6 +73,8 @@ class Call:
             "env",
             "OMP_NUM_THREADS=1",
             "HF_HUB_OFFLINE=1",
+            "HF_HUB_DISABLE_PROGRESS_BARS=1",
+            "TORCH_CPP_LOG_LEVEL=ERROR",
             f"ALLFOLD_TRANSPORT={transport or 'auto'}",
         ]
         launch: Command = []

@@ -55,7 +55,7 @@ def draw_contest(contest: Contest, time_axes: Axes, bandwidth_axes: Axes) -> Non
     ticks = size_ticks(sizes)
     for axes in [time_axes, bandwidth_axes]:
         axes.set_xscale("log", base=2)
-        axes.set_xticks(ticks, map(size_name, ticks), fontsize="small")
+        axes.set_xticks(ticks, [size_name(tick).replace(" ", "\n") for tick in ticks], fontsize="small")
         axes.set_xticks([], minor=True)
         axes.grid(color="#e4e4e4")
         axes.spines[["top", "right"]].set_visible(False)
