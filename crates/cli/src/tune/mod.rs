@@ -73,6 +73,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             program,
             arguments,
             ranks,
+            min_ranks: ranks,
             bind: args.bind,
             first_rank_draws: io::stderr().is_terminal(),
         }
