@@ -101,12 +101,16 @@ def check_machine_code(architecture: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", action="store_true", help="fail if builtin.ptx is stale, and write nothing")
-    check = parser.parse_args().check
+    parser.add_argument("--check", action="store_true", help="write nothing; fail if builtin.ptx is stale")
+    parser.add_argument("--library-path", action="store_true", help="only print the folder that holds NVRTC")
+    arguments = parser.parse_args()
 
     install_tools()
+    if arguments.library_path:
+        print(tool("libnvrtc.so.12").parent)
+        return
     ptx = compact(compile_to_ptx(read("fold.cu") + read("builtin.cu")))
-    if not check:
+    if not arguments.check:
         PTX.write_text(ptx)
     elif PTX.read_text() != ptx:
         sys.exit(f"{PTX} does not match its source: run {Path(__file__).name}")

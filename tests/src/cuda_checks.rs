@@ -4,8 +4,8 @@
 #![allow(unsafe_code)]
 
 use allfold::{
-    Communicator, Cuda, CudaBuffer, CudaKernel, CudaPointer, DType, Host, Local, PlainData, ReduceOp,
-    Reduction,
+    Communicator, Cuda, CudaBuffer, CudaKernel, CudaPointer, DType, Host, Local, Message, PlainData,
+    ReduceOp, Reduction,
     bytemuck::{self, Pod, Zeroable},
     cudarc::driver::{CudaContext, CudaSlice, result},
     f16,
@@ -57,6 +57,21 @@ pub fn unaligned_views(world: &Communicator, cuda: &Cuda) {
     }
 }
 
+/// Passes messages round the ring: one longer than a pool, and more at once than there are pools.
+pub fn long_messages(world: &Communicator, cuda: &Cuda) {
+    let (rank, size) = (world.rank(), world.world_size());
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    for lens in [vec![18_000_001], Vec::from_iter(LENS[1]..LENS[1] + 11)] {
+        let sent = Vec::from_iter(lens.iter().map(|&len| cuda.put(&ramp(len, rank + len))));
+        let mut received = Vec::from_iter(lens.iter().map(|&len| cuda.put(&vec![0_u32; len])));
+        let sends = sent.iter().zip(0..).map(|(buffer, tag)| Message::new(buffer as _, next, tag));
+        let receives =
+            received.iter_mut().zip(0..).map(|(buffer, tag)| Message::new(buffer as _, previous, tag));
+        world.on::<u32, _>(cuda).batch(&Vec::from_iter(sends), &mut Vec::from_iter(receives)).unwrap();
+        assert!(received.iter().zip(lens).all(|(buffer, len)| cuda.get(buffer) == ramp(len, previous + len)));
+    }
+}
+
 /// A call on a bare address comes after the work of a stream that cudarc knows nothing of.
 pub fn foreign_memory(world: &Communicator, ordinal: usize) {
     let context = CudaContext::new(ordinal).unwrap();
@@ -103,9 +118,18 @@ struct Best {
 
 impl PlainData for Best {}
 
-/// Snippets reduce a built-in type, in rank order, and a struct. A faulty one shows the compiler's text.
-pub fn snippets(world: &Communicator, cuda: &Cuda) {
-    let (rank, size) = (world.rank(), world.world_size());
+/// Good snippets compile, and faulty ones show the compiler's text.
+pub fn snippets_compile(cuda: &Cuda) {
+    kernels(cuda);
+    let faulty = CudaKernel::<f32>::new(cuda, "\n__device__ T combine(T a, T b) { return a + tpyo; }");
+    let text = faulty.unwrap_err().to_string();
+    assert!(text.contains("tpyo") && (text.contains("snippet(2)") || text.contains("snippet:2")), "{text}");
+    let too_small =
+        CudaKernel::<Best>::new(cuda, "typedef int T; __device__ T combine(T a, T) { return a; }");
+    assert!(too_small.unwrap_err().to_string().contains("not as large as the Rust type"));
+}
+
+fn kernels(cuda: &Cuda) -> (CudaKernel<u32>, CudaKernel<f16>, CudaKernel<Best>) {
     let digits =
         CudaKernel::<u32>::new(cuda, "__device__ T combine(T a, T b) { return 10 * a + b; }").unwrap();
     let magnitude = "__device__ T combine(T a, T b) { return fabsf(a) < fabsf(b) ? b : a; }";
@@ -113,6 +137,13 @@ pub fn snippets(world: &Communicator, cuda: &Cuda) {
     let best = "struct T { float value; unsigned rank, seen; };
         __device__ T combine(T a, T b) { T c = b.value > a.value ? b : a; c.seen = a.seen + b.seen; return c; }";
     let best = CudaKernel::<Best>::new(cuda, best).unwrap();
+    (digits, magnitude, best)
+}
+
+/// Snippets reduce built-in types, in rank order too, and a struct.
+pub fn snippets_reduce(world: &Communicator, cuda: &Cuda) {
+    let (rank, size) = (world.rank(), world.world_size());
+    let (digits, magnitude, best) = kernels(cuda);
     for len in LENS {
         let mut numbers = cuda.put(&ramp(len, rank + 1));
         world.on(cuda).reproducible(true).all_reduce(&mut numbers, Reduction::kernel(&digits)).unwrap();
@@ -131,13 +162,6 @@ pub fn snippets(world: &Communicator, cuda: &Cuda) {
         world.on(cuda).all_reduce(&mut entries, Reduction::kernel(&best)).unwrap();
         assert!(cuda.get(&entries).into_iter().eq((0..len).map(|at| entry(winner(at), at, size as u32))));
     }
-
-    let faulty = CudaKernel::<f32>::new(cuda, "\n__device__ T combine(T a, T b) { return a + tpyo; }");
-    let text = faulty.unwrap_err().to_string();
-    assert!(text.contains("tpyo") && (text.contains("snippet(2)") || text.contains("snippet:2")), "{text}");
-    let too_small =
-        CudaKernel::<Best>::new(cuda, "typedef int T; __device__ T combine(T a, T) { return a; }");
-    assert!(too_small.unwrap_err().to_string().contains("not as large as the Rust type"));
 }
 
 /// Each rank holds one buffer on each of `devices`, which may be on several streams and GPUs.

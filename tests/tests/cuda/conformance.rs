@@ -49,7 +49,17 @@ fn unaligned_views_give_the_hosts_bits() {
 
 #[test]
 fn snippets_reduce_or_show_the_compilers_text() {
-    Links::Shm.run(3, |world| cuda_checks::snippets(world, &gpu(0)));
+    cuda_checks::snippets_compile(&gpu(0));
+    Links::Shm.run(3, |world| cuda_checks::snippets_reduce(world, &gpu(0)));
+}
+
+#[test]
+#[ignore = "needs NVRTC on the library path, which `kernels/cuda/build_ptx.py --library-path` prints"]
+fn the_real_nvrtc_compiles_snippets() {
+    in_processes(1, &[], |_| {
+        stand_in::load_library("libcuda.so");
+        cuda_checks::snippets_compile(&Cuda::new(0).unwrap());
+    });
 }
 
 #[test]
@@ -61,6 +71,7 @@ fn a_real_gpu_conforms() {
         cuda_checks::unaligned_views(world, &cuda);
         cuda_checks::foreign_memory(world, 0);
         cuda_checks::freed_and_reused(world, &cuda);
-        cuda_checks::snippets(world, &cuda);
+        cuda_checks::long_messages(world, &cuda);
+        cuda_checks::snippets_reduce(world, &cuda);
     });
 }

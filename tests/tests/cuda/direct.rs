@@ -1,7 +1,10 @@
 //! Exchange from device to device, and staging where the driver refuses it.
 
 use allfold::{Algorithm, Collective, Communicator, DType, ReduceOp};
-use allfold_tests::{Case, Counts, Links, Suite, TypedDevice, cuda_checks::ramp};
+use allfold_tests::{
+    Case, Counts, Links, Suite, TypedDevice,
+    cuda_checks::{self, ramp},
+};
 
 use crate::{
     LONG, checked_sum, in_processes,
@@ -102,6 +105,42 @@ fn messages_longer_than_all_slots_arrive() {
     let in_one_segment = Case { segment_bytes: Some(1 << 30), ..long(Collective::Broadcast, 9_000_001) };
     let cases = [long(Collective::AllReduce, 3_500_001), in_one_segment];
     Links::Shm.run(2, |world| Suite::default().check_all(world, &gpu(0), &cases).unwrap());
+}
+
+/// Sends a long message to the next rank, and tells how many bytes of it were staged.
+fn pass_on(world: &Communicator, ordinal: usize) -> u64 {
+    let (cuda, rank, size) = (gpu(ordinal), world.rank(), world.world_size());
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let receive = world.on(&cuda).non_blocking().receive(cuda.put(&vec![0_u32; LONG]), previous, 0);
+    let sent = cuda.put(&ramp(LONG, rank + 1));
+    let counts = stand_in::count(|| _ = world.on(&cuda).send(&sent, next, 0).unwrap());
+    assert!(cuda.get(&receive.wait().unwrap().0) == ramp(LONG, previous + 1));
+    counts.downloaded_bytes
+}
+
+#[test]
+fn a_long_message_goes_direct_where_it_can() {
+    in_processes(3, &[], |world| {
+        assert_eq!(pass_on(world, [0, 1, ISOLATED][world.rank()]), [0, 4, 4][world.rank()] * LONG as u64);
+        assert_eq!(pass_on(&world.group("alone", &[world.rank()]).unwrap(), 0), 0);
+    });
+}
+
+#[test]
+fn messages_outgrow_a_pool_and_outnumber_the_pools() {
+    in_processes(2, &[], |world| cuda_checks::long_messages(world, &gpu(world.rank())));
+}
+
+#[test]
+fn a_receiver_may_leave_at_once() {
+    for links in [Links::Memory, Links::Shm, Links::Quic].repeat(4) {
+        links.run(2, |world| {
+            let cuda = gpu(1);
+            let (on, mut buffer) = (world.on(&cuda), cuda.put(&ramp(LONG, world.rank() + 1)));
+            if world.rank() == 0 { on.send(&buffer, 1, 0) } else { on.receive(&mut buffer, 0, 0) }.unwrap();
+            assert!(cuda.get(&buffer) == ramp(LONG, 1));
+        });
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold::{Cuda, ErrorKind, ReduceOp, cudarc::driver::CudaContext};
+use allfold::{Cuda, ErrorKind, Host, ReduceOp, cudarc::driver::CudaContext};
 use allfold_tests::{
     Links, TypedDevice,
     cuda_checks::{self, ramp, sum_of_ramps},
@@ -50,12 +50,36 @@ fn a_call_and_a_barrier_wait_for_the_users_work() {
 
 /// cudarc tracks no events in a context where it has made no stream.
 #[test]
+#[allow(unsafe_code)]
 fn a_call_follows_the_stream_of_an_untracked_slice() {
     Links::Memory.run(2, |world| {
-        let (side, home) = (gpu(0), Cuda::on_stream(CudaContext::new(0).unwrap().default_stream()).unwrap());
-        let mut buffer = home.put(&ramp(LONG, world.rank() + 1));
-        world.on(&side).all_reduce(&mut buffer, ReduceOp::Sum).unwrap();
-        assert!(home.get(&buffer) == sum_of_ramps(LONG, world));
+        let (side, owner) = (gpu(0), gpu(0));
+        // SAFETY: the stream is of this GPU's one context, and `owner` outlives all its uses.
+        let stream = unsafe { CudaContext::new(0).unwrap().wrap_borrowed_stream(owner.stream().cu_stream()) };
+        let (hold, home) = (Hold::new(&stream), Cuda::on_stream(stream).unwrap());
+        let work =
+            world.on(&side).non_blocking().all_reduce(home.put(&ramp(9, world.rank() + 1)), ReduceOp::Sum);
+        assert!(!work.wait_for(A_WHILE));
+        drop(hold);
+        assert!(home.get(&work.wait().unwrap().0) == sum_of_ramps(9, world));
+    });
+}
+
+/// The message is several times as long as the staging blocks.
+#[test]
+fn a_busy_receiver_holds_its_sender_back() {
+    let len = 8 << 20;
+    Links::Shm.run(2, |world| {
+        if world.rank() == 0 {
+            world.on(&Host).send(&ramp(len, 1), 1, 0).unwrap();
+            return;
+        }
+        let cuda = gpu(0);
+        let hold = Hold::new(cuda.stream());
+        let work = world.on(&cuda).non_blocking().receive(cuda.put(&vec![0_u32; len]), 0, 0);
+        assert!(!work.wait_for(3 * A_WHILE));
+        drop(hold);
+        assert!(cuda.get(&work.wait().unwrap().0) == ramp(len, 1));
     });
 }
 

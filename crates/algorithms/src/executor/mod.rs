@@ -23,6 +23,7 @@ use allfold_device::DeviceError;
 use allfold_transport::TransportError;
 
 pub use direct::DirectExecutor;
+pub(crate) use direct::sharing;
 pub use program::Program;
 pub use run::{Executor, Run, Tally};
 pub(crate) use send::{Outbox, memory};

@@ -6,6 +6,7 @@
 //! order, at any size, in bounded memory.
 
 mod office;
+mod relay;
 mod transfer;
 
 use allfold_transport::mux::Label;
@@ -33,6 +34,10 @@ const ACCEPT: u8 = 3;
 const DATA: u8 = 4;
 /// Gives `count` of the allowance back.
 const REFUND: u8 = 5;
+/// The sender's device has put `count` pieces of message `id` in its pool.
+const PIECES_WRITTEN: u8 = 6;
+/// The receiver's device has taken `count` pieces of message `id` from that pool.
+const PIECES_READ: u8 = 7;
 
 /// The label of a frame between two post offices.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

@@ -4,7 +4,10 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use allfold_transport::mux::{Channel, Mux};
 
-use super::{ACCEPT, ALLOWANCE, DATA, EAGER, EAGER_BYTES, MESSAGE_COST, OFFER, REFUND, Stamp};
+use super::{
+    ACCEPT, ALLOWANCE, DATA, EAGER, EAGER_BYTES, MESSAGE_COST, OFFER, PIECES_READ, PIECES_WRITTEN, REFUND,
+    Stamp,
+};
 use crate::executor::Fault;
 
 /// A small message, or the offer of a large one.
@@ -48,6 +51,8 @@ pub struct PostOffice {
     pub(super) matched: HashMap<u64, Arrival>,
     /// Sends whose offer has been accepted, until they notice.
     pub(super) accepted: HashSet<u64>,
+    /// The latest count of each relay's other end: by peer, id and kind of frame.
+    pub(super) pieces: HashMap<(usize, u64, u8), u64>,
     pub(super) spare_payloads: Vec<Vec<u8>>,
     posted: VecDeque<Posted>,
     early: VecDeque<Arrival>,
@@ -62,6 +67,7 @@ impl PostOffice {
             accounts: HashMap::new(),
             matched: HashMap::new(),
             accepted: HashSet::new(),
+            pieces: HashMap::new(),
             spare_payloads: Vec::new(),
             posted: VecDeque::new(),
             early: VecDeque::new(),
@@ -122,6 +128,9 @@ impl PostOffice {
             match stamp.kind {
                 DATA => return Ok(Some(stamp.id)),
                 ACCEPT => drop(self.accepted.insert(stamp.id)),
+                PIECES_WRITTEN | PIECES_READ => {
+                    self.pieces.insert((peer, stamp.id, stamp.kind), stamp.count);
+                }
                 REFUND => {
                     let account = self.account(peer);
                     account.spent = account.spent.saturating_sub(stamp.count);

@@ -3,8 +3,11 @@
 use allfold_device::{Area, Operand, Queue, Span};
 use allfold_transport::{TransportErrorKind, mux::Mux};
 
-use super::{ACCEPT, ALLOWANCE, DATA, EAGER, EAGER_BYTES, MESSAGE_COST, OFFER, PostOffice, Stamp};
-use crate::executor::{Fault, Outbox, Progress, memory};
+use super::{
+    ACCEPT, ALLOWANCE, DATA, EAGER, EAGER_BYTES, MESSAGE_COST, OFFER, PIECES_READ, PostOffice, Stamp,
+    relay::Relay,
+};
+use crate::executor::{DirectExecutor, Fault, Outbox, Progress, memory};
 
 /// What a message holds. Its sender and its receiver must agree on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +49,8 @@ enum Stage {
     Accepting(u64),
     /// A receive that takes the frames with this id.
     Receiving(u64),
+    /// A send or a receive whose bytes go from device to device.
+    Relaying,
     /// Only the device may still be at work.
     Done,
 }
@@ -59,6 +64,8 @@ pub struct Transfer {
     stage: Stage,
     bytes_moved: usize,
     outbox: Outbox,
+    /// From the offer on, if the message may go from device to device.
+    relay: Option<Relay>,
     advanced: bool,
     device_busy: bool,
 }
@@ -83,6 +90,7 @@ impl Transfer {
             stage,
             bytes_moved: 0,
             outbox: Outbox::default(),
+            relay: None,
             advanced: false,
             device_busy: false,
         }
@@ -100,7 +108,7 @@ impl Transfer {
 
     /// Whether the transfer can go on only if its peer makes or continues a call.
     pub fn awaits_peer(&self) -> bool {
-        !matches!(self.stage, Stage::Receiving(_) | Stage::Done)
+        !matches!(self.stage, Stage::Receiving(_) | Stage::Relaying | Stage::Done)
     }
 
     /// Does what can be done without waiting. A receive from any rank listens to `members`.
@@ -117,11 +125,21 @@ impl Transfer {
             match (self.stage, self.peer) {
                 (Stage::Posted, _) => self.collect(office, members, mux, queue)?,
                 (Stage::Done, _) | (_, None) => {}
-                (Stage::Unannounced, Some(peer)) => self.announce(office, mux, peer)?,
+                (Stage::Unannounced, Some(peer)) => self.announce(office, mux, queue, peer)?,
                 (Stage::Offered, Some(peer)) => {
                     office.sort(mux, peer, &mut self.advanced)?;
                     if office.accepted.remove(&self.id) {
                         self.stage = if self.bytes() == 0 { Stage::Done } else { Stage::Sending(DATA) };
+                    } else if self.relay.is_some()
+                        && office.pieces.contains_key(&(peer, self.id, PIECES_READ))
+                    {
+                        self.stage = Stage::Relaying;
+                    }
+                }
+                (Stage::Relaying, _) => {
+                    let relay = self.relay.as_mut().expect("the stage has one");
+                    if relay.poll(office, mux, queue, (&mut self.advanced, &mut self.device_busy))? {
+                        (self.stage, self.bytes_moved) = (Stage::Done, self.bytes());
                     }
                 }
                 (Stage::Sending(kind), Some(peer)) => self.send_frames(office, mux, queue, peer, kind)?,
@@ -166,7 +184,13 @@ impl Transfer {
         office.sort(mux, peer, &mut self.advanced).map(drop)
     }
 
-    fn announce(&mut self, office: &mut PostOffice, mux: &mut Mux, peer: usize) -> Result<(), Fault> {
+    fn announce(
+        &mut self,
+        office: &mut PostOffice,
+        mux: &mut Mux,
+        queue: &mut dyn Queue,
+        peer: usize,
+    ) -> Result<(), Fault> {
         let first_with_tag = office.account(peer).unannounced.iter().find(|(_, tag)| *tag == self.tag);
         if first_with_tag.is_some_and(|(id, _)| *id != self.id) {
             return Ok(());
@@ -179,13 +203,32 @@ impl Transfer {
         if is_small && office.account(peer).spent + cost <= ALLOWANCE {
             office.account(peer).spent += cost;
             self.stage = Stage::Sending(EAGER);
-        } else if mux.try_send(office.channel, peer, self.stamp(OFFER).label(), &[])? {
+        } else if self.offer(office, mux, queue, peer)? {
             self.announced(office, peer);
             self.stage = Stage::Offered;
         } else {
             self.unblock(office, mux, peer)?;
         }
         Ok(())
+    }
+
+    /// Sends the offer, with a ticket if the device has one for it, and tells whether there was room.
+    fn offer(
+        &mut self,
+        office: &PostOffice,
+        mux: &mut Mux,
+        queue: &mut dyn Queue,
+        peer: usize,
+    ) -> Result<bool, Fault> {
+        let (is_long, limit) = (self.bytes() >= DirectExecutor::LEAST_CALL_BYTES, mux.max_payload(peer)?);
+        let export = queue.sharing().filter(|_| is_long).and_then(|device| device.export());
+        let (pool, ticket) = export.filter(|(_, ticket)| ticket.len() <= limit).unzip();
+        self.relay = pool.map(|pool| self.relay_through(pool, true, (peer, self.id)));
+        Ok(mux.try_send(office.channel, peer, self.stamp(OFFER).label(), ticket.unwrap_or_default())?)
+    }
+
+    fn relay_through(&self, pool: Span, is_send: bool, message: (usize, u64)) -> Relay {
+        Relay::new(pool, is_send, message, self.bytes(), self.contents.element_bytes.into())
     }
 
     fn announced(&self, office: &mut PostOffice, peer: usize) {
@@ -265,7 +308,9 @@ impl Transfer {
             return Err(PostFault::Contents(arrival.peer, arrival.stamp.contents()));
         }
         if arrival.stamp.kind == OFFER {
-            self.stage = Stage::Accepting(arrival.stamp.id);
+            let pool = queue.sharing().and_then(|device| device.import(&arrival.payload));
+            self.relay = pool.map(|pool| self.relay_through(pool, false, (arrival.peer, arrival.stamp.id)));
+            self.stage = if pool.is_some() { Stage::Relaying } else { Stage::Accepting(arrival.stamp.id) };
             return Ok(());
         }
         if arrival.payload.len() != self.bytes() {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::{
     driver::{self, Function, Module},
-    pool::Imports,
+    pool::{Exports, Imports},
     unsupported,
     workspace::Workspace,
 };
@@ -28,6 +28,7 @@ pub struct Gpu {
     pub bitwise: Function,
     /// Users' kernels, by their whole source.
     pub compiled: Mutex<HashMap<String, Function>>,
+    pub exports: Exports,
     pub imports: Imports,
     spare: Mutex<Vec<Workspace>>,
 }
@@ -61,6 +62,7 @@ impl Gpu {
             typed: DType::ALL.iter().map(function).collect::<Result<_>>()?,
             bitwise: module.function(c"fold_bits")?,
             compiled: Mutex::default(),
+            exports: Exports::default(),
             imports: Imports::default(),
             spare: Mutex::default(),
             context,

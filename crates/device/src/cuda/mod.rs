@@ -82,8 +82,8 @@ impl Cuda {
         Ok(Self { gpu: Gpu::of(stream.context())?, stream, waits: false, is_direct: direct_by_default()? })
     }
 
-    /// Sets whether long collectives go from GPU to GPU among the ranks of a host, where the driver
-    /// allows it. They do unless `ALLFOLD_CUDA_DIRECT` is `0`. If any rank says no, all stage.
+    /// Sets whether long calls go from GPU to GPU among the ranks of a host, where the driver allows
+    /// it. They do unless `ALLFOLD_CUDA_DIRECT` is `0`. If one rank of a call says no, all stage.
     #[must_use]
     pub fn direct(self, is_direct: bool) -> Self {
         Self { is_direct, ..self }

@@ -17,6 +17,8 @@ use crate::Result;
 const ALLOCATION_BYTES: usize = 64 << 20;
 /// The rest of an allocation holds its name.
 const POOL_BYTES: usize = ALLOCATION_BYTES - size_of::<Name>();
+/// Calls in flight beyond this many stage, so that a batch of sends cannot take all memory.
+const POOLS_IN_USE: usize = 8;
 /// Pools that stay open though no call uses them. Each may keep a dead peer's memory allocated.
 const IDLE_IMPORTS: usize = 16;
 
@@ -50,7 +52,7 @@ pub struct Export {
 
 impl Export {
     /// Allocates a pool. This waits for `stream`, which should be idle.
-    pub fn new(stream: &CudaStream) -> Result<&'static Self> {
+    fn new(stream: &CudaStream) -> Result<&'static Self> {
         stream.context().bind_to_thread()?;
         let name = [0, 1].map(|half| RandomState::new().hash_one(half));
         // SAFETY: the memory is only read after it was written. Stream-ordered memory has no handle.
@@ -73,6 +75,36 @@ impl Export {
 
     pub fn ticket(&self) -> &[u8] {
         bytemuck::bytes_of(&self.ticket)
+    }
+}
+
+/// The pools of one context. Each serves one call at a time.
+#[derive(Default)]
+pub struct Exports(Mutex<Stock>);
+
+#[derive(Default)]
+struct Stock {
+    spare: Vec<&'static Export>,
+    in_use: usize,
+}
+
+impl Exports {
+    /// A pool, unless too many are in use or memory is short. This may wait for `stream`.
+    pub fn take(&self, stream: &CudaStream) -> Option<&'static Export> {
+        let mut stock = self.0.lock();
+        if stock.in_use == POOLS_IN_USE {
+            return None;
+        }
+        let export = stock.spare.pop().or_else(|| Export::new(stream).ok())?;
+        stock.in_use += 1;
+        Some(export)
+    }
+
+    /// One that is still lent is never used again: a slow peer would take later bytes for its own.
+    pub fn give_back(&self, export: &'static Export, is_lent: bool) {
+        let mut stock = self.0.lock();
+        stock.in_use -= 1;
+        stock.spare.extend((!is_lent).then_some(export));
     }
 }
 

@@ -30,8 +30,8 @@ pub struct CudaQueue<'a> {
     input: Region,
     /// The call's outputs, then the pools.
     outputs: SmallVec<[Region; 10]>,
-    /// Where this call's own pool is among `outputs`, once it has been asked for.
-    pool: Option<Span>,
+    /// This call's own pool, once it has been asked for, and where it is among `outputs`.
+    pool: Option<(Span, &'static Export)>,
     pool_is_lent: bool,
     factor: Option<Region>,
     scratch_bytes: usize,
@@ -238,13 +238,12 @@ impl Sharing for CudaQueue<'_> {
     }
 
     fn export(&mut self) -> Option<(Span, &[u8])> {
-        let workspace = self.hold_workspace().ok()?;
-        let export = match workspace.export {
-            Some(export) => export,
-            None => *workspace.export.insert(Export::new(workspace.work.enqueue()).ok()?),
-        };
-        let pool = self.pool.unwrap_or_else(|| self.add_pool(export.region));
-        Some((*self.pool.insert(pool), export.ticket()))
+        if self.pool.is_none() {
+            let gpu = self.device.gpu;
+            let export = gpu.exports.take(self.hold_workspace().ok()?.work.enqueue())?;
+            self.pool = Some((self.add_pool(export.region), export));
+        }
+        self.pool.map(|(span, export)| (span, export.ticket()))
     }
 
     fn set_lent(&mut self, is_lent: bool) {
@@ -274,9 +273,10 @@ impl Drop for CudaQueue<'_> {
         if let Some(mut workspace) = self.workspace.take() {
             // The driver refuses these calls only once the context has failed and runs nothing more.
             let _ = self.hand_over(&mut workspace);
-            // A slow peer must not take a later call's bytes for this one's.
-            workspace.export.take_if(|_| self.pool_is_lent);
             self.device.gpu.return_workspace(workspace);
+        }
+        if let Some((_, export)) = self.pool {
+            self.device.gpu.exports.give_back(export, self.pool_is_lent);
         }
     }
 }

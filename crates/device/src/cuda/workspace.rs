@@ -8,7 +8,7 @@ use super::{
     buffer::Memory,
     driver::{self, Pinned, Region},
     invalid,
-    pool::{Export, Import},
+    pool::Import,
     staging::{Blocks, Uploads},
     timeline::Timeline,
 };
@@ -18,7 +18,6 @@ use crate::{Download, Result};
 /// kernels and uploads. They wait for each other only where a download and a write meet.
 pub struct Workspace {
     pub work: Timeline,
-    pub export: Option<&'static Export>,
     /// Peers' pools, which stay open while work may read them.
     pub imports: Vec<Arc<Import>>,
     download_line: Timeline,
@@ -41,7 +40,6 @@ impl Workspace {
     pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
         Ok(Self {
             work: Timeline::new(context)?,
-            export: None,
             imports: Vec::new(),
             download_line: Timeline::new(context)?,
             downloads_follow: 0,

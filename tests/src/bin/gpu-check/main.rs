@@ -4,6 +4,8 @@
 //! of its own, so that a crash or a hang costs only that row. The status is non-zero if one fails.
 
 mod checks;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod gloo;
 mod launch;
 mod row;
@@ -26,6 +28,8 @@ const BUDGET: Duration = Duration::from_secs(290);
 /// The rows of every device, with those that only measure last.
 fn rows() -> Vec<Row> {
     let mut rows = Vec::new();
+    #[cfg(feature = "cuda")]
+    rows.extend(rows_of::<allfold::Cuda>().into_iter().chain(cuda::rows()));
     rows.extend(rows_of::<Wgpu>());
     rows.sort_by_key(|row| (row.name != OPENS, !row.goal.is_empty()));
     rows

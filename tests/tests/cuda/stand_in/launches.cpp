@@ -1,4 +1,4 @@
-// Modules and kernels. PTX stands for the built-in kernels, and any other image is a library's path.
+// Modules and kernels. PTX stands for the built-in kernels, and the stand-in NVRTC gives a library's path.
 
 #include <dlfcn.h>
 
@@ -50,6 +50,8 @@ extern "C" {
 
 Status cuModuleLoadData(Module** module, const char* image) {
     ENTER;
+    // The real NVRTC's machine code loads, but cannot run.
+    if (strncmp(image, "\177ELF", 4) == 0) return *module = new Module{current}, SUCCESS;
     bool is_ptx = strstr(image, ".target sm_");
     void* library = is_ptx ? dlopen("libcuda.so", RTLD_NOW | RTLD_NOLOAD) : dlopen(image, RTLD_NOW);
     return *module = new Module{current, is_ptx ? image : "", library}, library ? SUCCESS : INVALID_IMAGE;
@@ -57,6 +59,7 @@ Status cuModuleLoadData(Module** module, const char* image) {
 
 Status cuModuleGetFunction(Function** function, Module* module, const char* name) {
     ENTER;
+    if (!module->library) return *function = new Function{-1}, SUCCESS;
     auto kernel = (void (*)(allfold::Pass))dlsym(module->library, name);
     bool is_listed = module->ptx.empty() || module->ptx.find(".entry " + std::string(name) + "(") != std::string::npos;
     *function = new Function{module->device, kernel, (ThreadIndex*)dlsym(module->library, "running_thread")};

@@ -25,16 +25,6 @@ const KERNELS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/cuda");
 const COMPILE: &str = "g++ -std=c++17 -O1 -shared -fPIC -Wl,-Bsymbolic -ffp-contract=off -fno-strict-aliasing \
                        -fsanitize=alignment -fsanitize-undefined-trap-on-error";
 
-/// cudarc asks for these names, and the system hands it a library that is already loaded under one.
-static LOADED: LazyLock<()> = LazyLock::new(|| {
-    let folder = build();
-    for name in ["libcuda.so", "libnvrtc.so"] {
-        let path = CString::new(folder.join(name).to_str().unwrap()).unwrap();
-        // SAFETY: the library is the one just built, and is never unloaded.
-        assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null(), "{path:?} does not load");
-    }
-});
-
 /// The folder of the libraries, which are built once for each state of their sources.
 fn build() -> PathBuf {
     let files = [SOURCES, KERNELS].into_iter().flat_map(|folder| fs::read_dir(folder).unwrap());
@@ -63,9 +53,17 @@ fn build() -> PathBuf {
     folder
 }
 
-/// Makes the stand-in this process's driver.
+/// cudarc asks for a library by `name`, and the system hands it one that is already loaded under it.
+pub fn load_library(name: &str) {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(build);
+    let path = CString::new(FOLDER.join(name).to_str().unwrap()).unwrap();
+    // SAFETY: the library is the one just built, and is never unloaded.
+    assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null(), "{path:?} does not load");
+}
+
+/// Makes the stand-ins this process's driver and compiler.
 pub fn load() {
-    LazyLock::force(&LOADED);
+    ["libcuda.so", "libnvrtc.so"].into_iter().for_each(load_library);
 }
 
 /// A GPU of the stand-in, on a new stream.

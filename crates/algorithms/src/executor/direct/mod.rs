@@ -168,7 +168,7 @@ impl DirectExecutor {
     }
 }
 
-fn sharing(queue: &mut dyn Queue) -> Result<&mut dyn Sharing, DeviceError> {
+pub(crate) fn sharing(queue: &mut dyn Queue) -> Result<&mut dyn Sharing, DeviceError> {
     let refusal = || DeviceError::new(DeviceErrorKind::Unsupported, "the device does not share its memory");
     queue.sharing().ok_or_else(refusal)
 }
