@@ -89,8 +89,8 @@ fn element(unit: Bits, lane: u32) -> Value {
 }
 
 @compute @workgroup_size(WORKGROUP_SIZE)
-fn fold(@builtin(global_invocation_id) invocation: vec3<u32>) {
-    let unit = invocation.x;
+fn fold(@builtin(global_invocation_id) invocation: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
+    let unit = invocation.y * grid.x * WORKGROUP_SIZE + invocation.x;
     if unit >= job.units {
         return;
     }

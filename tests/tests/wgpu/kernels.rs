@@ -8,7 +8,7 @@ use allfold::{
 use allfold_tests::{Links, TypedDevice, algorithms_for};
 use bytemuck::{Pod, Zeroable};
 
-use crate::{GPU, assert_refused, own_device};
+use crate::{GPU, assert_refused, least_limits, own_device};
 
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -46,6 +46,20 @@ fn a_struct_is_reduced_by_every_algorithm_among_host_ranks() {
             assert_eq!(splits, best, "{algorithm}");
         }
     });
+}
+
+#[test]
+fn structs_that_divide_no_chunk_cross_between_devices() {
+    let splits = |owner: u32| {
+        (0..100_003).map(move |at| Split { gain: ((at + owner) % 2) as f32, features: [owner, at] })
+    };
+    let small = own_device(least_limits());
+    let [mut a, mut b] =
+        [(&small, 0), (&*GPU, 1)].map(|(gpu, owner)| gpu.put(&splits(owner).collect::<Vec<_>>()));
+    let kernel = Reduction::kernel(WgpuKernel::new(&small, BEST_SPLIT).unwrap());
+    Local::new([(&small, &mut a), (&*GPU, &mut b)]).all_reduce(kernel).unwrap();
+    let best: Vec<_> = (0..100_003).map(|at| Split { gain: 1.0, features: [1 - at % 2, at] }).collect();
+    assert!(small.get(&a) == best && GPU.get(&b) == best);
 }
 
 #[test]

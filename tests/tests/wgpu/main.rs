@@ -26,7 +26,7 @@ fn least_limits() -> wgpu::Limits {
     wgpu::Limits {
         max_storage_buffers_per_shader_stage: 4,
         max_storage_buffer_binding_size: 64 << 10,
-        max_compute_workgroups_per_dimension: 50,
+        max_compute_workgroups_per_dimension: 7,
         ..Default::default()
     }
 }

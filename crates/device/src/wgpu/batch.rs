@@ -157,7 +157,8 @@ fn encode(context: &Context, encoder: &mut wgpu::CommandEncoder, arena: &wgpu::B
                     .get_or_insert_with(|| encoder.begin_compute_pass(&Default::default()).forget_lifetime());
                 pass.set_pipeline(&dispatch.pipeline.compute);
                 pass.set_bind_group(0, &bind(context, arena, dispatch), &[]);
-                pass.dispatch_workgroups(dispatch.workgroups, 1, 1);
+                let rows = dispatch.workgroups.div_ceil(context.limits.workgroups);
+                pass.dispatch_workgroups(dispatch.workgroups.div_ceil(rows), rows, 1);
             }
         }
     }

@@ -47,6 +47,8 @@ pub struct Limits {
     pub window_bytes: u64,
     /// The most bytes of a destination that one dispatch writes.
     pub dispatch_bytes: u64,
+    /// The most workgroups in a row, and the most rows.
+    pub workgroups: u32,
     /// The usual capacity of a batch.
     pub batch_bytes: u64,
     /// The largest buffer.
@@ -59,7 +61,7 @@ impl Limits {
         let window_bytes =
             limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(MAX_WINDOW_BYTES);
         let workgroup = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
-        let workgroups = u64::from(limits.max_compute_workgroups_per_dimension);
+        let workgroups = limits.max_compute_workgroups_per_dimension.min(u16::MAX.into());
         if bindings <= CALL_SLOTS
             || window_bytes < MIN_WINDOW_BYTES
             || workgroup < WORKGROUP_SIZE
@@ -76,7 +78,9 @@ impl Limits {
             alignment: limits.min_storage_buffer_offset_alignment.into(),
             window_bytes,
             // A destination that starts within a word takes one more invocation.
-            dispatch_bytes: (4 * (workgroups * u64::from(WORKGROUP_SIZE) - 1)).min(window_bytes / 2),
+            dispatch_bytes: (4 * (u64::from(workgroups).pow(2) * u64::from(WORKGROUP_SIZE) - 1))
+                .min(window_bytes / 2),
+            workgroups,
             // A batch's arena is twice as large, and is bound whole.
             batch_bytes: BATCH_BYTES.min(1 << (window_bytes / 2).ilog2()),
             buffer_bytes: limits.max_buffer_size,

@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use super::{context::checked, failed};
 use crate::{DType, Result};
 
-pub const WORKGROUP_SIZE: u32 = 64;
+/// The most that every Vulkan device allows. A GPU starts only so many workgroups a second.
+pub const WORKGROUP_SIZE: u32 = 128;
 /// Every name that the fragments declare gets this prefix, so that a user's source may have any other.
 const PREFIX: &str = "allfold_";
 

@@ -56,7 +56,7 @@ fn expect<G: Gpu>(gpu: &G, buffer: &Floats<G>, times: f32) -> Result<()> {
 
 /// Compares two rates, in bytes a second.
 fn share(ours: f64, theirs: f64, goal: f64) -> Finding {
-    let text = format!("{:.0}%: {:.1} against {:.1} GB/s", 100.0 * ours / theirs, ours / 1e9, theirs / 1e9);
+    let text = format!("{:.1}%: {:.2} against {:.2} GB/s", 100.0 * ours / theirs, ours / 1e9, theirs / 1e9);
     Finding::new(Verdict::of_goal(ours >= goal * theirs), text)
 }
 
