@@ -17,7 +17,7 @@ use std::{
 };
 
 use allfold::{Communicator, Host};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::launch::Job;
 pub use args::Args;
@@ -33,11 +33,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         #[cfg(feature = "wgpu")]
         DeviceKind::Wgpu => |args, world, sizes| sweep(args, world, &wgpu::open(world)?, sizes),
         #[cfg(not(feature = "wgpu"))]
-        DeviceKind::Wgpu => bail!("the wgpu back end is not in this build; add --features wgpu"),
+        DeviceKind::Wgpu => anyhow::bail!("the wgpu back end is not in this build; add --features wgpu"),
         #[cfg(feature = "cuda")]
         DeviceKind::Cuda => |args, world, sizes| sweep(args, world, &cuda::open(world)?, sizes),
         #[cfg(not(feature = "cuda"))]
-        DeviceKind::Cuda => bail!("the cuda back end is not in this build; add --features cuda"),
+        DeviceKind::Cuda => anyhow::bail!("the cuda back end is not in this build; add --features cuda"),
     };
     if let Some(ranks) = args.ranks.filter(|_| !args.launched) {
         args.check(ranks)?;
