@@ -22,7 +22,7 @@ pub use cuda::{Cuda, CudaBuffer, CudaKernel, CudaPointer, CudaQueue};
 pub use device::{Bindings, Combine, Outputs, RankDevice};
 pub use element::{DType, Element, ElementType, PlainData};
 pub use error::{DeviceError, DeviceErrorKind, Result};
-pub use host::{Host, HostKernel, HostQueue};
+pub use host::{BULK_BYTES, Host, HostKernel, HostQueue, copy_bytes};
 pub use local::{Factor, LocalCall, LocalCollective, LocalDevice};
 pub use op::ReduceOp;
 pub use queue::{Area, Download, Operand, Operands, Queue, Span};

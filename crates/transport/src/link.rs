@@ -38,6 +38,13 @@ pub trait Sender: Send {
 
     /// Sends the slot that was last reserved. It must arrive with no further call from this rank.
     fn commit(&mut self, header: &Header) -> Result<()>;
+
+    /// Reserves a slot, copies `payload` into it and commits it. Tells whether there was room.
+    fn send(&mut self, header: &Header, payload: &[u8]) -> Result<bool> {
+        let Some(slot) = self.reserve(payload.len())? else { return Ok(false) };
+        slot.copy_from_slice(payload);
+        self.commit(header).map(|()| true)
+    }
 }
 
 /// The incoming half of a [`Link`]. No method may block.

@@ -34,6 +34,12 @@ struct Envelope {
     label: Label,
 }
 
+/// Word by word, because the first nearly always decides.
+#[inline]
+fn is_credit_only(label: &Label) -> bool {
+    label.iter().all(|&word| word == 0)
+}
+
 /// An ordered stream of frames to and from every peer.
 #[derive(Clone, Copy, Debug)]
 pub struct Channel {
@@ -51,12 +57,19 @@ struct Flow {
     set_aside: VecDeque<(Label, Vec<u8>)>,
 }
 
+#[derive(Clone, Copy)]
+struct Head {
+    slot: usize,
+    label: Label,
+    len: usize,
+}
+
 struct Peer {
     receiver: Box<dyn Receiver>,
     max_payload: usize,
     window: u32,
-    /// The slot and label of the link's oldest frame, once it has been looked at.
-    head: Option<(usize, Label)>,
+    /// The link's oldest frame, once it has been looked at.
+    head: Option<Head>,
     /// By channel slot.
     flows: Vec<Flow>,
 }
@@ -70,13 +83,20 @@ impl Peer {
         &mut self.flows[slot]
     }
 
+    #[inline]
+    fn has_credit(&mut self, slot: usize) -> bool {
+        let flow = self.flow(slot);
+        flow.sent.wrapping_sub(flow.acknowledged) < self.window
+    }
+
     #[cold]
     fn add_flows(&mut self, slot: usize) {
         self.flows.resize_with(slot + 1, Flow::default);
     }
 
+    #[cold]
     fn set_head_aside(&mut self) {
-        if let Some((slot, label)) = self.head.take() {
+        if let Some(Head { slot, label, .. }) = self.head.take() {
             let payload = self.receiver.frame().1.to_vec();
             self.receiver.release();
             self.flow(slot).set_aside.push_back((label, payload));
@@ -138,7 +158,7 @@ impl Mux {
     /// Forgets `channel` and its unread frames, those still on their way too.
     pub fn close(&mut self, channel: Channel) {
         for peer in self.peers.iter_mut().flatten() {
-            if peer.head.is_some_and(|(slot, _)| slot == channel.slot) {
+            if peer.head.is_some_and(|head| head.slot == channel.slot) {
                 peer.set_head_aside();
             }
             *peer.flow(channel.slot) = Flow::default();
@@ -149,25 +169,31 @@ impl Mux {
         self.closed.push_front(channel.id);
     }
 
-    /// The label of the oldest frame from `peer`, if one has come.
-    #[inline]
-    pub fn poll(&mut self, channel: Channel, peer: usize) -> Result<Option<Label>> {
+    /// The label and the length of the oldest frame from `peer`, if one has come.
+    #[inline(always)]
+    pub fn poll(&mut self, channel: Channel, peer: usize) -> Result<Option<(&Label, usize)>> {
         loop {
             let link = self.peer(peer)?;
-            if let Some((label, _)) = link.flow(channel.slot).set_aside.front() {
-                return Ok(Some(*label));
+            if !link.flow(channel.slot).set_aside.is_empty() {
+                break;
             }
-            match link.head {
-                Some((slot, label)) if slot == channel.slot => return Ok(Some(label)),
+            match &link.head {
+                Some(head) if head.slot == channel.slot => break,
                 Some(_) => link.set_head_aside(),
                 None => {}
             }
-            if !self.look_at_next(channel, peer)? {
+            if !link.receiver.poll()? {
                 // The peer may be waiting for credit that found the link full.
                 self.return_credit(channel, peer);
                 return Ok(None);
             }
+            if self.look_at_next(channel, peer) {
+                break;
+            }
         }
+        let link = self.peers[peer].as_ref().expect("the link was just opened");
+        let set_aside = link.flows[channel.slot].set_aside.front().map(|(label, bytes)| (label, bytes.len()));
+        Ok(set_aside.or(link.head.as_ref().map(|head| (&head.label, head.len))))
     }
 
     /// The frames that have been found.
@@ -177,7 +203,7 @@ impl Mux {
     }
 
     /// Drops the frame that [`Mux::poll`] found, whose payload has `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, channel: Channel, peer: usize, len: usize) {
         let link = self.peers[peer].as_mut().expect("a polled link is open");
         let flow = &mut link.flows[channel.slot];
@@ -205,19 +231,10 @@ impl Mux {
         peer: usize,
         len: usize,
     ) -> Result<Option<(&mut [u8], Inbox<'_>)>> {
-        loop {
-            let link = self.peer(peer)?;
-            let window = link.window;
-            let flow = link.flow(channel.slot);
-            if flow.sent.wrapping_sub(flow.acknowledged) < window || len == 0 {
-                break;
-            }
-            link.set_head_aside();
-            if !self.look_at_next(channel, peer)? {
-                self.return_credit(channel, peer);
-                return Ok(None);
-            }
+        if len > 0 && !self.has_credit(channel, peer)? {
+            return Ok(None);
         }
+        self.peer(peer)?;
         let sender = self.senders[peer].as_mut().expect("the link was just opened");
         Ok(sender.reserve(len)?.map(|slot| (slot, Inbox(&self.peers))))
     }
@@ -225,53 +242,97 @@ impl Mux {
     /// Sends the slot of `len` bytes that [`Mux::reserve`] has just lent.
     #[inline]
     pub fn commit(&mut self, channel: Channel, peer: usize, label: Label, len: usize) -> Result<()> {
-        let flow = self.peer(peer)?.flow(channel.slot);
-        if label != CREDIT_ONLY {
-            flow.sent = flow.sent.wrapping_add(len as u32 + FRAME_COST);
-        }
-        flow.reported = flow.consumed;
-        let envelope = Envelope { channel: channel.id, consumed: flow.consumed, label };
-        self.senders[peer]
-            .as_mut()
-            .expect("a reserved link is open")
-            .commit(&bytemuck::cast::<_, Header>(envelope))
+        self.send_with(channel, peer, label, len, |sender, header| sender.commit(header).map(|()| true))
+            .map(drop)
     }
 
     /// Sends `payload` as one frame, and tells whether there was room.
-    #[inline]
+    #[inline(always)]
     pub fn try_send(&mut self, channel: Channel, peer: usize, label: Label, payload: &[u8]) -> Result<bool> {
-        let Some((slot, _)) = self.reserve(channel, peer, payload.len())? else { return Ok(false) };
-        slot.copy_from_slice(payload);
-        self.commit(channel, peer, label, payload.len())?;
+        if !payload.is_empty() && !self.has_credit(channel, peer)? {
+            return Ok(false);
+        }
+        self.send_with(channel, peer, label, payload.len(), |sender, header| sender.send(header, payload))
+    }
+
+    /// Gives `send` the header of a frame of `len` bytes, and counts the frame if it went.
+    #[inline(always)]
+    fn send_with(
+        &mut self,
+        channel: Channel,
+        peer: usize,
+        label: Label,
+        len: usize,
+        send: impl FnOnce(&mut dyn Sender, &Header) -> Result<bool>,
+    ) -> Result<bool> {
+        self.peer(peer)?;
+        let (Some(link), Some(sender)) = (&mut self.peers[peer], &mut self.senders[peer]) else {
+            unreachable!("the link was just opened")
+        };
+        let flow = link.flow(channel.slot);
+        let envelope = Envelope { channel: channel.id, consumed: flow.consumed, label };
+        if !send(&mut **sender, bytemuck::cast_ref(&envelope))? {
+            return Ok(false);
+        }
+        flow.reported = flow.consumed;
+        if !is_credit_only(&label) {
+            flow.sent = flow.sent.wrapping_add(len as u32 + FRAME_COST);
+        }
         Ok(true)
     }
 
-    /// Reads the header of the link's next frame, if there is one. `wanted` saves a look-up.
-    #[inline]
-    fn look_at_next(&mut self, wanted: Channel, peer: usize) -> Result<bool> {
-        let link = self.peer(peer)?;
-        if !link.receiver.poll()? {
-            return Ok(false);
-        }
-        let envelope: Envelope = bytemuck::cast(*link.receiver.frame().0);
-        let has_news = envelope.label != CREDIT_ONLY;
-        let slot = match envelope.channel {
-            id if id == wanted.id => Some(wanted.slot),
-            // Neither credit nor a late frame may bring a closed channel back.
-            id if has_news && !self.slots.contains_key(&id) && !self.closed.contains(&id) => {
-                Some(self.channel(id).slot)
+    #[inline(always)]
+    fn has_credit(&mut self, channel: Channel, peer: usize) -> Result<bool> {
+        Ok(self.peer(peer)?.has_credit(channel.slot) || self.look_for_credit(channel, peer)?)
+    }
+
+    #[cold]
+    fn look_for_credit(&mut self, channel: Channel, peer: usize) -> Result<bool> {
+        loop {
+            let link = self.peer(peer)?;
+            if link.has_credit(channel.slot) {
+                return Ok(true);
             }
-            id => self.slots.get(&id).copied(),
-        };
-        let link = self.peer(peer)?;
+            link.set_head_aside();
+            if !link.receiver.poll()? {
+                self.return_credit(channel, peer);
+                return Ok(false);
+            }
+            self.look_at_next(channel, peer);
+        }
+    }
+
+    /// Reads the header of the frame that the link has found, and tells whether it is now the head
+    /// and for `wanted`.
+    #[inline(always)]
+    fn look_at_next(&mut self, wanted: Channel, peer: usize) -> bool {
+        let link = self.peers[peer].as_mut().expect("a polled link is open");
+        let (header, payload) = link.receiver.frame();
+        let (envelope, len): (Envelope, _) = (bytemuck::cast(*header), payload.len());
+        if envelope.channel != wanted.id || is_credit_only(&envelope.label) {
+            self.sort_unwanted(peer, envelope, len);
+            return false;
+        }
+        link.flow(wanted.slot).acknowledged = envelope.consumed;
+        link.head = Some(Head { slot: wanted.slot, label: envelope.label, len });
+        true
+    }
+
+    #[inline(never)]
+    fn sort_unwanted(&mut self, peer: usize, Envelope { channel, consumed, label }: Envelope, len: usize) {
+        let has_news = !is_credit_only(&label);
+        // Neither credit nor a late frame may bring a closed channel back.
+        let slot = self.slots.get(&channel).copied();
+        let slot = slot
+            .or_else(|| (has_news && !self.closed.contains(&channel)).then(|| self.channel(channel).slot));
+        let link = self.peers[peer].as_mut().expect("a polled link is open");
         if let Some(slot) = slot {
-            link.flow(slot).acknowledged = envelope.consumed;
+            link.flow(slot).acknowledged = consumed;
         }
         match slot {
-            Some(slot) if has_news => link.head = Some((slot, envelope.label)),
+            Some(slot) if has_news => link.head = Some(Head { slot, label, len }),
             _ => link.receiver.release(),
         }
-        Ok(true)
     }
 
     /// Sends credit by itself, once much is owed and no frame of ours has carried it.
@@ -290,7 +351,7 @@ impl Mux {
         let _ = self.try_send(channel, peer, CREDIT_ONLY, &[]);
     }
 
-    #[inline]
+    #[inline(always)]
     fn peer(&mut self, peer: usize) -> Result<&mut Peer> {
         if self.peers[peer].is_none() {
             self.open(peer)?;

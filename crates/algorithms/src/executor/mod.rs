@@ -9,7 +9,7 @@
 //! only repeats each message of the schedule once a lane, a schedule that cannot deadlock with no
 //! buffering still cannot.
 //!
-//! The executor never waits and reads no clock: its owner polls it.
+//! The executor never blocks and reads no clock: its owner polls it.
 
 mod direct;
 mod program;
@@ -26,7 +26,7 @@ pub use direct::DirectExecutor;
 pub(crate) use direct::sharing;
 pub use program::Program;
 pub use run::{Executor, Run, Tally};
-pub(crate) use send::{Outbox, memory};
+pub(crate) use send::{Outbox, memory, send_bytes};
 pub use signature::Signature;
 
 /// Whether a poll got anywhere.

@@ -1,7 +1,7 @@
 //! From links and the device's memory into the device's memory.
 
 use allfold_device::{Operand, Operands, Queue};
-use allfold_transport::mux::{Inbox, Mux};
+use allfold_transport::mux::{Inbox, Label, Mux};
 
 use super::{
     Executor, Fault, Run, Signature,
@@ -109,7 +109,8 @@ impl Executor {
         for Message { port, .. } in write.messages() {
             let Some(frame_len) = self.next_frame(run, mux, port)? else { return Ok(None) };
             let unused = frame_len - self.ports[port].frame_used;
-            if unused > bytes_left || (unused == 0 && bytes_left > 0) {
+            let is_whole = frame_len.is_multiple_of(run.program.element_bytes);
+            if !is_whole || unused > bytes_left || (unused == 0 && bytes_left > 0) {
                 return Err(Fault::Malformed(run.program.ports[port].rank));
             }
             arrived = arrived.min(unused);
@@ -118,7 +119,7 @@ impl Executor {
     }
 
     /// The length of this call's next frame of data from `port`, once its signature has been checked.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_frame(
         &mut self,
         run: &Run,
@@ -129,30 +130,18 @@ impl Executor {
             return Ok(Some(len));
         }
         let (peer, pair_counts) = (run.program.ports[port].rank, run.program.ports[port].pair_counts);
-        let Some(label) = mux.poll(run.channel, peer)? else { return Ok(None) };
-        let (theirs, marks) = Signature::unmark(label);
+        let Some((label, len)) = mux.poll(run.channel, peer)? else { return Ok(None) };
         let ours = run.signature.label(pair_counts.map(|(_, received)| received), 0);
-        if theirs != ours {
-            let [ours, theirs]: [Signature; 2] = bytemuck::cast([ours, theirs]);
-            // With another number, the peer took another way through some call. A rank's ring check
-            // finds where, and says so.
-            return if theirs.number == ours.number {
-                Err(Fault::Mismatch { peer, ours, theirs })
-            } else {
-                Ok(None)
-            };
-        }
+        let Some(marks) = Signature::marks_if_equal(label, &ours) else {
+            return judge(peer, ours, *label).map(|()| None);
+        };
         // The sender of a token has yet to start the program, and will show its signature again.
         self.unchecked.take_if(|unchecked| *unchecked == port && marks & ROLL_CALL == 0);
         self.marks |= marks & INEXACT;
         self.advanced = true;
-        let len = mux.inbox().payload(run.channel, peer).len();
         if marks & PROBE != 0 {
             mux.release(run.channel, peer, len);
             return Ok(None);
-        }
-        if !len.is_multiple_of(run.program.element_bytes) {
-            return Err(Fault::Malformed(peer));
         }
         self.ports[port].frame_len = Some(len);
         Ok(Some(len))
@@ -216,6 +205,17 @@ impl Executor {
         self.tally.kernel_launches += 1;
         Ok(to.len)
     }
+}
+
+/// Fails if a peer's frame with another signature than `ours` is of the same call.
+///
+/// With another number, the peer took another way through some call. A rank's ring check finds
+/// where, and says so.
+#[cold]
+pub(super) fn judge(peer: usize, ours: Label, theirs: Label) -> Result<(), Fault> {
+    let [ours, theirs]: [Signature; 2] = bytemuck::cast([ours, theirs]);
+    let theirs = Signature { marks: 0, ..theirs };
+    if theirs.number == ours.number { Err(Fault::Mismatch { peer, ours, theirs }) } else { Ok(()) }
 }
 
 /// Finds the next `len` bytes of each of a step's inputs.

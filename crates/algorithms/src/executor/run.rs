@@ -72,6 +72,8 @@ pub struct Executor {
     walking: bool,
     pub(super) moves_made: usize,
     running_lanes: usize,
+    /// How many more times a short run may look again for a frame, before it reports that it waits.
+    spins: u32,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -107,8 +109,11 @@ pub(super) struct PortState {
 
 impl Executor {
     /// Forgets the last run and prepares for `run` on `queue`.
+    ///
+    /// A short run looks for frames that have not come up to `spins` more times in all, which is much
+    /// quicker than being polled again.
     #[inline]
-    pub fn start(&mut self, run: &Run, queue: &dyn Queue) {
+    pub fn start(&mut self, run: &Run, queue: &dyn Queue, spins: u32) {
         let program = run.program;
         if self.ports.len() < program.ports.len() {
             self.ports.resize_with(program.ports.len(), PortState::default);
@@ -120,7 +125,7 @@ impl Executor {
         (self.probe, self.unchecked) = (program.probe, program.predecessor);
         self.staged = queue.is_staged();
         self.marks = if queue.is_exact() { 0 } else { INEXACT };
-        (self.walking, self.moves_made) = (true, 0);
+        (self.walking, self.moves_made, self.spins) = (true, 0, spins);
         if program.moves.is_none() || self.staged || !run.joints.is_empty() {
             self.start_lanes(program, 0);
         }
@@ -128,7 +133,7 @@ impl Executor {
 
     /// Puts each lane at `round` of its first segment.
     pub(super) fn start_lanes(&mut self, program: &Program, round: usize) {
-        self.walking = false;
+        (self.walking, self.spins) = (false, 0);
         self.cursors.resize(program.lanes * program.widest_round, Cursor::default());
         self.running_lanes = if program.rounds.is_empty() { 0 } else { program.lanes };
         self.lanes.clear();
@@ -158,7 +163,7 @@ impl Executor {
             Walk::HandedOver => self.poll_lanes(run, mux, queue)?,
         };
         if let Some(port) = self.unchecked {
-            self.next_frame(run, mux, port)?;
+            self.check_predecessor(run, mux, port)?;
         }
         Ok(if ended && self.probe.is_none() && self.unchecked.is_none() {
             Progress::Finished
@@ -169,6 +174,21 @@ impl Executor {
         } else {
             Progress::Stalled
         })
+    }
+
+    #[inline(never)]
+    fn check_predecessor(&mut self, run: &Run, mux: &mut Mux, port: usize) -> Result<(), Fault> {
+        while self.next_frame(run, mux, port)?.is_none() && self.unchecked.is_some() && self.spin() {}
+        Ok(())
+    }
+
+    /// Uses up a spin, if one is left.
+    #[inline]
+    pub(super) fn spin(&mut self) -> bool {
+        let Some(left) = self.spins.checked_sub(1) else { return false };
+        self.spins = left;
+        std::hint::spin_loop();
+        true
     }
 
     /// Advances every lane, and tells whether all have ended and the device is done.

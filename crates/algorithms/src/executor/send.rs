@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use allfold_device::{DeviceError, DeviceErrorKind, Download, Queue, Span};
+use allfold_device::{BULK_BYTES, DeviceError, DeviceErrorKind, Download, Queue, Span, copy_bytes};
 use allfold_transport::mux::{Channel, Label, Mux};
 
 use super::{
@@ -22,6 +22,24 @@ pub(crate) fn memory(queue: &dyn Queue, span: Span) -> Result<&[u8], DeviceError
         DeviceError::new(DeviceErrorKind::Unsupported, "the device neither shows its memory nor is staged")
     };
     queue.memory(span).ok_or_else(refusal)
+}
+
+/// Sends `payload` as one frame, and tells whether there was room.
+#[inline(always)]
+pub(crate) fn send_bytes(
+    mux: &mut Mux,
+    channel: Channel,
+    peer: usize,
+    label: Label,
+    payload: &[u8],
+) -> Result<bool, Fault> {
+    if payload.len() < BULK_BYTES {
+        return Ok(mux.try_send(channel, peer, label, payload)?);
+    }
+    let Some((slot, _)) = mux.reserve(channel, peer, payload.len())? else { return Ok(false) };
+    copy_bytes(slot, payload);
+    mux.commit(channel, peer, label, payload.len())?;
+    Ok(true)
 }
 
 /// Frames for one peer whose bytes are on their way from a staged device. `None` is an empty frame.
@@ -158,7 +176,7 @@ impl Executor {
                 let mut filled = 0;
                 while filled < len {
                     let span = next_span(len - filled);
-                    slot[filled..][..span.len].copy_from_slice(memory(queue, span)?);
+                    copy_bytes(&mut slot[filled..][..span.len], memory(queue, span)?);
                     filled += span.len;
                 }
                 mux.commit(run.channel, peer, label, len)?;

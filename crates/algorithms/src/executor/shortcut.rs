@@ -10,6 +10,7 @@ use allfold_transport::mux::Mux;
 use super::{
     Executor, Fault, Program, Run, memory,
     program::{Action, BoundRound, Extent, Input},
+    send_bytes,
     signature::DATA,
 };
 
@@ -126,14 +127,14 @@ impl Executor {
                     let peer = run.program.ports[*port].rank;
                     let payload = if span.len == 0 { &[][..] } else { memory(queue, span)? };
                     let fits = span.len <= mux.max_payload(peer)?;
-                    if !(fits && mux.try_send(run.channel, peer, self.label(run, *port, DATA), payload)?) {
+                    if !(fits && send_bytes(mux, run.channel, peer, self.label(run, *port, DATA), payload)?) {
                         return Ok(self.hand_over(run.program, moves));
                     }
                     self.tally.bytes_sent += span.len as u64;
                 }
                 Kind::Write { action, origins } => {
                     for (port, _) in next.ports() {
-                        match self.next_frame(run, mux, port)? {
+                        match self.await_frame(run, mux, port)? {
                             Some(len) if len == span.len => {}
                             Some(_) => return Ok(self.hand_over(run.program, moves)),
                             None => return self.look_ahead(run, moves, mux),
@@ -156,7 +157,18 @@ impl Executor {
         Ok(Walk::Ended)
     }
 
-    #[inline]
+    /// [`Executor::next_frame`], asked again for as long as the run has spins left.
+    #[inline(always)]
+    fn await_frame(&mut self, run: &Run, mux: &mut Mux, port: usize) -> Result<Option<usize>, Fault> {
+        loop {
+            let found = self.next_frame(run, mux, port)?;
+            if found.is_some() || !self.spin() {
+                return Ok(found);
+            }
+        }
+    }
+
+    #[inline(always)]
     fn write_whole(
         &mut self,
         run: &Run,
@@ -188,7 +200,7 @@ impl Executor {
 
     /// Looks at the links of the round's later writes while one write waits. A peer whose message
     /// is stuck behind another group's, or comes in parts, may be what that write is waiting for.
-    #[inline]
+    #[inline(never)]
     fn look_ahead(&mut self, run: &Run, moves: &[Move], mux: &mut Mux) -> Result<Walk, Fault> {
         let round = moves[self.moves_made].round;
         for later in moves[self.moves_made + 1..].iter().take_while(|later| later.round == round) {

@@ -56,11 +56,10 @@ impl Signature {
         label
     }
 
-    /// `label` without its marks, and those.
-    #[inline]
-    pub(crate) fn unmark(mut label: Label) -> (Label, u8) {
-        let marks = (label[0] & MARKS).to_ne_bytes()[0];
-        label[0] &= !MARKS;
-        (label, marks)
+    /// The marks of `label`, if the rest of it equals `unmarked`.
+    #[inline(always)]
+    pub(crate) fn marks_if_equal(label: &Label, unmarked: &Label) -> Option<u8> {
+        let rest = label[1..].iter().zip(&unmarked[1..]).fold(0, |bits, (a, b)| bits | (a ^ b));
+        (rest | ((label[0] & !MARKS) ^ unmarked[0]) == 0).then(|| (label[0] & MARKS).to_ne_bytes()[0])
     }
 }

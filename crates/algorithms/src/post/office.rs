@@ -121,10 +121,9 @@ impl PostOffice {
         peer: usize,
         advanced: &mut bool,
     ) -> Result<Option<u64>, Fault> {
-        while let Some(label) = mux.poll(self.channel, peer)? {
+        while let Some((&label, len)) = mux.poll(self.channel, peer)? {
             let stamp: Stamp = bytemuck::cast(label);
             let payload = mux.inbox().payload(self.channel, peer);
-            let len = payload.len();
             match stamp.kind {
                 DATA => return Ok(Some(stamp.id)),
                 ACCEPT => drop(self.accepted.insert(stamp.id)),

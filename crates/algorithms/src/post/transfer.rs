@@ -256,7 +256,8 @@ impl Transfer {
             if queue.is_staged() {
                 self.outbox.push(queue, Some(span))?;
             } else {
-                blocked = !mux.try_send(office.channel, peer, label, memory(queue, span)?)?;
+                blocked =
+                    !crate::executor::send_bytes(mux, office.channel, peer, label, memory(queue, span)?)?;
             }
             if !blocked {
                 self.bytes_moved += len;

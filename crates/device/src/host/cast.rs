@@ -5,6 +5,7 @@
 
 use std::slice;
 
+use super::kernels::copy_bytes;
 use crate::{DType, Element, ElementType};
 
 pub const BOOL: ElementType = ElementType::Builtin(DType::Bool);
@@ -43,7 +44,7 @@ pub fn copy_valid(element: ElementType, to: &mut [u8], from: &[u8]) {
             *to = u8::from(*from != 0);
         }
     } else {
-        to.copy_from_slice(from);
+        copy_bytes(to, from);
     }
 }
 

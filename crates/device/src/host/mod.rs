@@ -12,6 +12,7 @@ mod scratch;
 mod tests;
 
 pub use custom::HostKernel;
+pub use kernels::{BULK_BYTES, copy_bytes};
 pub use queue::HostQueue;
 
 use crate::{Bindings, DeviceError, DeviceErrorKind, Element, RankDevice, Result};
@@ -39,7 +40,7 @@ impl<T: Element> RankDevice<T> for Host {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin<'a>(&'a self, bindings: Bindings<'a, [T], HostKernel<T>>) -> Result<HostQueue<'a>> {
         HostQueue::new(bindings, Level::best())
     }

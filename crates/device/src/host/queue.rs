@@ -8,12 +8,15 @@ use super::{
     builtin, cast,
     custom::{HostKernel, UntypedKernel},
     invalid,
-    kernels::{Kernels, Level, Pass},
+    kernels::{Kernels, Level, Pass, stream_bytes},
     scratch::Scratch,
 };
 use crate::{
-    Bindings, Combine, DType, Element, ElementType, Operand, Operands, Queue, ReduceOp, Result, Span,
+    Area, Bindings, Combine, DType, Element, ElementType, Operand, Operands, Queue, ReduceOp, Result, Span,
 };
+
+/// An output this large has left the cache before it is read again.
+const UNCACHED_BYTES: usize = 8 << 20;
 
 /// The work of one call on [`Host`](super::Host), all of it done at once.
 ///
@@ -35,7 +38,7 @@ enum Reducer<'a> {
 }
 
 impl<'a> HostQueue<'a> {
-    #[inline]
+    #[inline(always)]
     #[allow(unsafe_code)]
     pub(super) fn new<T: Element>(
         mut bindings: Bindings<'a, [T], HostKernel<T>>,
@@ -106,6 +109,13 @@ impl<'a> HostQueue<'a> {
         builtin::fold(kernels, to, &sources, operands, divisor, slot)
     }
 
+    /// Whether `to` is in a large output, and is not there to be reduced or has just been sent.
+    #[inline]
+    fn is_uncached(&self, to: Span) -> bool {
+        let Area::Output(index) = to.area else { return false };
+        self.reducer.is_none() && self.areas.outputs.get(index).is_some_and(|all| all.len() >= UNCACHED_BYTES)
+    }
+
     #[inline]
     fn check_whole_elements(&self, span: Span) -> Result<()> {
         let whole = match self.element {
@@ -140,7 +150,7 @@ impl<'a> HostQueue<'a> {
 }
 
 impl Reducer<'_> {
-    #[inline]
+    #[inline(always)]
     fn builtin(level: Level, element: ElementType, op: ReduceOp) -> Result<Self> {
         op.check(element)?;
         let ElementType::Builtin(dtype) = element else { unreachable!("`check` refuses plain data") };
@@ -154,9 +164,12 @@ impl Reducer<'_> {
 
 impl Queue for HostQueue<'_> {
     fn copy(&mut self, to: Span, from: Operand<'_>) -> Result<()> {
+        let is_uncached = self.is_uncached(to);
         let (to, sources) = self.areas.split(to)?;
-        if let Some(from) = sources.get(from)? {
-            cast::copy_valid(self.element, to, from);
+        match sources.get(from)? {
+            Some(from) if is_uncached && self.element != cast::BOOL => stream_bytes(to, from),
+            Some(from) => cast::copy_valid(self.element, to, from),
+            None => {}
         }
         Ok(())
     }

@@ -33,11 +33,12 @@ impl Scratch {
         if len == 0 { Ok(Self::default()) } else { Self::from_pool(len, align.max(CACHE_LINE)) }
     }
 
+    #[inline]
     fn from_pool(len: usize, align: usize) -> Result<Self> {
         let needed = len.saturating_add(align);
         let kept = POOL.try_with(|pool| {
             let mut pool = pool.borrow_mut();
-            pool.iter_mut().filter(|kept| kept.len() >= needed).min_by_key(|kept| kept.len()).map(mem::take)
+            pool.iter_mut().find(|kept| kept.len() >= needed).map(mem::take)
         });
         let allocation = match kept {
             Ok(Some(allocation)) => allocation,
@@ -47,13 +48,18 @@ impl Scratch {
         Ok(Self { allocation, used: start..start + len })
     }
 
+    #[inline]
     fn return_to_pool(&mut self) {
         // The pool is gone if the thread is ending; the allocation is then simply freed.
         let _ = POOL.try_with(|pool| {
-            if let Some(smallest) = pool.borrow_mut().iter_mut().min_by_key(|kept| kept.len())
-                && smallest.len() < self.allocation.len()
-            {
-                mem::swap(smallest, &mut self.allocation);
+            // Keeping the larger at each place leaves the smallest to be freed.
+            for kept in pool.borrow_mut().iter_mut() {
+                if kept.len() < self.allocation.len() {
+                    mem::swap(kept, &mut self.allocation);
+                }
+                if self.allocation.is_empty() {
+                    break;
+                }
             }
         });
     }

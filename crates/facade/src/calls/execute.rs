@@ -44,27 +44,38 @@ struct Checked {
 
 impl Checked {
     /// Runs the collective as a call of its own.
-    #[inline]
     async fn run(&self, group: &Group, timeout: Duration, queue: &mut dyn Queue) -> Result<CollectiveStats> {
-        let Signature { reproducible, op, .. } = self.job.signature;
-        // A user's kernel has no host result to equal: it only has to be applied in rank order.
-        if reproducible != 0 && op != Reducer::KERNEL.0 && !queue.is_exact() {
-            let reason = "reproducible mode needs a device that rounds as the host does";
-            return Err(Error::new(ErrorKind::Unsupported, reason));
-        }
+        self.check_exactness(queue)?;
         let mut turn = Turn::enter(group, self.job.signature, timeout);
         self.job.run(&mut turn, self.job.signature, &self.particulars, queue).await?;
         Ok(CollectiveStats::new(self.job.algorithm, turn.finish()))
     }
 
     fn run_now(&self, group: &Group, timeout: Duration, queue: &mut dyn Queue) -> Result<CollectiveStats> {
-        group.block_on(self.run(group, timeout, queue))
+        if queue.is_staged() {
+            return group.block_on(self.run(group, timeout, queue));
+        }
+        self.check_exactness(queue)?;
+        let mut turn = Turn::enter(group, self.job.signature, timeout);
+        self.job.run_now(&mut turn, &self.particulars, queue)?;
+        Ok(CollectiveStats::new(self.job.algorithm, turn.finish()))
+    }
+
+    #[inline]
+    fn check_exactness(&self, queue: &dyn Queue) -> Result<()> {
+        let Signature { reproducible, op, .. } = self.job.signature;
+        // A user's kernel has no host result to equal: it only has to be applied in rank order.
+        if reproducible != 0 && op != Reducer::KERNEL.0 && !queue.is_exact() {
+            let reason = "reproducible mode needs a device that rounds as the host does";
+            return Err(Error::new(ErrorKind::Unsupported, reason));
+        }
+        Ok(())
     }
 }
 
 impl Options {
     /// The number of elements in `bytes`.
-    #[inline]
+    #[inline(never)]
     fn count(&self, bytes: usize) -> Result<usize> {
         let (element, size) = (self.element, self.element.size());
         if !(1..=MAX_ELEMENT_BYTES).contains(&size) {
@@ -82,10 +93,11 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     #[inline]
     pub(super) fn count(&self, buffer: &D::Buffer) -> Result<usize> {
         let len = self.device.len(buffer);
-        if self.options.element == T::TYPE && (1..=MAX_ELEMENT_BYTES).contains(&size_of::<T>()) {
-            return Ok(len);
+        let (bytes, size) = (len * size_of::<T>(), self.options.element.size());
+        if size.is_power_of_two() && size <= MAX_ELEMENT_BYTES && bytes & (size - 1) == 0 {
+            return Ok(bytes >> size.trailing_zeros());
         }
-        self.options.count(len * size_of::<T>())
+        self.options.count(bytes)
     }
 
     /// A new buffer of `count` elements, of the type that the options name.
@@ -106,7 +118,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     }
 
     /// Checks a call, and adds what it needs of the device to `bindings`. Nothing is sent.
-    #[inline]
+    #[inline(always)]
     fn check<'b>(
         &self,
         request: &'b Request<'_, '_, T, D>,
@@ -143,7 +155,11 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         mut bindings: Bindings<'b, D::Buffer, D::Kernel>,
     ) -> Result<CollectiveStats> {
         let checked = self.check(request, &mut bindings)?;
-        checked.run_now(self.group, self.options.timeout, &mut self.device.begin(bindings)?)
+        // Borrowed where it lies: `?` would copy it.
+        match self.device.begin(bindings) {
+            Ok(ref mut queue) => checked.run_now(self.group, self.options.timeout, queue),
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// [`Self::execute_now`], where an average divides by `shares` if there are any.

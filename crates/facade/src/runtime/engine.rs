@@ -22,6 +22,8 @@ use super::{
 
 /// Polls between looks at the clock, and before the first yield: a few microseconds.
 const SPINS: u32 = 64;
+/// Looks for a frame within the first poll of a short call: about two microseconds.
+const QUICK_SPINS: u32 = 48;
 /// A call that gets somewhere in more polls than this is long, and looks at the clock after each.
 const QUICK_ADVANCES: u32 = 8;
 /// How long a caller waits between two questions to its interrupt.
@@ -81,6 +83,8 @@ pub(crate) struct Engine {
     crowded: AtomicBool,
     /// Nanoseconds since `epoch` before which no thread yields.
     yields_from: AtomicU64,
+    /// Whether frames arrive without the transport being polled.
+    is_all_shared: bool,
 }
 
 impl Engine {
@@ -95,6 +99,7 @@ impl Engine {
             advances: AtomicU64::new(0),
             device_waits: AtomicU64::new(0),
             crowded: AtomicBool::new(false),
+            is_all_shared: sites.iter().all(|site| site.shares_memory && site.host == sites[0].host),
             yields_from: AtomicU64::new(if settings.clock.is_some() { u64::MAX } else { 0 }),
             transport,
             settings,
@@ -115,6 +120,12 @@ impl Engine {
     #[inline]
     pub(super) fn now(&self) -> Duration {
         Duration::from_nanos(self.now.load(Relaxed))
+    }
+
+    /// How often a caller's first poll may look for a frame that is about to come.
+    #[inline]
+    pub(super) fn quick_spins(&self) -> u32 {
+        if self.is_all_shared && !self.crowded.load(Relaxed) { QUICK_SPINS } else { 0 }
     }
 
     /// Tells the waiting threads what a poll achieved.
@@ -189,7 +200,10 @@ impl Engine {
         let taken = self.tick() - now;
         self.crowded.store(taken > CONTENDED_YIELD, Relaxed);
         if taken > LOST_SLICE {
-            self.yields_from.store((now + YIELD_BAN * taken.min(SLEEP)).as_nanos() as u64, Relaxed);
+            // One lost slice alone may be a passing daemon.
+            let is_habit = now < Duration::from_nanos(self.yields_from.load(Relaxed)).saturating_add(taken);
+            let ban = if is_habit { YIELD_BAN * taken.min(SLEEP) } else { Duration::ZERO };
+            self.yields_from.store((now + taken + ban).as_nanos() as u64, Relaxed);
         }
     }
 

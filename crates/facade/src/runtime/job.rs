@@ -145,7 +145,6 @@ impl Job {
     }
 
     /// Runs the job within `turn`, whose frames show `signature`.
-    #[inline]
     pub async fn run(
         &self,
         turn: &mut Turn<'_>,
@@ -153,18 +152,7 @@ impl Job {
         particulars: &Particulars,
         queue: &mut dyn Queue,
     ) -> Result<()> {
-        let mut run = Run {
-            program: &self.program,
-            channel: turn.group.channel,
-            signature,
-            factor: self.factor.or(particulars.factor),
-            divisor: particulars.shares.map(|shares| shares * self.factor.unwrap_or(1.0)).or(self.divisor),
-            joints: &particulars.joints,
-        };
-        if !run.joints.is_empty() {
-            run.signature.digest =
-                digest(signature.digest.into(), run.joints.iter().map(|&end| end as u64)) as u32;
-        }
+        let mut run = self.prepare(turn.group, signature, particulars);
         if signature.name == CallName::Single(Collective::Barrier).code() && queue.is_staged() {
             turn.settle(queue).await?;
         }
@@ -177,21 +165,57 @@ impl Job {
             turn.run(&mut run, queue).await?
         };
         if met_inexact_device && self.may_diverge {
-            // A tree moves the output in place, and needs no scratch.
-            let wishes = Wishes { algorithm: Some(Algorithm::Tree), ..Wishes::default() };
-            let element = describe::element(signature.element, signature.element_bytes);
-            let order = Order::moving(
-                Shape::of(Collective::Broadcast),
-                None,
-                signature.count as usize,
-                element,
-                wishes,
-            );
-            let broadcast = turn.require(turn.group.job(&order))?;
-            turn.run(&mut Run { program: &broadcast.program, ..run }, queue).await?;
+            converge(turn, run, queue).await?;
         }
         Ok(())
     }
+
+    /// [`Job::run`] on this thread, for a device that is not staged.
+    #[inline(always)]
+    pub fn run_now(
+        &self,
+        turn: &mut Turn<'_>,
+        particulars: &Particulars,
+        queue: &mut dyn Queue,
+    ) -> Result<()> {
+        let mut run = self.prepare(turn.group, self.signature, particulars);
+        if turn.run_now(&mut run, queue)? && self.may_diverge {
+            turn.group.block_on(converge(turn, run, queue))?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn prepare<'a>(
+        &'a self,
+        group: &Group,
+        mut signature: Signature,
+        particulars: &'a Particulars,
+    ) -> Run<'a> {
+        let Particulars { factor, shares, joints } = particulars;
+        if !joints.is_empty() {
+            signature.digest = digest(signature.digest.into(), joints.iter().map(|&end| end as u64)) as u32;
+        }
+        Run {
+            program: &self.program,
+            channel: group.channel,
+            signature,
+            factor: self.factor.or(*factor),
+            divisor: shares.map(|shares| shares * self.factor.unwrap_or(1.0)).or(self.divisor),
+            joints,
+        }
+    }
+}
+
+/// Gives every rank the bits that the first one found in `run`.
+async fn converge(turn: &mut Turn<'_>, run: Run<'_>, queue: &mut dyn Queue) -> Result<()> {
+    // A tree moves the output in place, and needs no scratch.
+    let wishes = Wishes { algorithm: Some(Algorithm::Tree), ..Wishes::default() };
+    let Signature { element, element_bytes, count, .. } = run.signature;
+    let element = describe::element(element, element_bytes);
+    let order = Order::moving(Shape::of(Collective::Broadcast), None, count as usize, element, wishes);
+    let broadcast = turn.require(turn.group.job(&order))?;
+    turn.run(&mut Run { program: &broadcast.program, ..run }, queue).await.map(drop)
 }
 
 /// The elements of the call's whole array, of which `count` are in its signature. Ranks whose own

@@ -30,8 +30,15 @@ pub(crate) struct Turn<'a> {
     _span: CallSpan,
 }
 
+/// One program of a call.
+struct Phase {
+    /// The spins to start the executor with, until that is done.
+    unstarted: Option<u32>,
+    met_inexact_device: bool,
+}
+
 impl<'a> Turn<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn enter(group: &'a Group, headline: Signature, timeout: Duration) -> Self {
         let number = group.health.enter(headline);
         Self {
@@ -54,27 +61,45 @@ impl<'a> Turn<'a> {
     }
 
     /// Runs a program, and tells whether a device that rounds in its own way took part.
-    #[inline]
     pub(super) async fn run(&mut self, run: &mut Run<'_>, queue: &mut dyn Queue) -> Result<bool> {
+        let mut phase = self.next_phase(run, 0);
+        poll_fn(|_| self.advance(&mut phase, run, queue)).await?;
+        Ok(phase.met_inexact_device)
+    }
+
+    /// [`Turn::run`] on this thread. A short call ends in its first poll, with no future around it.
+    #[inline(always)]
+    pub(super) fn run_now(&mut self, run: &mut Run<'_>, queue: &mut dyn Queue) -> Result<bool> {
+        let group = self.group;
+        let mut phase = self.next_phase(run, group.engine.quick_spins());
+        match self.advance(&mut phase, run, queue) {
+            Poll::Ready(outcome) => outcome?,
+            Poll::Pending => group.block_on(poll_fn(|_| self.advance(&mut phase, run, queue)))?,
+        }
+        Ok(phase.met_inexact_device)
+    }
+
+    #[inline]
+    fn next_phase(&mut self, run: &mut Run<'_>, spins: u32) -> Phase {
         run.signature.number = (self.number as u32).wrapping_mul(PHASES) + self.phases;
         self.phases += 1;
-        let (mut started, mut met_inexact_device) = (false, false);
-        poll_fn(|_| {
-            self.poll(|group, tally| {
-                let mut executor = group.executor.lock();
-                if !std::mem::replace(&mut started, true) {
-                    executor.start(run, queue);
-                }
-                let progress = executor.poll(run, &mut group.engine.mux.lock(), queue);
-                if matches!(progress, Ok(Progress::Finished)) {
-                    *tally += executor.tally();
-                    met_inexact_device = executor.met_inexact_device();
-                }
-                progress.map_err(|fault| explain(group, fault))
-            })
+        Phase { unstarted: Some(spins), met_inexact_device: false }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, phase: &mut Phase, run: &Run<'_>, queue: &mut dyn Queue) -> Poll<Result<()>> {
+        self.poll(|group, tally| {
+            let mut executor = group.executor.lock();
+            if let Some(spins) = phase.unstarted.take() {
+                executor.start(run, queue, spins);
+            }
+            let progress = executor.poll(run, &mut group.engine.mux.lock(), queue);
+            if matches!(progress, Ok(Progress::Finished)) {
+                *tally += executor.tally();
+                phase.met_inexact_device = executor.met_inexact_device();
+            }
+            progress.map_err(|fault| explain(group, fault))
         })
-        .await?;
-        Ok(met_inexact_device)
     }
 
     /// [`Turn::run`] from device to device, or `None` if a rank has a device that cannot.
@@ -128,7 +153,7 @@ impl<'a> Turn<'a> {
         self.tally
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, step: impl FnOnce(&Group, &mut Tally) -> Result<Progress, Cause>) -> Poll<Result<()>> {
         let (group, engine) = (self.group, &self.group.engine);
         if group.health.is_doomed(self.number)

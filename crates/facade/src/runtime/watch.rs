@@ -67,7 +67,7 @@ impl Patience {
 }
 
 /// Runs one poll. A panic in a user's device or transport fails the group, not the process.
-#[inline]
+#[inline(always)]
 pub(super) fn contain<T>(group: &Group, poll: impl FnOnce() -> Result<T, Cause>) -> Result<T, Cause> {
     catch_unwind(AssertUnwindSafe(poll)).unwrap_or_else(|panic| {
         let text =

@@ -8,12 +8,16 @@ use std::sync::{
 };
 
 use super::{
-    ring::{Consumer, Found, Goodbye, Producer, Progress, Shape, Shared, Slot},
+    ring::{Consumer, Found, Goodbye, INLINE_PAYLOAD, Producer, Progress, Shape, Shared, Slot},
     segment::{InlinePayload, RingMemory, Segment},
 };
 use crate::{
     Frame, Header, Link, Receiver, Result, Sender, TransportError, TransportErrorKind, doorbell::Futex,
 };
+
+/// After a frame of up to this size, the sender fetches the lines for another like it. That takes
+/// them back from the receiver's cache while the sender would only be waiting.
+const CLAIMED_AHEAD: usize = 2 << 10;
 
 /// A ring of some segment.
 pub struct RingAddress {
@@ -125,6 +129,7 @@ struct ShmSender {
 }
 
 impl Sender for ShmSender {
+    #[inline(always)]
     fn reserve(&mut self, len: usize) -> Result<Option<&mut [u8]>> {
         if self.end.peer.failure.get().is_some() || self.end.peer_goodbye().was_said() {
             return Err(self.end.peer.ending());
@@ -138,11 +143,15 @@ impl Sender for ShmSender {
         })
     }
 
+    #[inline(always)]
     fn commit(&mut self, header: &Header) -> Result<()> {
         let slot = self.reserved.take().expect("a slot is reserved before it is committed");
         // SAFETY: the slot is reserved, and is published only below.
         unsafe { self.end.memory.fill_cell(slot, header, &self.inline) };
         self.producer.publish(&self.end, slot);
+        if (INLINE_PAYLOAD + 1..=CLAIMED_AHEAD).contains(&slot.len) {
+            self.end.memory.claim_after(slot);
+        }
         Ok(())
     }
 }

@@ -195,6 +195,15 @@ impl RingMemory {
         }
     }
 
+    /// Hints that as many bytes as `slot` has will be written just after it.
+    #[inline]
+    pub fn claim_after(&self, slot: Slot) {
+        let start = slot.offset + slot.len.next_multiple_of(LINE);
+        for offset in (start..(start + slot.len).min(self.shape.bytes as usize)).step_by(LINE) {
+            prefetch_for_writing(self.bytes.wrapping_add(offset));
+        }
+    }
+
     #[inline]
     fn cell(&self, cell: usize) -> &Cell {
         assert!(cell < self.shape.cells as usize);
@@ -208,4 +217,14 @@ impl RingMemory {
         assert!(slot.offset + slot.len <= self.shape.bytes as usize);
         ptr::slice_from_raw_parts_mut(self.bytes.wrapping_add(slot.offset), slot.len)
     }
+}
+
+#[inline(always)]
+fn prefetch_for_writing(address: *const u8) {
+    // SAFETY: a prefetch is only a hint, which never faults and changes no memory.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
 }

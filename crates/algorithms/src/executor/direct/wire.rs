@@ -33,16 +33,12 @@ impl Wire<'_> {
     /// The marks of this call's next frame from `port`, if it has come.
     pub fn peek(&mut self, port: usize) -> Result<Option<u8>, Fault> {
         let peer = self.peer(port);
-        let Some(label) = self.mux.poll(self.run.channel, peer)? else { return Ok(None) };
-        let (theirs, marks) = Signature::unmark(label);
+        let Some((&label, _)) = self.mux.poll(self.run.channel, peer)? else { return Ok(None) };
         let count = self.run.program.ports[port].pair_counts.map(|(_, received)| received);
-        let [ours, theirs]: [Signature; 2] = bytemuck::cast([self.run.signature.label(count, 0), theirs]);
-        if theirs.number != ours.number {
-            return Ok(None);
-        }
-        if theirs != ours {
-            return Err(Fault::Mismatch { peer, ours, theirs });
-        }
+        let ours = self.run.signature.label(count, 0);
+        let Some(marks) = Signature::marks_if_equal(&label, &ours) else {
+            return crate::executor::receive::judge(peer, ours, label).map(|()| None);
+        };
         self.marks |= marks & INEXACT;
         Ok(Some(marks))
     }

@@ -5,6 +5,7 @@
 //! fixed-size blocks, which the compiler turns into vector instructions.
 
 mod arithmetic;
+mod copy;
 mod format;
 mod level;
 mod pass;
@@ -12,6 +13,7 @@ mod table;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+pub use copy::{BULK_BYTES, copy_bytes, stream_bytes};
 pub use level::Level;
 pub use pass::Pass;
 pub use table::Kernels;
