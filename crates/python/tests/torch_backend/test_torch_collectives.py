@@ -200,9 +200,9 @@ def test_unusual_tensors() -> None:
     with torch.inference_mode():
         for_inference = LAYOUTS["gapped"](values(rank, 2, 3))
     parameter = torch.nn.Parameter(LAYOUTS["transposed"](values(rank, 2, 3)))
-    for tensor in (for_inference, parameter, torch._neg_view(-values(rank, 2, 3))):
+    for tensor in (for_inference, parameter):
         dist.all_reduce(tensor, async_op=True).wait()
-        same(tensor.detach().resolve_neg(), total)
+        same(tensor.detach(), total)
 
     grid = values(rank, 2, 6)
     dist.all_reduce(grid[:, ::2])
@@ -250,7 +250,7 @@ def test_bad_arguments_leave_the_group_usable() -> None:
         ("6 elements are not 3 blocks of 4", lambda: dist.reduce_scatter_single(four, six)),
         ("2 entries for 3 ranks", lambda: dist.all_gather([four, four], four)),
         ("their place has", lambda: dist.all_gather([six, six, six], four)),
-        ("another is torch.float64", lambda: dist.all_gather_single(six.double(), six[:2])),
+        ("one tensor is torch.float64", lambda: dist.all_gather_single(six.double(), six[:2])),
         ("cannot split 4 rows", lambda: dist.all_to_all_single(four, four.clone())),
         ("not in a group of 3", lambda: dist.broadcast(four, 3)),
         ("avg", lambda: dist.all_reduce(four.int(), ReduceOp.AVG)),

@@ -25,6 +25,8 @@ import torch.distributed as dist
 
 ROOT = Path(__file__).parents[4]
 PATIENCE = 300
+# With what torch imports on first use.
+PRELOADED = ["pytest", "torch.testing", "torch.distributed.tensor", "torch._dynamo"]
 SETTINGS = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
@@ -51,7 +53,7 @@ def on_ranks(size: int, killed: int | None = None) -> Callable[[Callable[..., No
         @functools.wraps(body)
         def test(**parameters: object) -> None:
             context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload(["pytest", "torch.distributed", "torch.testing"])
+            context.set_forkserver_preload(PRELOADED)
             with tempfile.TemporaryDirectory() as folder:
                 job = (body.__module__, body.__name__, parameters, size, folder, _entry_point_folders())
                 ranks = [context.Process(target=_be_rank, args=(rank, *job)) for rank in range(size)]
