@@ -153,6 +153,13 @@ def test_starting_again_and_beside_gloo() -> None:
 
 
 @on_ranks(2)
+def test_under_torchs_debugging_wrapper() -> None:
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    dist.all_reduce(tensor := values(dist.get_rank(), 3), group=dist.new_group())
+    same(tensor, values(0, 3) + values(1, 3))
+
+
+@on_ranks(2)
 def test_timeouts_name_the_absent_rank() -> None:
     groups: list[Any] = [dist.new_group(timeout=SOON), dist.new_group(), dist.new_group(), dist.new_group()]
     dist.set_timeout(SOON, groups[1])

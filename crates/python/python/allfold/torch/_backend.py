@@ -87,6 +87,13 @@ class Backend(TorchBackend):
         self._group.set_timeout(timeout)
         self._options._timeout = timeout
 
+    def _get_sequence_number_for_group(self) -> int:
+        """`TORCH_DISTRIBUTED_DEBUG=DETAIL` compares it between ranks."""
+        return self._group.calls_made
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0."""
+
     def abort(self) -> None:
         if self._group.is_open:
             self._group.communicator.abort("the process group was aborted")

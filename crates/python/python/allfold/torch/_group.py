@@ -38,6 +38,7 @@ class Group:
         self.communicator = communicator
         self.callbacks = Worker(CALLBACKS)
         self.is_open = True
+        self.calls_made = 0
         self._collectives = Worker(COLLECTIVES)
         self._in_flight: deque[Work] = deque()
         self._submitting = threading.RLock()
@@ -51,6 +52,7 @@ class Group:
         self, opts: Any, outputs: list[Tensor], call: Callable[..., None], *arguments: Any
     ) -> Work | None:
         """Run `call(calls, *arguments)` as torch's `opts` say. `outputs` is its future's value."""
+        self.calls_made += 1
         timeout = opts.timeout
         calls = self.calls if timeout <= _UNSET else self._with_timeout(timeout)
         if opts.asyncOp:
