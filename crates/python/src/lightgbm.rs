@@ -7,6 +7,7 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeSet,
     ffi::{CString, c_char},
     mem, ptr, slice,
     sync::Arc,
@@ -32,7 +33,8 @@ type Reducer = unsafe extern "C" fn(*const u8, *mut u8, i32, i32);
 struct Network {
     world: Arc<allfold::Communicator>,
     throw: Throw,
-    has_reduced: bool,
+    /// The sizes of the values that have been reduced, which tell how LightGBM trained.
+    type_sizes: BTreeSet<i32>,
     /// The first failure, with its message for C++.
     failure: Option<(Failure, CString)>,
 }
@@ -67,7 +69,12 @@ impl LightGbmHooks {
         }
         // SAFETY: `allfold.lightgbm` has looked that function up by name.
         let throw = unsafe { mem::transmute::<*const (), Throw>(ptr::with_exposed_provenance(throw)) };
-        NETWORK.set(Some(Network { world: world.0.open()?, throw, has_reduced: false, failure: None }));
+        NETWORK.set(Some(Network {
+            world: world.0.open()?,
+            throw,
+            type_sizes: BTreeSet::new(),
+            failure: None,
+        }));
         Ok(Self)
     }
 
@@ -77,11 +84,13 @@ impl LightGbmHooks {
         ((reduce_scatter as *const ()).expose_provenance(), (all_gather as *const ()).expose_provenance())
     }
 
-    /// Raises the first failure, or else tells whether anything was reduced.
-    fn close(&self, py: Python<'_>) -> PyResult<bool> {
-        let Some(Network { world, has_reduced, failure, .. }) = NETWORK.take() else { return Ok(false) };
+    /// Raises the first failure, or else returns the sizes of the values that were reduced.
+    fn close(&self, py: Python<'_>) -> PyResult<BTreeSet<i32>> {
+        let Some(Network { world, type_sizes, failure, .. }) = NETWORK.take() else {
+            return Ok(BTreeSet::new());
+        };
         py.detach(|| drop(world));
-        failure.map_or(Ok(has_reduced), |(failure, _)| {
+        failure.map_or(Ok(type_sizes), |(failure, _)| {
             Err(match failure {
                 Failure::Call(error) => exception(py, &error),
                 Failure::Layout(message) => invalid(message),
@@ -174,7 +183,7 @@ unsafe extern "C-unwind" fn reduce_scatter(
     _output_size: i32,
     reducer: *const Reducer,
 ) {
-    NETWORK.with_borrow_mut(|network| network.iter_mut().for_each(|network| network.has_reduced = true));
+    NETWORK.with_borrow_mut(|network| network.as_mut().map(|network| network.type_sizes.insert(type_size)));
     hook(|world| {
         // SAFETY: LightGBM gives a start and a length for each block, and a reference to a function.
         let (lens, reducer) = unsafe { (blocks(starts, lens, count, world.world_size())?, *reducer) };

@@ -76,7 +76,13 @@ def test_scaled_sums(calls: Any, rank: int) -> None:
     array = shares[rank] * 3
     calls.all_reduce(array, "avg")
     assert_array_equal(array, sum(shares))
-    for factor in [rank + 1, np.float32(rank + 1), np.array([rank + 1], np.float32), np.array(rank + 1, "f")]:
+    factors: list[Any] = [
+        rank + 1,
+        np.float32(rank + 1),
+        np.array([rank + 1], np.float32),
+        np.array(rank + 1, "f"),
+    ]
+    for factor in factors:
         array = shares[rank].copy()
         calls.all_reduce(array, allfold.PremulSum(factor))
         assert_array_equal(array, shares[0] + 2 * shares[1] + 3 * shares[2])

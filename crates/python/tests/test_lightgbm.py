@@ -38,6 +38,7 @@ def free_ports() -> list[int]:
         return [first.getsockname()[1], second.getsockname()[1]]
 
 
+@pytest.mark.filterwarnings("ignore:.*needed 32 bits")
 @pytest.mark.parametrize("variant", [*VARIANTS.values(), WIDE], ids=[*VARIANTS, "wide"])
 def test_two_ranks_grow_the_trees_that_sockets_do(variant: dict[str, Any]) -> None:
     features, labels = load_breast_cancer(return_X_y=True)
@@ -61,6 +62,7 @@ def test_two_ranks_grow_the_trees_that_sockets_do(variant: dict[str, Any]) -> No
         assert [tree["num_leaves"] > 3 for tree in ours] == [True] * 10
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("size", [1, 3, 5])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_more_ranks_are_as_accurate_as_one_machine(variant: str, size: int) -> None:
@@ -80,10 +82,20 @@ def test_more_ranks_are_as_accurate_as_one_machine(variant: str, size: int) -> N
     assert together < 1.1 * loss(training) < loss(training[::3])
 
 
+def test_wide_quantised_histograms_are_a_warning() -> None:
+    def body(world: allfold.Communicator) -> None:
+        features = np.random.default_rng(world.rank).random((8192, 2))
+        with allfold.lightgbm.network(world) as parallel:
+            train(features, features[:, 0], 1, **parallel, use_quantized_grad=True, num_leaves=2)
+
+    with pytest.warns(RuntimeWarning, match="needed 32 bits"):
+        on_threads(2, body)
+
+
 def test_forgetting_the_parameters_is_a_warning() -> None:
     def body(world: allfold.Communicator) -> None:
         with allfold.lightgbm.network(world):
-            train(*load_breast_cancer(return_X_y=True), 1)
+            train(np.eye(50), np.arange(50), 1)
 
     with pytest.warns(RuntimeWarning, match="num_machines"):
         on_threads(2, body)
@@ -131,7 +143,7 @@ TRAINING = """
 def test_a_killed_rank_ends_the_training(tmp_path: Path) -> None:
     script = TRAINING.format(stop="rank == 1 and os.kill(os.getpid(), signal.SIGKILL)")
     with processes(3, tmp_path, script) as ranks:
-        assert [ranks[0].finish(), ranks[2].finish()] == ["LostError [1]"] * 2
+        assert [ranks[rank].finish().splitlines()[-1] for rank in (0, 2)] == ["LostError [1]"] * 2
 
 
 def test_ctrl_c_ends_a_training_that_waits(tmp_path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,17 @@ __all__ = ["network"]
 
 # `std::__throw_runtime_error(const char*)`, in GNU's C++ library and in LLVM's.
 _THROW_SYMBOLS = ("_ZSt21__throw_runtime_errorPKc", "_ZNSt3__121__throw_runtime_errorEPKc")
+
+_TRAINED_ALONE = (
+    "LightGBM exchanged no histograms. Unless its parameters have the `num_machines` and `tree_learner` "
+    "that `network` gives, each rank trains on its own rows alone."
+)
+
+_WIDE_QUANTISED_SIZE = 4
+_WIDE_QUANTISED = (
+    "LightGBM's quantised histograms needed 32 bits. LightGBM 4.7 then trains a wrong model on several "
+    "ranks, over its own sockets too. Turn `use_quantized_grad` off, or check this model's loss."
+)
 
 
 @contextlib.contextmanager
@@ -26,7 +38,7 @@ def network(world: Communicator) -> Iterator[dict[str, Any]]:
 
     If a rank is lost or fails, training ends on every rank with an `allfold.Error` that names it.
     """
-    from lightgbm.basic import _LIB as library
+    library: ctypes.CDLL = importlib.import_module("lightgbm.basic")._LIB
 
     # A group of its own lets a failed training leave `world` usable.
     with world.group("lightgbm", range(world.world_size)) as group:
@@ -41,14 +53,11 @@ def network(world: Communicator) -> Iterator[dict[str, Any]]:
             raise
         finally:
             library.LGBM_NetworkFree()
-            has_reduced = hooks.close()
-    if world.world_size > 1 and not has_reduced:
-        warnings.warn(
-            "LightGBM exchanged no histograms. Unless its parameters have the `num_machines` and "
-            "`tree_learner` that `network` gives, each rank trains on its own rows alone.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+            type_sizes = hooks.close()
+    if world.world_size > 1 and not type_sizes:
+        warnings.warn(_TRAINED_ALONE, RuntimeWarning, stacklevel=3)
+    if _WIDE_QUANTISED_SIZE in type_sizes:
+        warnings.warn(_WIDE_QUANTISED, RuntimeWarning, stacklevel=3)
 
 
 def _find_throw(library: ctypes.CDLL) -> int:
