@@ -89,8 +89,9 @@ fn open_mpi() {
     launch(&network, &[format!("{mpirun} -n 3")], &ON_ONE_HOST);
 
     let (settings, shell) = (settings(), remote_shell(&network, folder.path()));
+    let placement = "-H host0:2,host1:2 -n 4 --map-by ppr:2:node --bind-to none";
     let exports = "-x MASTER_ADDR -x MASTER_PORT -x ALLFOLD_SECRET";
-    let line = format!("{settings} {mpirun} --mca plm_rsh_agent {shell} -H host0:2,host1:2 -n 4 {exports}");
+    let line = format!("{settings} {mpirun} --mca plm_rsh_agent {shell} {placement} {exports}");
     launch(&network, &[line], &ON_TWO_HOSTS);
 }
 

@@ -27,8 +27,8 @@ const DATA: usize = 1;
 /// Well over what a peer can have sent unread when it says goodbye: a window and one frame.
 const MAX_PARTING_BYTES: usize = 2 * STREAM_WINDOW;
 
-/// A handshake that takes longer is forgotten. The caller calls again.
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
+/// A handshake that takes longer is forgotten. A busy host of a large job can need many seconds.
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 
 /// What a link can learn about its connection without taking the endpoint's lock.
 #[derive(Default)]

@@ -12,7 +12,10 @@ use crate::quic::{ConnectionId, End, Endpoint};
 const STAGGER: Duration = Duration::from_millis(25);
 
 /// The pause after all addresses were tried. QUIC repeats each call meanwhile, ever more slowly.
-const ROUND_PAUSE: Duration = Duration::from_millis(500);
+const ROUND_PAUSE: Duration = Duration::from_secs(1);
+
+/// The same for a rank that is known to listen. If it is slow to answer, more calls only slow it more.
+const LISTENER_PAUSE: Duration = Duration::from_secs(10);
 
 /// A refusal comes from the last job on that port, which may be just about to close.
 const FIRST_REFUSAL_PAUSE: Duration = Duration::from_millis(1);
@@ -21,6 +24,7 @@ pub(super) struct Dialer {
     contact: Contact,
     next_address: usize,
     due: Instant,
+    round_pause: Duration,
     refusal_pause: Duration,
     calls: Vec<ConnectionId>,
     last_answer: Option<End>,
@@ -31,9 +35,21 @@ pub(super) struct Dialer {
 impl Dialer {
     pub fn new(mut contact: Contact) -> Self {
         contact.addresses.truncate(MAX_ADDRESSES);
-        let (due, refusal_pause) = (Instant::now(), FIRST_REFUSAL_PAUSE);
-        let calls = Vec::new();
-        Self { contact, next_address: 0, due, refusal_pause, calls, last_answer: None, is_answered: false }
+        Self {
+            contact,
+            next_address: 0,
+            due: Instant::now(),
+            round_pause: ROUND_PAUSE,
+            refusal_pause: FIRST_REFUSAL_PAUSE,
+            calls: Vec::new(),
+            last_answer: None,
+            is_answered: false,
+        }
+    }
+
+    /// For a rank on the roster, which has come already.
+    pub fn to_listener(contact: Contact) -> Self {
+        Self { round_pause: LISTENER_PAUSE, ..Self::new(contact) }
     }
 
     /// Makes the next call if it is due, and tells when the one after is.
@@ -47,7 +63,7 @@ impl Dialer {
             self.calls.extend(call);
             self.next_address += 1;
             if self.next_address >= self.contact.addresses.len() {
-                (self.next_address, self.due) = (0, now + ROUND_PAUSE);
+                (self.next_address, self.due) = (0, now + self.round_pause);
             } else if call.is_some() {
                 self.due = now + STAGGER;
             }

@@ -262,7 +262,7 @@ impl<'a> Meeting<'a> {
                 for contact in contacts {
                     // Of each pair, the higher rank calls.
                     if (1..self.rank()).contains(&self.roster_len) {
-                        self.dialers.insert(self.roster_len, Dialer::new(contact));
+                        self.dialers.insert(self.roster_len, Dialer::to_listener(contact));
                     }
                     self.roster_len += 1;
                 }
