@@ -147,7 +147,7 @@ def test_a_result_is_shared_and_outlives_its_array(alone: allfold.Communicator, 
     values = np.arange(5).astype(dtype)
     result, _ = alone.all_gather_new(values)
     assert (result.shape, result.dtype) == ((5,), dtype)
-    views = [np.asarray(result), np.from_dlpack(result), np.from_dlpack(OldDLPack(result))]  # type: ignore[arg-type]
+    views = [np.asarray(result), np.from_dlpack(result), np.from_dlpack(OldDLPack(result))]
     result.__dlpack__()
     del result
     gc.collect()
