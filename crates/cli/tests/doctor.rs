@@ -24,7 +24,8 @@ fn it_tries_every_link_and_never_shows_the_secret() {
     assert!(about(&report, "environment").contains("ALLFOLD_SECRET") && !report.contains("sixteen"));
     assert!(about(&report, "socket buffers").contains("KiB to receive"));
     if cfg!(feature = "wgpu") {
-        assert!(about(&report, "adapter 0").contains("types"), "{report}");
+        assert!(!about(&report, "adapter 0").starts_with("BROKEN"), "{report}");
+        assert!(about(&report, "  limits").contains("MiB a binding"), "{report}");
     } else {
         assert!(report.contains("--features wgpu"), "{report}");
     }
