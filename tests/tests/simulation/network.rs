@@ -72,7 +72,8 @@ impl Network {
             let (network, start) = (self.clone(), self.scheduler.now());
             let last_arrival = self.path(from, to).last_arrival;
             let noticed = start + self.scheduler.delay(1, DETECTION_DELAY);
-            let noticed = if noticed.as_micros() % 2 == 0 { noticed.max(last_arrival) } else { noticed };
+            let noticed =
+                if noticed.as_micros().is_multiple_of(2) { noticed.max(last_arrival) } else { noticed };
             self.path(from, to).is_cut = true;
             self.scheduler.at(noticed, move || {
                 let error =
