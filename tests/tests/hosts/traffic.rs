@@ -65,7 +65,9 @@ fn use_every_link(world: &Communicator, count: usize) {
 fn thirty_two_hosts() {
     as_rank(|_| use_every_link(&Communicator::from_env().unwrap(), 200_000));
     let placement: Vec<usize> = (0..32).collect();
-    Network::ipv4(32).start(&placement, |rank| rank.env("ALLFOLD_LIVENESS", "60s")).finish().unwrap();
+    // All of them share this machine's cores.
+    let patience = [("ALLFOLD_LIVENESS", "120s"), ("ALLFOLD_TIMEOUT", "240s")];
+    Network::ipv4(32).start(&placement, |rank| rank.envs(patience)).finish().unwrap();
 }
 
 #[test]
