@@ -45,7 +45,7 @@ def load_suite(backend: str) -> Any:
     if backend == AS_GLOO:
         tests.PROFILING_SUPPORTED_BACKENDS.clear()  # These tests would look for Gloo's own events.
 
-    class Suite(tests.TestDistBackend, tests.DistributedTest._DistTestBase):  # type: ignore[misc]
+    class Suite(tests.TestDistBackend, tests.DistributedTest._DistTestBase):
         def setUp(self) -> None:
             super().setUp()  # type: ignore[no-untyped-call]
             # The stock runner spawns its ranks, and spends nearly all its time importing torch.

@@ -37,7 +37,7 @@ def train(model: nn.Module) -> Tensor:
         words = torch.randint(WORDS, (4, 8), generator=generator)
         loss = nn.functional.cross_entropy(model(words).transpose(1, 2), (words + 1) % WORDS)
         optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         losses.append(loss.detach())
     return torch.stack(losses)
@@ -45,7 +45,7 @@ def train(model: nn.Module) -> Tensor:
 
 def main() -> None:
     dist.init_process_group("allfold")
-    gloo = dist.new_group(backend="gloo")
+    gloo: Any = dist.new_group(backend="gloo")
     for parallel in (ddp, fsdp2):
         losses = train(parallel(dist.group.WORLD))
         torch.testing.assert_close(losses, train(parallel(gloo)), rtol=1e-5, atol=0)

@@ -70,7 +70,7 @@ def test_every_operation_on_every_type() -> None:
     for dtype in [*FLOATS, *INTEGERS, torch.bool]:
         shares = [values(other, 33, dtype=dtype) for other in RANKS]
         ops: dict[Any, Any] = arithmetic if dtype in FLOATS else arithmetic | bitwise
-        cases = [(op, functools.reduce(fold, shares)) for op, fold in ops.items()]
+        cases: list[Any] = [(op, functools.reduce(fold, shares)) for op, fold in ops.items()]
         if dtype in FLOATS:
             scaled = sum(share * (other + 0.5) for other, share in enumerate(shares))
             cases.append((ReduceOp.AVG, torch.stack(shares).double().mean(0).to(dtype)))
@@ -220,8 +220,9 @@ def test_unusual_tensors() -> None:
     same([scalar, repeated], [torch.tensor(6), torch.tensor([0.0, 0, 1, 1, 2, 2])])
     same(tiny.float(), torch.cat([values(other, 2) for other in RANKS]))
 
-    dist.all_gather_object(objects := [None] * 3, {"rank": "x" * rank})
-    assert objects == [{"rank": "x" * other} for other in RANKS]  # type: ignore[comparison-overlap]
+    objects: list[Any] = [None] * 3
+    dist.all_gather_object(objects, {"rank": "x" * rank})
+    assert objects == [{"rank": "x" * other} for other in RANKS]
 
 
 @on_ranks(3)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch_ranks import ROOT, on_ranks, python, same, torchrun, values
 
 HERE = Path(__file__).parent
@@ -30,7 +31,6 @@ def test_dtensor_on_a_mesh() -> None:
         Replicate,
         Shard,
         distribute_tensor,
-        init_device_mesh,
     )
 
     mesh = init_device_mesh("cpu", (2, 2))

@@ -134,7 +134,7 @@ def test_subgroups() -> None:
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="needs a torch that splits groups without a GPU")
 @on_ranks(3)
 def test_split_group() -> None:
-    group = dist.split_group(split_ranks=[[0, 2], [1]])
+    group: Any = dist.split_group(split_ranks=[[0, 2], [1]])
     dist.all_reduce(tensor := torch.tensor(2 ** dist.get_rank()), group=group)
     same(tensor, torch.tensor([5, 2, 5][dist.get_rank()]))
 
@@ -145,7 +145,7 @@ def test_starting_again_and_beside_gloo() -> None:
     for backend in ("allfold", "cpu:allfold", "gloo"):
         dist.destroy_process_group()
         dist.init_process_group(backend, store=store, rank=rank, world_size=3)
-        pair = dist.new_group([1, 2], backend="allfold")
+        pair: Any = dist.new_group([1, 2], backend="allfold")
         dist.all_reduce(tensor := torch.tensor(2**rank))
         if rank > 0:
             dist.all_reduce(tensor, group=pair)
@@ -155,7 +155,8 @@ def test_starting_again_and_beside_gloo() -> None:
 @on_ranks(2)
 def test_under_torchs_debugging_wrapper() -> None:
     dist.set_debug_level(dist.DebugLevel.DETAIL)
-    dist.all_reduce(tensor := values(dist.get_rank(), 3), group=dist.new_group())
+    wrapped: Any = dist.new_group()
+    dist.all_reduce(tensor := values(dist.get_rank(), 3), group=wrapped)
     same(tensor, values(0, 3) + values(1, 3))
 
 

@@ -3,7 +3,8 @@
 PyTorch finds it by entry point, so `torch.distributed.init_process_group("allfold")` needs no import.
 """
 
-# Every `import torch` loads this module, so it imports nothing until it is asked to.
+# Every `import torch` loads this module, so it imports little until it is asked to.
+from typing import Any
 
 __all__ = ["register"]
 
@@ -14,14 +15,7 @@ def register() -> None:
     """Make the name "allfold" known to PyTorch. Only an application without entry points calls this."""
     import torch.distributed
 
-    if _torch_version() < _OLDEST_TORCH:
-        create = _refuse_old_torch
-    else:
-        from allfold.torch._backend import create
-        from allfold.torch._older_torch import forward_work_queries
-
-        forward_work_queries(_torch_version())
-    torch.distributed.Backend.register_backend("allfold", create, extended_api=True, devices=["cpu", "cuda"])
+    torch.distributed.Backend.register_backend("allfold", _create, extended_api=True, devices=["cpu", "cuda"])
 
 
 def _on_torch_import() -> None:
@@ -41,8 +35,17 @@ def _torch_version() -> tuple[int, ...]:
     return tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
-def _refuse_old_torch(group: object, options: object) -> None:
+def _create(group: object, options: object) -> Any:
     import torch
 
-    needed = ".".join(map(str, _OLDEST_TORCH))
-    raise RuntimeError(f"the allfold backend needs torch {needed} or later, but this is {torch.__version__}")
+    if _torch_version() < _OLDEST_TORCH:
+        needed = ".".join(map(str, _OLDEST_TORCH))
+        raise RuntimeError(
+            f"the allfold backend needs torch {needed} or later, but this is {torch.__version__}"
+        )
+
+    from allfold.torch._backend import create
+    from allfold.torch._older_torch import forward_work_queries
+
+    forward_work_queries(_torch_version())
+    return create(group)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,11 +20,13 @@ from allfold.torch._group import Group
 from allfold.torch._tensors import buffer, check_alike, only, reduction, source, target
 from allfold.torch._work import Transfer, Work
 
+_Started = TypeVar("_Started", bound=Work | None)
+
 # The default process group, whose links the others share.
 _world: Group | None = None
 
 
-def create(group: Any, options: object) -> "Backend":
+def create(group: Any) -> "Backend":
     """Join the process group that torch describes."""
     global _world
     ranks = list(group.global_ranks_in_group)
@@ -67,10 +69,15 @@ def _host_of(store: Store) -> str | None:
 class Backend(TorchBackend):
     """One rank's membership of a process group."""
 
+    supports_splitting = True
+    # Torch 2.14 recurses without end on any of these that is left out.
+    supports_coalescing = supports_shrinking = supports_reconfigure = supports_window = False
+    supports_time_estimate = _supports_time_estimate = False
+
     def __init__(self, communicator: Communicator, timeout: timedelta, global_ranks: list[int]) -> None:
         super().__init__(communicator.rank, communicator.world_size)
         self._rank, self._size = communicator.rank, communicator.world_size
-        self._group = Group(communicator, timeout)
+        self._group = Group(communicator, timeout, self)
         self._run = self._group.run
         self._options = TorchBackend.Options("allfold", timeout)
         self._options.global_ranks_in_group = global_ranks
@@ -101,10 +108,6 @@ class Backend(TorchBackend):
 
     def shutdown(self) -> None:
         self._group.close()
-
-    @property
-    def supports_splitting(self) -> bool:
-        return True
 
     def split(self, store: Store, ranks: list[int], options: TorchBackend.Options) -> "Backend | None":
         if self._rank not in ranks:
@@ -261,13 +264,13 @@ class Backend(TorchBackend):
     def start_coalescing(self) -> None:
         """Calls still start at once. They are only noted, to give one `Work` for all."""
         self._coalesced = []
-        self._run = lambda *arguments: self._noted(self._group.run(*arguments))  # type: ignore[assignment]
+        self._run = lambda *arguments: self._noted(self._group.run(*arguments))
 
     def end_coalescing(self) -> Work:
         works, self._coalesced, self._run = self._coalesced or [], None, self._group.run
         return self._group.start([], _wait_all, works)
 
-    def _noted(self, work: Any) -> Any:
+    def _noted(self, work: _Started) -> _Started:
         if self._coalesced is not None and work is not None:
             self._coalesced.append(work)
         return work

@@ -144,7 +144,7 @@ def all_to_all_lists(calls: Calls, outputs: Sequence[Tensor], inputs: Sequence[T
 
 
 def barrier(calls: Calls) -> None:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.current_stream().synchronize()
     calls.barrier()
 

@@ -34,8 +34,10 @@ _open: set["Group"] = set()
 class Group:
     """Runs the functions of `_calls` in the order in which they were asked for."""
 
-    def __init__(self, communicator: Communicator, timeout: timedelta) -> None:
+    def __init__(self, communicator: Communicator, timeout: timedelta, backend: object) -> None:
         self.communicator = communicator
+        # The debugging wrapper of torch 2.14 keeps only the C++ half of a backend alive.
+        self._backend = backend
         self.callbacks = Worker(CALLBACKS)
         self.is_open = True
         self.calls_made = 0
@@ -91,7 +93,7 @@ class Group:
         self._collectives.stop()
         self.callbacks.stop(_EXIT_SECONDS)
         self.communicator.close()
-        self.is_open = False
+        self.is_open, self._backend = False, None
         _open.discard(self)
 
     def _with_timeout(self, timeout: timedelta) -> Calls:
@@ -100,7 +102,7 @@ class Group:
 
 @functools.cache
 def _side_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def _on_side_stream(device: torch.device, ready: Any, call: Callable[..., None], *arguments: Any) -> None:

@@ -30,16 +30,18 @@ _ELEMENTS: dict[torch.dtype, tuple[DType, int]] = {
     torch.complex128: ("float64", 2),
 }
 
-_OPS: dict[int, OpName] = {
-    int(ReduceOp.SUM): "sum",  # type: ignore[call-overload]
-    int(ReduceOp.AVG): "avg",  # type: ignore[call-overload]
-    int(ReduceOp.PRODUCT): "prod",  # type: ignore[call-overload]
-    int(ReduceOp.MIN): "min",  # type: ignore[call-overload]
-    int(ReduceOp.MAX): "max",  # type: ignore[call-overload]
-    int(ReduceOp.BAND): "band",  # type: ignore[call-overload]
-    int(ReduceOp.BOR): "bor",  # type: ignore[call-overload]
-    int(ReduceOp.BXOR): "bxor",  # type: ignore[call-overload]
+_OP_NAMES: dict[Any, OpName] = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.AVG: "avg",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.BAND: "band",
+    ReduceOp.BOR: "bor",
+    ReduceOp.BXOR: "bxor",
 }
+# Comparing torch's own values would take a microsecond.
+_OPS = {op.value: name for op, name in _OP_NAMES.items()}
 
 
 def _element(dtype: torch.dtype) -> tuple[DType, int]:
@@ -51,7 +53,7 @@ def reduction(op: Any, dtype: torch.dtype) -> OpName | PremulSum:
     """The extension's form of a `ReduceOp` on tensors of `dtype`."""
     if dtype not in _ELEMENTS:
         raise UnsupportedError(f"allfold cannot reduce tensors of {dtype}")
-    name = _OPS.get(int(op.op))
+    name = _OPS.get(op.op.value)
     if name is None:
         factor = op.factor
         return PremulSum(buffer(source(factor.to(dtype.to_real()))) if torch.is_tensor(factor) else factor)
