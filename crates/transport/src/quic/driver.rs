@@ -125,6 +125,8 @@ impl Driver {
     /// Closes the socket, and lets the background thread end.
     pub fn stop(&self) {
         self.engine.lock().take();
+        // A handler that the thread never picked up owns this driver, and would keep it for ever.
+        self.new_handler.lock().take();
         self.wake();
     }
 
