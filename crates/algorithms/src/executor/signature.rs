@@ -44,14 +44,17 @@ pub(crate) const ROLL_CALL: u8 = 128;
 /// The bits of a label's first word that hold the marks. Whole words are much quicker than fields.
 const MARKS: u32 = u32::from_ne_bytes([u8::MAX, 0, 0, 0]);
 
+/// The first of a label's two words that hold the count.
+const COUNT: usize = std::mem::offset_of!(Signature, count) / size_of::<u32>();
+
 impl Signature {
     /// This signature with `marks`, and with `pair_count` for its count if there is one.
     #[inline]
     pub(crate) fn label(&self, pair_count: Option<u64>, marks: u8) -> Label {
-        let mut label: Label = match pair_count {
-            None => bytemuck::cast(*self),
-            Some(count) => bytemuck::cast(Self { count, ..*self }),
-        };
+        let mut label: Label = *bytemuck::cast_ref(self);
+        if let Some(count) = pair_count {
+            [label[COUNT], label[COUNT + 1]] = bytemuck::cast(count);
+        }
         label[0] |= u32::from_ne_bytes([marks, 0, 0, 0]);
         label
     }

@@ -134,8 +134,9 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         }
         let input = bindings.input.map(|input| self.count(input)).transpose()?;
         let reducer = request.reduction.as_ref().map_or(Reducer::NONE, Reduction::reducer);
-        let shape = request.shape.borrowed();
-        let job = self.group.job(&Order { shape, input, output, element, reducer, reproducible, wishes })?;
+        let job = self
+            .group
+            .job(&request.shape, &Order { input, output, element, reducer, reproducible, wishes })?;
         bindings.scratch_bytes = job.scratch_bytes;
         if let Some(reduction) = &request.reduction {
             (bindings.combine, bindings.factor) = (reduction.combine(), reduction.factor());

@@ -140,7 +140,9 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
         } else {
             shape.counts(&zeros)
         };
-        self.group.job(&Order::moving(shape, Some(0), 0, self.options.element, self.options.wishes)).map(drop)
+        self.group
+            .job(&shape, &Order::moving(Some(0), 0, self.options.element, self.options.wishes))
+            .map(drop)
     }
 
     /// The same group and timeout, for this library's own numbers in host memory.

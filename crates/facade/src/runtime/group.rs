@@ -18,7 +18,7 @@ use allfold_transport::mux::Channel;
 use parking_lot::Mutex;
 
 use super::{
-    Engine, Job, Order,
+    Engine, Job, Order, Shape,
     health::{Departure, Failure, Health},
     jobs::Jobs,
     notices::{News, Notice},
@@ -80,9 +80,9 @@ impl Group {
         self.health.position
     }
 
-    #[inline]
-    pub fn job(&self, order: &Order) -> Result<Arc<Job>> {
-        self.jobs.get(self, order)
+    #[inline(always)]
+    pub fn job(&self, shape: &Shape, order: &Order) -> Result<Arc<Job>> {
+        self.jobs.get(self, shape, order)
     }
 
     /// Runs `call` on this thread.

@@ -75,7 +75,7 @@ impl Health {
     }
 
     /// Records a collective, and returns its number.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter(&self, signature: Signature) -> u64 {
         let mut state = self.state.lock();
         if state.history.len() == HISTORY {

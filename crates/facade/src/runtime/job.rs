@@ -14,10 +14,9 @@ use super::{
 };
 use crate::{Result, error::not_applicable};
 
-/// All that a collective's job depends on, as its caller gave it.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Order<'a> {
-    pub shape: Shape<'a>,
+/// All that a collective's job depends on beside its [`Shape`], as its caller gave it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Order {
     /// The elements of the input, which an in-place call lacks.
     pub input: Option<usize>,
     pub output: usize,
@@ -27,20 +26,10 @@ pub(crate) struct Order<'a> {
     pub wishes: Wishes,
 }
 
-impl<'a> Order<'a> {
+impl Order {
     /// An order that reduces nothing.
-    pub fn moving(
-        shape: Shape<'a>,
-        input: Option<usize>,
-        output: usize,
-        element: ElementType,
-        wishes: Wishes,
-    ) -> Self {
-        Self { shape, input, output, element, reducer: Reducer::NONE, reproducible: false, wishes }
-    }
-
-    pub(super) fn to_static(&self) -> Order<'static> {
-        Order { shape: self.shape.to_static(), ..*self }
+    pub fn moving(input: Option<usize>, output: usize, element: ElementType, wishes: Wishes) -> Self {
+        Self { input, output, element, reducer: Reducer::NONE, reproducible: false, wishes }
     }
 }
 
@@ -71,8 +60,8 @@ pub(crate) struct Particulars {
 
 impl Job {
     /// Checks `order`, and builds this rank's program for it.
-    pub(super) fn new(group: &Group, planner: &Planner, order: &Order) -> Result<Self> {
-        let (Order { shape, input, output, reducer, .. }, collective) = (order, order.shape.collective);
+    pub(super) fn new(group: &Group, planner: &Planner, shape: &Shape, order: &Order) -> Result<Self> {
+        let (Order { input, output, reducer, .. }, collective) = (order, shape.collective);
         // Ranks that name different element types are still at the same barrier.
         let element = if collective == Collective::Barrier { DType::U8.into() } else { order.element };
         let op = reducer.op();
@@ -213,8 +202,8 @@ async fn converge(turn: &mut Turn<'_>, run: Run<'_>, queue: &mut dyn Queue) -> R
     let wishes = Wishes { algorithm: Some(Algorithm::Tree), ..Wishes::default() };
     let Signature { element, element_bytes, count, .. } = run.signature;
     let element = describe::element(element, element_bytes);
-    let order = Order::moving(Shape::of(Collective::Broadcast), None, count as usize, element, wishes);
-    let broadcast = turn.require(turn.group.job(&order))?;
+    let order = Order::moving(None, count as usize, element, wishes);
+    let broadcast = turn.require(turn.group.job(&Shape::of(Collective::Broadcast), &order))?;
     turn.run(&mut Run { program: &broadcast.program, ..run }, queue).await.map(drop)
 }
 

@@ -2,11 +2,12 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use allfold_algorithms::Collective;
 use allfold_planner::{Planner, Topology, Tuning};
 use allfold_transport::Site;
 use parking_lot::Mutex;
 
-use super::{Group, Job, Order};
+use super::{Group, Job, Order, Shape};
 use crate::{Result, profile};
 
 /// A program whose sizes never repeat must not grow without end.
@@ -18,14 +19,43 @@ pub(crate) struct Jobs {
 
 struct Cache {
     /// Comparing with the last call is much quicker than hashing.
-    last: Option<(Order<'static>, Arc<Job>)>,
-    all: HashMap<Order<'static>, Arc<Job>>,
+    last: Option<Last>,
+    all: HashMap<(Shape<'static>, Order), Arc<Job>>,
     planner: Planner,
+}
+
+/// A call with no list of counts, and its job.
+struct Last {
+    collective: Collective,
+    root: usize,
+    order: Order,
+    job: Arc<Job>,
 }
 
 impl Cache {
     fn new(topology: Topology, tuning: &Tuning) -> Self {
         Self { last: None, all: HashMap::new(), planner: Planner::tuned(topology, tuning) }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, group: &Group, shape: &Shape, order: Order) -> Result<Arc<Job>> {
+        let all: &HashMap<(Shape, Order), _> = &self.all;
+        let job = match all.get(&(shape.borrowed(), order)) {
+            Some(job) => job.clone(),
+            None => {
+                let job = Arc::new(Job::new(group, &self.planner, shape, &order)?);
+                if self.all.len() == CACHED_JOBS {
+                    self.all.clear();
+                }
+                self.all.insert((shape.to_static(), order), job.clone());
+                job
+            }
+        };
+        if shape.counts.is_none() {
+            self.last =
+                Some(Last { collective: shape.collective, root: shape.root, order, job: job.clone() });
+        }
+        Ok(job)
     }
 }
 
@@ -41,33 +71,17 @@ impl Jobs {
         *cache = Cache::new(cache.planner.topology().clone(), tuning);
     }
 
-    #[inline]
-    pub fn get(&self, group: &Group, order: &Order) -> Result<Arc<Job>> {
+    #[inline(always)]
+    pub fn get(&self, group: &Group, shape: &Shape, order: &Order) -> Result<Arc<Job>> {
         let mut cache = self.cache.lock();
-        match &cache.last {
-            Some((last, job)) if last == order => Ok(job.clone()),
-            _ => self.look_up(&mut cache, group, order),
+        if let Some(last) = &cache.last
+            && shape.counts.is_none()
+            && (last.collective, last.root) == (shape.collective, shape.root)
+            && last.order == *order
+        {
+            return Ok(last.job.clone());
         }
-    }
-
-    fn look_up(&self, cache: &mut Cache, group: &Group, order: &Order) -> Result<Arc<Job>> {
-        let all: &HashMap<Order, _> = &cache.all;
-        let job = match all.get(order) {
-            Some(job) => job.clone(),
-            None => {
-                let job = Arc::new(Job::new(group, &cache.planner, order)?);
-                if cache.all.len() == CACHED_JOBS {
-                    cache.all.clear();
-                }
-                cache.all.insert(order.to_static(), job.clone());
-                job
-            }
-        };
-        // Keeping lists of counts would allocate on every change of call.
-        if order.shape.counts.is_none() {
-            cache.last = Some((order.to_static(), job.clone()));
-        }
-        Ok(job)
+        cache.look_up(group, shape, *order)
     }
 }
 
