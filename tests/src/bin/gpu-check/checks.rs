@@ -21,6 +21,18 @@ pub fn among_hosts<G: Gpu>(world: &Communicator) -> Result<Finding> {
     if world.rank() == 1 { conformance::<G>(world) } else { run_suite(world, &Host, DType::ALL) }
 }
 
+/// One group of a host rank, a CUDA rank and a wgpu rank.
+#[cfg(feature = "cuda")]
+pub fn every_device() -> crate::row::Row {
+    use allfold::{Cuda, Wgpu};
+    let run = |world: &Communicator| match world.rank() {
+        2 => conformance::<Wgpu>(world),
+        _ => among_hosts::<Cuda>(world),
+    };
+    let row = crate::row::Row::check::<Cuda>("conformance among host ranks", 3, run);
+    crate::row::Row { devices: vec![Cuda::NAME, Wgpu::NAME], ..row }
+}
+
 /// Runs the suite on the types that every rank has, and then arrays of many segments.
 pub fn run_suite(world: &Communicator, device: &impl TestDevice, types: &[DType]) -> Result<Finding> {
     let mut shared: Vec<bool> = DType::ALL.iter().map(|dtype| types.contains(dtype)).collect();

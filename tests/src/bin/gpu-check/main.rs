@@ -31,6 +31,8 @@ fn rows() -> Vec<Row> {
     #[cfg(feature = "cuda")]
     rows.extend(rows_of::<allfold::Cuda>().into_iter().chain(cuda::rows()));
     rows.extend(rows_of::<Wgpu>());
+    #[cfg(feature = "cuda")]
+    rows.push(checks::every_device());
     rows.sort_by_key(|row| (row.name != OPENS, !row.goal.is_empty()));
     rows
 }
