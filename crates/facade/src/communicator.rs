@@ -240,10 +240,17 @@ impl Drop for Communicator {
             std::mem::forget((self.group.clone(), self.connection.clone()));
             return;
         }
-        let start = Instant::now();
-        self.group.leave(self.group.engine.settings.liveness);
-        if !self.group.has_failed() {
-            *self.connection.healthy_drop.lock() = Some(start);
+        let (group, connection, start) = (self.group.clone(), self.connection.clone(), Instant::now());
+        let leave = move || {
+            group.leave(group.engine.settings.liveness);
+            if !group.has_failed() {
+                *connection.healthy_drop.lock() = Some(start);
+            }
+        };
+        // A call's buffer may own this communicator, and only the progress thread can end the other calls.
+        let progress = &self.group.engine.progress;
+        if !progress.is_this_thread() || std::thread::Builder::new().spawn(leave.clone()).is_err() {
+            leave();
         }
     }
 }

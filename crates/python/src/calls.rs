@@ -73,6 +73,7 @@ impl Calls {
                 crate::devices::cuda::with(ordinal, stream, |cuda| {
                     make_on(options.on(&world, cuda, dtype), call, dtype, blocks)
                 })
+                .inspect_err(|_| crate::devices::settle(Place::Cuda { ordinal, stream }))
             }),
             #[cfg(not(feature = "cuda"))]
             Place::Cuda { .. } => Err(crate::errors::raise(
@@ -83,7 +84,7 @@ impl Calls {
         match made? {
             Made::Ended(outcome) => outcome.into_python(py),
             Made::Started(running) => {
-                Work::new(py, running, loans.into_keepers(), &self.membership)?.into_py_any(py)
+                Work::new(py, running, loans.place, loans.into_keepers(), &self.membership)?.into_py_any(py)
             }
         }
     }

@@ -62,6 +62,12 @@ impl Device for Host {
 }
 
 #[cfg(feature = "cuda")]
+pub use cuda::settle;
+
+#[cfg(not(feature = "cuda"))]
+pub fn settle(_: crate::memory::Place) {}
+
+#[cfg(feature = "cuda")]
 pub mod cuda {
     use std::{collections::BTreeMap, ptr};
 
@@ -92,6 +98,14 @@ pub mod cuda {
         let stream =
             unsafe { gpu.stream().context().wrap_borrowed_stream(ptr::with_exposed_provenance_mut(stream)) };
         call(&Cuda::on_stream(stream)?)
+    }
+
+    /// Waits for what a failed call has left on the GPU. Its arrays' library would reuse their memory
+    /// on other streams.
+    pub fn settle(place: Place) {
+        if let Place::Cuda { ordinal, stream } = place {
+            let _ = with(ordinal, stream, |cuda| Ok(cuda.stream().synchronize()));
+        }
     }
 
     /// Puts the thread's context back when dropped: it is also PyTorch's current device.
@@ -129,6 +143,10 @@ pub mod cuda {
         }
 
         fn keep(result: CudaSlice<u8>) -> Allocation {
+            // A slice is freed on its stream, which the caller may have destroyed by then.
+            let (home, len) = (result.context().default_stream(), result.len());
+            // SAFETY: it is the same allocation, and the call's work on it has ended.
+            let result = unsafe { home.upgrade_device_ptr::<u8>(result.leak(), len) };
             let region = Region { address: CudaBuffer::address(&result) as usize, bytes: result.len() };
             let place = Place::Cuda { ordinal: result.ordinal(), stream: 0 };
             Allocation { region, place, _owner: Box::new(Shared(Some(result))) }

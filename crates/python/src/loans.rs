@@ -118,7 +118,7 @@ impl Loans {
                     self.refuse_type(format_args!("{name} holds {found}, but {first} holds {expected}"))
                 );
             }
-            Some(first) if place != self.place => {
+            Some(first) if place.gpu() != self.place.gpu() => {
                 return Err(self.refuse(format_args!("{name} is {place}, but {first} is {}", self.place)));
             }
             Some(_) => {}

@@ -21,9 +21,10 @@ use pyo3::{
 use crate::{
     call::{Outcome, Running},
     courier::Courier,
+    devices::settle,
     errors::{exception, raise},
     membership::Membership,
-    memory::Keeper,
+    memory::{Keeper, Place},
     values::seconds,
 };
 
@@ -38,6 +39,7 @@ const SLEEP: Duration = Duration::from_millis(50);
 /// after the state is unlocked, since dropping one can run any code.
 pub struct Flight {
     state: Mutex<State>,
+    place: Place,
     has_ended: AtomicBool,
     ended: Condvar,
 }
@@ -85,8 +87,13 @@ impl Flight {
     }
 
     /// Releases the arrays of a call that has ended.
-    fn release(&self, _: Python<'_>) {
-        let _keepers = mem::take(&mut self.state.lock().keepers);
+    fn release(&self, py: Python<'_>) {
+        let mut state = self.state.lock();
+        let (keepers, has_failed) = (mem::take(&mut state.keepers), matches!(state.outcome, Some(Err(_))));
+        drop(state);
+        if has_failed && !keepers.is_empty() && self.place != Place::Host {
+            py.detach(|| settle(self.place));
+        }
     }
 
     pub fn deliver(&self, py: Python<'_>) {
@@ -113,13 +120,14 @@ impl Work {
     pub fn new(
         py: Python<'_>,
         running: Running,
+        place: Place,
         keepers: Vec<Keeper>,
         membership: &Arc<Membership>,
     ) -> PyResult<Self> {
         let running = Some((running, membership.in_flight.clone()));
         let state =
             Mutex::new(State { running, outcome: None, keepers, callbacks: Vec::new(), courier: None });
-        let flight = Arc::new(Flight { state, has_ended: AtomicBool::new(false), ended: Condvar::new() });
+        let flight = Arc::new(Flight { state, place, has_ended: AtomicBool::new(false), ended: Condvar::new() });
         flight.clone().wake();
         let work = Self { flight, result: OnceLock::new(), membership: membership.clone() };
         match work.error() {
@@ -178,7 +186,9 @@ impl Work {
 
     /// The call's error, if it has ended with one. It does not wait.
     fn exception(&self, py: Python<'_>) -> Option<Py<PyBaseException>> {
-        self.error().map(|error| exception(py, &error).into_value(py))
+        let error = self.error()?;
+        self.flight.release(py);
+        Some(exception(py, &error).into_value(py))
     }
 
     /// Call `callback(self)` at the end: now if the call has ended, else on the callback thread.
@@ -222,9 +232,8 @@ impl Drop for Work {
             (!self.done()).then(|| Python::try_attach(|py| Courier::get(py).ok())).flatten().flatten();
         let mut state = self.flight.state.lock();
         if state.running.is_none() {
-            let keepers = mem::take(&mut state.keepers);
             drop(state);
-            drop(keepers);
+            Python::try_attach(|py| self.flight.release(py));
         } else if courier.is_some() {
             state.courier = courier;
         } else {

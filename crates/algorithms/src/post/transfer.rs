@@ -9,6 +9,9 @@ use super::{
 };
 use crate::executor::{DirectExecutor, Fault, Outbox, Progress, memory};
 
+/// Between two polls the deadline is checked, and other calls get their turn.
+const BYTES_PER_POLL: usize = 4 << 20;
+
 /// What a message holds. Its sender and its receiver must agree on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Contents {
@@ -129,7 +132,7 @@ impl Transfer {
                 (Stage::Offered, Some(peer)) => {
                     office.sort(mux, peer, &mut self.advanced)?;
                     if office.accepted.remove(&self.id) {
-                        self.stage = if self.bytes() == 0 { Stage::Done } else { Stage::Sending(DATA) };
+                        self.stage = Stage::Sending(DATA);
                     } else if self.relay.is_some()
                         && office.pieces.contains_key(&(peer, self.id, PIECES_READ))
                     {
@@ -249,7 +252,8 @@ impl Transfer {
     ) -> Result<(), Fault> {
         let (label, bytes) = (self.stamp(kind).label(), self.bytes());
         let mut blocked = bytes == 0 && !mux.try_send(office.channel, peer, label, &[])?;
-        while self.bytes_moved < bytes && !self.outbox.is_full() && !blocked {
+        let pause = bytes.min(self.bytes_moved + BYTES_PER_POLL);
+        while self.bytes_moved < pause && !self.outbox.is_full() && !blocked {
             let len =
                 Outbox::frame_len(mux, peer, bytes - self.bytes_moved, self.contents.element_bytes.into())?;
             let span = Span { area: Area::Input, offset: self.bytes_moved, len };
@@ -331,7 +335,9 @@ impl Transfer {
         peer: usize,
         id: u64,
     ) -> Result<(), Fault> {
-        while self.bytes_moved < self.bytes() {
+        let pause = self.bytes_moved + BYTES_PER_POLL;
+        // An empty message has one frame too, so that its receiver cannot leave before its sender is done.
+        while self.stage != Stage::Done && self.bytes_moved < pause {
             if office.sort(mux, peer, &mut self.advanced)? != Some(id) {
                 return Ok(());
             }
@@ -349,8 +355,10 @@ impl Transfer {
             self.store(queue, payload)?;
             mux.release(office.channel, peer, len);
             self.advanced = true;
+            if self.bytes_moved == self.bytes() {
+                self.stage = Stage::Done;
+            }
         }
-        self.stage = Stage::Done;
         Ok(())
     }
 

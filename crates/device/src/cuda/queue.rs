@@ -270,6 +270,11 @@ impl Sharing for CudaQueue<'_> {
 
 impl Drop for CudaQueue<'_> {
     fn drop(&mut self) {
+        // cudarc may free the buffers on this thread next, and binds no context for that. An error
+        // that it has kept from earlier would stop what follows here.
+        let context = self.device.stream.context().clone();
+        let kept_error = context.check_err();
+        let _ = context.bind_to_thread();
         if let Some(mut workspace) = self.workspace.take() {
             // The driver refuses these calls only once the context has failed and runs nothing more.
             let _ = self.hand_over(&mut workspace);
@@ -278,5 +283,6 @@ impl Drop for CudaQueue<'_> {
         if let Some((_, export)) = self.pool {
             self.device.gpu.exports.give_back(export, self.pool_is_lent);
         }
+        context.record_err(kept_error);
     }
 }

@@ -1,6 +1,6 @@
 //! Handing a call and its buffers to the progress thread.
 
-use std::{marker::PhantomData, panic::AssertUnwindSafe, pin::Pin, task::Poll};
+use std::{marker::PhantomData, panic::AssertUnwindSafe, pin::{Pin, pin}, task::Poll};
 
 use allfold_device::{Element, RankDevice};
 
@@ -54,7 +54,7 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
         group.in_flight.enter();
         engine.submit(Box::pin(async move {
             let on = DeviceCollective { group: &group, device: &device, options, element: PhantomData };
-            let result = survive_panic(call(on, &mut buffers)).await;
+            let result = survive_panic(pin!(async { call(on, &mut buffers).await })).await;
             group.in_flight.leave();
             complete(buffers, result);
         }));
@@ -63,9 +63,9 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
 }
 
 /// Every non-blocking call shares the progress thread, so a panic in one must end only that one.
-fn survive_panic<R>(mut call: Running<'_, R>) -> impl Future<Output = Result<R>> {
+fn survive_panic<R>(mut call: Pin<&mut impl Future<Output = Result<R>>>) -> impl Future<Output = Result<R>> {
     std::future::poll_fn(move |context| {
         std::panic::catch_unwind(AssertUnwindSafe(|| call.as_mut().poll(context)))
-            .unwrap_or_else(|_| Poll::Ready(Err(Error::new(ErrorKind::Device, "the device panicked"))))
+            .unwrap_or_else(|_| Poll::Ready(Err(Error::new(ErrorKind::Device, "a device or a buffer panicked"))))
     })
 }

@@ -41,6 +41,8 @@ const YIELD_BAN: u32 = 16;
 const SLEEP: Duration = Duration::from_millis(20);
 /// The longest sleep while a device is at work, since a device rings no doorbell.
 const DEVICE_SLEEP: Duration = Duration::from_micros(50);
+/// The longest wait for another thread to let go of the links.
+const LINKS_WAIT: Duration = Duration::from_millis(1);
 
 /// Time as allfold's own simulation tells it. It is no part of the API, and may change.
 pub trait SimulatedClock: Send + Sync {
@@ -114,6 +116,16 @@ impl Engine {
         let peers = (0..transport.world_size()).filter(|&peer| peer != transport.rank());
         peers.for_each(|peer| notice.send(transport, peer));
         transport.close(patience);
+    }
+
+    /// Polls with the links. Another call may hold them in a user's kernel, which must not keep this
+    /// one from its deadline.
+    #[inline(always)]
+    pub(super) fn with_links<E>(
+        &self,
+        poll: impl FnOnce(&mut Mux) -> Result<Progress, E>,
+    ) -> Result<Progress, E> {
+        self.mux.try_lock_for(LINKS_WAIT).map_or(Ok(Progress::DeviceBusy), |mut mux| poll(&mut mux))
     }
 
     /// The time of the last look at the clock.

@@ -113,8 +113,6 @@ impl Group {
     }
 
     pub fn abort(&self, reason: &str) {
-        // The reason has to fit a notice.
-        let reason = &reason[..reason.floor_char_boundary(4096)];
         let rank = self.health.own_rank();
         self.aborts.fetch_add(1, Ordering::Relaxed);
         self.fail_now(Cause::new(ErrorKind::Aborted, format!("rank {rank} aborted: {reason}"), [rank]));

@@ -20,6 +20,9 @@ use crate::{Error, error::Cause};
 /// How many calls a rank remembers in each group.
 const HISTORY: usize = 16;
 
+/// A cause has to fit a notice, and may quote an abort's reason or a panic of any length.
+const MAX_CAUSE_BYTES: usize = 8 << 10;
+
 /// The first cause of a group's failure.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Failure {
@@ -135,7 +138,9 @@ impl Health {
     }
 
     /// Fails the group for a cause that this rank found, tells the others, and returns the first cause.
-    pub(super) fn fail(&self, transport: &dyn Transport, failure: Failure) -> Error {
+    pub(super) fn fail(&self, transport: &dyn Transport, mut failure: Failure) -> Error {
+        let message = &mut failure.cause.message;
+        message.truncate(message.floor_char_boundary(MAX_CAUSE_BYTES));
         let (first, is_news) = self.record(failure);
         if is_news {
             self.tell_all(transport, &News::Failed(first.clone()));

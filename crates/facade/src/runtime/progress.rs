@@ -1,6 +1,7 @@
 //! The one thread that runs a rank's non-blocking calls.
 
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
     pin::Pin,
     sync::Arc,
     task::{Context, Waker},
@@ -29,11 +30,18 @@ struct State {
     stopping: bool,
 }
 
+/// A job ends by running the user's waker and destructors. A panic there must spare the other jobs.
 fn is_pending(job: &mut Job) -> bool {
-    job.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending()
+    let poll = || job.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+    catch_unwind(AssertUnwindSafe(poll)).is_ok_and(|poll| poll.is_pending())
 }
 
 impl ProgressThread {
+    /// Whether the caller runs on it.
+    pub fn is_this_thread(&self) -> bool {
+        self.state.lock().thread.as_ref().is_some_and(|thread| thread.thread().id() == thread::current().id())
+    }
+
     /// Ends the thread, once no call is in flight.
     pub fn stop(&self) {
         let mut state = self.state.lock();

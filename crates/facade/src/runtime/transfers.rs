@@ -51,7 +51,8 @@ impl Group {
         let mut tally = Tally { steps: 1, ..Tally::default() };
         let calls = || parcels.iter().map(|parcel| parcel.label.describe()).collect::<Vec<_>>().join(", ");
         let _span = CallSpan::open(&self.health, None, calls);
-        poll_fn(|_| {
+        let unfinished = Unfinished(self);
+        let outcome = poll_fn(|_| {
             if self.health.has_news()
                 && let Some(failure) = self.health.failure()
             {
@@ -81,7 +82,18 @@ impl Group {
                 Some(_) => Poll::Pending,
             }
         })
-        .await
+        .await;
+        std::mem::forget(unfinished);
+        outcome
+    }
+}
+
+/// Fails the group if a panic abandons its transfers, which would take the messages of later ones.
+struct Unfinished<'a>(&'a Group);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        self.0.abort("it abandoned a send or a receive");
     }
 }
 
@@ -94,11 +106,16 @@ impl ParcelLabel {
         tally: &mut Tally,
     ) -> Result<Option<Cause>, Cause> {
         let mut office = group.office.lock();
+        // What happens to a rank after it has left the group is no matter for a receive from any rank.
+        let remaining: Option<Vec<_>> = (self.peer.is_none() && group.health.has_news()).then(|| {
+            group.health.members.iter().copied().filter(|&rank| !self.is_gone(group, &office, rank)).collect()
+        });
+        let senders = remaining.as_ref().unwrap_or(&group.health.members);
         let transfer = self.transfer.get_or_insert_with(|| match self.peer {
             Some(peer) if self.is_send => Transfer::send(&mut office, peer, self.tag, self.contents),
             peer => Transfer::receive(&mut office, peer, self.tag, self.contents),
         });
-        let outcome = transfer.poll(&mut office, &group.health.members, &mut group.engine.mux.lock(), queue);
+        let outcome = group.engine.with_links(|mux| transfer.poll(&mut office, senders, mux, queue));
         let (awaits_peer, bytes) = (transfer.awaits_peer(), transfer.bytes_moved() as u64);
         self.peer = transfer.peer();
         let progress = match outcome {
@@ -124,18 +141,19 @@ impl ParcelLabel {
 
     /// The cause, if every rank that could end this transfer has left and all its messages are in.
     fn forsaken(&self, group: &Group, office: &PostOffice) -> Option<Cause> {
-        let is_gone = |rank| {
-            let departure = group.health.departure(rank);
-            departure
-                .is_some_and(|departure| self.is_send || office.messages_seen(rank) >= departure.messages)
-        };
         let others: Vec<usize> = self.peer.map_or_else(|| group.health.peers().collect(), |peer| vec![peer]);
         let cause = match others[..] {
             [] => return None,
             [only] => left(only),
             _ => Cause::new(ErrorKind::Left, format!("{} left", describe::ranks(&others)), others.clone()),
         };
-        others.into_iter().all(is_gone).then(|| cause.within(self.describe()))
+        others.into_iter().all(|rank| self.is_gone(group, office, rank)).then(|| cause.within(self.describe()))
+    }
+
+    /// Whether `rank` has left, and can do no more for this transfer.
+    fn is_gone(&self, group: &Group, office: &PostOffice, rank: usize) -> bool {
+        let departure = group.health.departure(rank);
+        departure.is_some_and(|departure| self.is_send || office.messages_seen(rank) >= departure.messages)
     }
 
     fn mismatch(&self, group: &Group, peer: usize, sent: Contents) -> Cause {

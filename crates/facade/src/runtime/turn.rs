@@ -93,7 +93,7 @@ impl<'a> Turn<'a> {
             if let Some(spins) = phase.unstarted.take() {
                 executor.start(run, queue, spins);
             }
-            let progress = executor.poll(run, &mut group.engine.mux.lock(), queue);
+            let progress = group.engine.with_links(|mux| executor.poll(run, mux, queue));
             if matches!(progress, Ok(Progress::Finished)) {
                 *tally += executor.tally();
                 phase.met_inexact_device = executor.met_inexact_device();
@@ -116,7 +116,7 @@ impl<'a> Turn<'a> {
                 if !std::mem::replace(&mut started, true) {
                     executor.start(&run, &group.health.members, group.position(), queue);
                 }
-                let progress = executor.poll(&run, &mut group.engine.mux.lock(), queue);
+                let progress = group.engine.with_links(|mux| executor.poll(&run, mux, queue));
                 outcome = executor.outcome();
                 progress.map_err(|fault| explain(group, fault))
             })

@@ -42,12 +42,20 @@ pub enum Place {
     },
 }
 
+impl Place {
+    pub fn gpu(self) -> Option<usize> {
+        match self {
+            Self::Host => None,
+            Self::Cuda { ordinal, .. } => Some(ordinal),
+        }
+    }
+}
+
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Host => f.write_str("in host memory"),
-            Self::Cuda { ordinal, stream: 0 } => write!(f, "on CUDA device {ordinal}"),
-            Self::Cuda { ordinal, stream } => write!(f, "on CUDA device {ordinal} with stream {stream:#x}"),
+            Self::Cuda { ordinal, .. } => write!(f, "on CUDA device {ordinal}"),
         }
     }
 }

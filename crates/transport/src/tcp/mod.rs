@@ -108,7 +108,7 @@ impl Streams {
     pub fn poll(&self) {
         self.shared.was_polled.store(true, Ordering::Relaxed);
         if self.shared.attention.backlogs.load(Ordering::Relaxed) > 0 {
-            self.shared.streams.values().for_each(|stream| stream.flush());
+            self.shared.streams.values().filter(|stream| stream.is_full()).for_each(|stream| stream.flush());
         }
     }
 

@@ -110,10 +110,9 @@ impl Stream {
     }
 
     /// Gives the socket what it will take of the frame that was held back.
+    ///
+    /// It asks under the lock: the one signal of new room can come before a sender has set `is_full`.
     pub fn flush(&self) {
-        if !self.is_full() {
-            return;
-        }
         let Some(mut state) = self.lock().ok().filter(|state| !state.unsent.is_empty()) else { return };
         let (backlog, unsent) = (std::mem::take(&mut state.backlog), state.unsent.clone());
         state.unsent.start += self.write(&mut state, &backlog[unsent]);

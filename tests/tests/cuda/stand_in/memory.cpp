@@ -137,11 +137,8 @@ Status cuMemFreeHost(Address address) { return cuMemFree_v2(address); }
 Status cuMemFreeAsync(Address address, Stream* stream) {
     std::lock_guard<std::mutex> lock(big_lock);
     require(blocks.count(address), "memory is freed twice");
-    int caller = current;
-    // cudarc frees without binding its context, which is no fault of allfold's.
-    current = blocks[address].device;
+    require(current >= 0 || uintptr_t(stream) > 2, "memory is freed on the default stream of no context");
     stream = about_to_be_freed[address] = resolve(stream);
-    current = caller;
     return enqueue(stream, [=] { release(address); }), SUCCESS;
 }
 

@@ -238,7 +238,8 @@ class Backend(TorchBackend):
         return self._run(opts, outputs, _calls.all_to_all_lists, outputs, inputs)
 
     def barrier(self, opts: Any) -> Work | None:
-        return self._run(opts, [], _calls.barrier)
+        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        return self._run(opts, [], _calls.barrier, stream)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:
         """Any call that times out names all the ranks that never came."""

@@ -143,9 +143,9 @@ def all_to_all_lists(calls: Calls, outputs: Sequence[Tensor], inputs: Sequence[T
     spread(whole, outputs)
 
 
-def barrier(calls: Calls) -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.current_stream().synchronize()
+def barrier(calls: Calls, stream: torch.cuda.Stream | None) -> None:
+    if stream is not None:
+        stream.synchronize()
     calls.barrier()
 
 
