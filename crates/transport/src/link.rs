@@ -70,16 +70,27 @@ pub struct Link {
     pub receiver: Box<dyn Receiver>,
     /// The largest payload that `sender` takes.
     pub max_payload: usize,
-    /// The bytes that one group may have on the way to the peer. Both ends must give the same.
+    /// The bytes that one group may have on the way to the peer. Both ends must give the same,
+    /// unless both give 4 MiB or more.
     pub window: usize,
+    /// Whether [`Sender::send`] spares the copy into a slot.
+    pub(crate) sends_in_place: bool,
 }
 
 impl Link {
     /// The least `max_payload` that a link may have.
     pub const MIN_PAYLOAD: usize = 64;
 
+    pub(crate) const WINDOW: usize = 4 << 20;
+
     /// A link whose frames carry up to `max_payload` bytes, with a window of 4 MiB.
     pub fn new(sender: impl Sender + 'static, receiver: impl Receiver + 'static, max_payload: usize) -> Self {
-        Self { sender: Box::new(sender), receiver: Box::new(receiver), max_payload, window: 4 << 20 }
+        Self {
+            sender: Box::new(sender),
+            receiver: Box::new(receiver),
+            max_payload,
+            window: Self::WINDOW,
+            sends_in_place: false,
+        }
     }
 }

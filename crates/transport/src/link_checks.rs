@@ -49,6 +49,9 @@ fn payload(number: u64) -> impl Iterator<Item = u8> {
 
 /// Sends a frame whose every byte follows from `number`. Returns whether there was room.
 pub fn try_send(link: &mut Link, number: u64, len: usize) -> Result<bool> {
+    if number % 2 == 1 {
+        return link.sender.send(&header(number), &Vec::from_iter(payload(number).take(len)));
+    }
     let Some(slot) = link.sender.reserve(len)? else { return Ok(false) };
     assert_eq!(slot.len(), len);
     slot.iter_mut().zip(payload(number)).for_each(|(byte, value)| *byte = value);

@@ -68,6 +68,9 @@ struct Peer {
     receiver: Box<dyn Receiver>,
     max_payload: usize,
     window: u32,
+    /// How much is owed before credit is sent by itself. The peer's window is at least twice this.
+    max_debt: u32,
+    sends_in_place: bool,
     /// The link's oldest frame, once it has been looked at.
     head: Option<Head>,
     /// By channel slot.
@@ -221,6 +224,12 @@ impl Mux {
         Ok(self.peer(peer)?.max_payload)
     }
 
+    /// Whether [`Mux::try_send`] to `peer` spares a copy, compared with filling a slot.
+    #[inline]
+    pub fn sends_in_place(&mut self, peer: usize) -> Result<bool> {
+        Ok(self.peer(peer)?.sends_in_place)
+    }
+
     /// Lends a slot of `len` bytes to `peer`, if there is room and credit, beside the inbox.
     ///
     /// An empty frame needs no credit, so its sender must bound their number.
@@ -340,7 +349,7 @@ impl Mux {
     fn return_credit(&mut self, channel: Channel, peer: usize) {
         let Some(link) = &self.peers[peer] else { return };
         let flow = &link.flows[channel.slot];
-        if flow.consumed.wrapping_sub(flow.reported) >= link.window / 2 {
+        if flow.consumed.wrapping_sub(flow.reported) >= link.max_debt {
             self.send_credit(channel, peer);
         }
     }
@@ -371,8 +380,15 @@ impl Mux {
         let window = link.window.clamp(FRAME_COST as usize, 1 << 30) as u32;
         let max_payload = link.max_payload.min(1 << 30);
         self.senders[peer] = Some(link.sender);
-        self.peers[peer] =
-            Some(Peer { receiver: link.receiver, max_payload, window, head: None, flows: Vec::new() });
+        self.peers[peer] = Some(Peer {
+            receiver: link.receiver,
+            max_payload,
+            window,
+            max_debt: window.min(Link::WINDOW as u32) / 2,
+            sends_in_place: link.sends_in_place,
+            head: None,
+            flows: Vec::new(),
+        });
         Ok(())
     }
 }

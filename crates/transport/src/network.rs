@@ -98,10 +98,11 @@ impl Transport for Network {
             return Ok(mesh.open(peer));
         }
         let World { peers, max_payload, .. } = &self.shared.world;
+        let (rank, peer) = (peer, peers.get(&peer).ok_or_else(|| no_such_peer(peer))?);
         if let Some(tcp) = &self.shared.tcp {
-            return tcp.open(peer, *max_payload).ok_or_else(|| no_such_peer(peer));
+            let window = self.endpoint.window(peer.connection);
+            return tcp.open(rank, *max_payload, window).ok_or_else(|| no_such_peer(rank));
         }
-        let peer = peers.get(&peer).ok_or_else(|| no_such_peer(peer))?;
         self.has_quic_links.store(true, Ordering::Relaxed);
         Ok(self.endpoint.link(peer.connection, peer.signals.clone(), *max_payload))
     }

@@ -50,6 +50,14 @@ pub(crate) fn frame(record: &[u8]) -> Frame<'_> {
     (bytemuck::from_bytes(header), payload)
 }
 
+/// What goes before a payload of `len` bytes.
+pub(crate) fn head(header: &Header, len: usize) -> [u8; OVERHEAD] {
+    let mut head = [0; OVERHEAD];
+    head[..PREFIX_BYTES].copy_from_slice(&prefix(Header::BYTES + len));
+    head[PREFIX_BYTES..].copy_from_slice(header.as_bytes());
+    head
+}
+
 /// An outgoing frame, built where it will be sent from.
 #[derive(Default)]
 pub(crate) struct Draft {
@@ -71,9 +79,7 @@ impl Draft {
     /// Puts `header` and the length before the payload, and gives the whole record.
     pub fn seal(&mut self, header: &Header) -> &[u8] {
         let record = &mut self.buffer[PADDING..self.end];
-        let len = record.len() - PREFIX_BYTES;
-        record[..PREFIX_BYTES].copy_from_slice(&prefix(len));
-        record[PREFIX_BYTES..OVERHEAD].copy_from_slice(header.as_bytes());
+        record[..OVERHEAD].copy_from_slice(&head(header, self.end - PAYLOAD_START));
         record
     }
 }

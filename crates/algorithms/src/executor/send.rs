@@ -157,6 +157,11 @@ impl Executor {
         }
         loop {
             let mut len = Outbox::frame_len(mux, peer, cursor.bytes_left, run.program.element_bytes)?;
+            let mut whole = None;
+            if len >= BULK_BYTES && !self.staged && mux.sends_in_place(peer)? {
+                lane.seek(run.program, &send.from, cursor);
+                whole = Some(lane.span(run, &send.from, cursor, len)).filter(|span| span.len == len);
+            }
             let mut next_span = |limit| {
                 lane.seek(run.program, &send.from, cursor);
                 let span = lane.span(run, &send.from, cursor, limit);
@@ -171,6 +176,11 @@ impl Executor {
                 let span = (len > 0).then(|| next_span(len));
                 len = span.map_or(0, |span| span.len);
                 outbox.push(queue, span)?;
+            } else if let Some(span) = whole {
+                if !mux.try_send(run.channel, peer, label, memory(queue, span)?)? {
+                    return Ok(false);
+                }
+                cursor.advance(len);
             } else {
                 let Some((slot, _)) = mux.reserve(run.channel, peer, len)? else { return Ok(false) };
                 let mut filled = 0;

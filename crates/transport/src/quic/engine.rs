@@ -12,8 +12,9 @@ use quinn_proto::{ConnectionHandle, DatagramEvent, EcnCodepoint, Incoming, Serve
 
 use super::{
     ConnectionId, Door, End,
+    batch::Batch,
     connection::{Connection, Reports},
-    socket::{Batch, Socket},
+    socket::Socket,
     tls::Credentials,
     tuning,
 };
@@ -44,7 +45,7 @@ pub(super) struct Engine {
     listed: Vec<ConnectionId>,
     /// No connection has a timer before this.
     next_timer: Option<Instant>,
-    batch: Option<Batch>,
+    batch: Batch,
     packets: Vec<u8>,
     pub reports: Reports,
     /// While the background thread waits on the socket: when it will next look of its own accord.
@@ -64,7 +65,7 @@ impl Engine {
             next_id: 0,
             listed: Vec::new(),
             next_timer: None,
-            batch: Some(Batch::new()),
+            batch: Batch::new(),
             packets: Vec::new(),
             reports: Reports::default(),
             driver_alarm: None,
@@ -124,26 +125,21 @@ impl Engine {
     /// Takes in a batch of packets, and tells whether there was any. Acknowledgements wait for
     /// [`Engine::transmit`], so that they can share a packet with the reply.
     pub fn receive(&mut self) -> bool {
-        let Some(mut batch) = self.batch.take() else { return false };
-        let received = self.socket.receive(&mut batch);
-        if received {
-            let now = Instant::now();
-            for (read, bytes) in batch.reads() {
-                // Quinn decrypts in place and keeps what it needs, so it gets memory of its own.
-                let mut datagrams = BytesMut::from(bytes);
-                while !datagrams.is_empty() {
-                    let datagram = datagrams.split_to(read.stride.clamp(1, datagrams.len()));
-                    self.route(read, datagram, now);
-                }
+        let Some(count) = self.socket.receive(&mut self.batch) else { return false };
+        let now = Instant::now();
+        for index in 0..count {
+            let (read, mut datagrams) = self.batch.take(index);
+            while (1..datagrams.len()).contains(&read.stride) {
+                self.route(&read, datagrams.split_to(read.stride), now);
             }
-            for id in &self.listed {
-                if let Some(connection) = self.connections.get_mut(id) {
-                    connection.digest(now, &mut self.reports);
-                }
+            self.route(&read, datagrams, now);
+        }
+        for id in &self.listed {
+            if let Some(connection) = self.connections.get_mut(id) {
+                connection.digest(now, &mut self.reports);
             }
         }
-        self.batch = Some(batch);
-        received
+        true
     }
 
     /// Fires the timers that are due, and sends all that can be sent.

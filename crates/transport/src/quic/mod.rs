@@ -3,6 +3,8 @@
 //! This module knows connections, not ranks. It uses quinn's core directly, with no async runtime.
 
 mod assembler;
+mod batch;
+mod congestion;
 mod connection;
 mod driver;
 mod engine;
@@ -125,10 +127,13 @@ impl Endpoint {
     pub fn link(&self, id: ConnectionId, signals: Arc<Signals>, max_payload: Option<usize>) -> Link {
         let payload = max_payload.map_or(tuning::MAX_PAYLOAD, |payload| payload.min(tuning::MAX_PAYLOAD));
         let mut link = link::open(self.driver.clone(), id, signals, self.pool.clone(), payload);
-        if max_payload.is_some() {
-            link.window = SHRUNK_FRAMES * payload;
-        }
+        link.window = max_payload.map_or_else(|| self.window(id), |_| SHRUNK_FRAMES * payload);
         link
+    }
+
+    /// The window for a link to the other end of `id`, which grows with the distance.
+    pub fn window(&self, id: ConnectionId) -> usize {
+        tuning::link_window(self.update(id, |connection| connection.quic.min_rtt()).unwrap_or_default())
     }
 
     /// Does the socket's input and output on this thread, which the background thread then leaves.

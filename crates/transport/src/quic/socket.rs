@@ -1,22 +1,21 @@
 //! The UDP socket, with segmentation and receive offload where the system has them.
 
 use std::{
-    io::{self, IoSliceMut},
+    io,
     net::{IpAddr, SocketAddr},
 };
 
 use quinn_proto::Transmit;
-use quinn_udp::{EcnCodepoint, RecvMeta, UdpSocketState};
+use quinn_udp::{EcnCodepoint, UdpSocketState};
 use socket2::{Domain, Type};
+
+use super::batch::Batch;
 
 /// The most that one read or write carries, offloaded or not: 64 KiB less the IP and UDP headers.
 pub(super) const MAX_DATAGRAM: usize = 65_487;
 
 /// What we ask for in each direction. Linux often grants a twentieth of it.
 const BUFFER_BYTES: usize = 4 << 20;
-
-const READS_PER_CALL: usize = 8;
-const READ_BYTES: usize = 1 << 16;
 
 pub(crate) struct Socket {
     udp: mio::net::UdpSocket,
@@ -107,33 +106,13 @@ impl Socket {
         self.stalled.is_some()
     }
 
-    /// Reads what is waiting, up to a full batch. `false` means that nothing was.
-    pub(super) fn receive(&self, batch: &mut Batch) -> bool {
-        let (slots, _) = batch.bytes.as_chunks_mut::<READ_BYTES>();
-        let mut slots = slots.iter_mut().map(|slot| IoSliceMut::new(slot));
-        let mut slots: [_; READS_PER_CALL] = std::array::from_fn(|_| slots.next().expect("a slot for each"));
-        let read = self.udp.try_io(|| self.state.recv((&self.udp).into(), &mut slots, &mut batch.reads));
-        batch.count = *read.as_ref().unwrap_or(&0);
-        // Windows reports here that an earlier send found no listener; more may be waiting.
-        read.map_or_else(|error| error.kind() == io::ErrorKind::ConnectionReset, |_| true)
-    }
-}
-
-/// Room for what one call of [`Socket::receive`] reads.
-pub(super) struct Batch {
-    bytes: Vec<u8>,
-    reads: [RecvMeta; READS_PER_CALL],
-    count: usize,
-}
-
-impl Batch {
-    pub fn new() -> Self {
-        Self { bytes: vec![0; READS_PER_CALL * READ_BYTES], reads: Default::default(), count: 0 }
-    }
-
-    /// Each read: one datagram, or several of `stride` bytes from one sender.
-    pub fn reads(&self) -> impl Iterator<Item = (&RecvMeta, &[u8])> {
-        let slots = self.bytes.chunks(READ_BYTES);
-        self.reads[..self.count].iter().zip(slots).map(|(read, slot)| (read, &slot[..read.len]))
+    /// Reads what is waiting, up to a full batch, and counts the reads. `None` means that nothing was.
+    pub(super) fn receive(&self, batch: &mut Batch) -> Option<usize> {
+        let (mut slots, reads) = batch.room();
+        match self.udp.try_io(|| self.state.recv((&self.udp).into(), &mut slots, reads)) {
+            Ok(count) => Some(count),
+            // Windows reports here that an earlier send found no listener; more may be waiting.
+            Err(error) => (error.kind() == io::ErrorKind::ConnectionReset).then_some(0),
+        }
     }
 }

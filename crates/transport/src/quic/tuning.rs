@@ -2,19 +2,28 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use quinn_proto::{
-    AckFrequencyConfig, EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt, congestion::CubicConfig,
-};
+use quinn_proto::{AckFrequencyConfig, EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt};
 
-use super::socket::MAX_DATAGRAM;
+use super::{congestion, socket::MAX_DATAGRAM};
+use crate::Link;
 
 /// The largest payload of a frame: long enough to hide its overhead, short enough to stay in cache.
 pub(super) const MAX_PAYLOAD: usize = 128 << 10;
 
-/// The bytes of one stream that may be on their way or unread.
-pub(super) const STREAM_WINDOW: usize = 3 << 20;
+/// The rate that a link's window allows on a long path: 2.5 Gbit/s.
+const FAR_BYTES_PER_US: usize = 320;
+
+/// Enough for that rate through a round trip of 100 ms.
+const MAX_LINK_WINDOW: usize = 32 << 20;
+
+/// The bytes of one stream that may be on their way or unread. It is fixed before the distance is
+/// known, so it suits the longest path; on shorter ones the link's window keeps memory low.
+pub(super) const STREAM_WINDOW: usize = MAX_LINK_WINDOW + MAX_LINK_WINDOW / 4;
 
 const FIRST_CONGESTION_WINDOW: usize = 2 << 20;
+
+/// At 1% loss a higher floor gains under 5%, and a quarter of this takes twice the time.
+const CONGESTION_FLOOR: usize = 512 << 10;
 
 /// Every path carries packets of this size.
 const MIN_PACKET: usize = 1200;
@@ -24,6 +33,12 @@ const ETHERNET_PACKET: usize = 1452;
 
 /// A route that takes larger packets than this stays within the host.
 const JUMBO_PACKET: usize = 10_000;
+
+/// The window of a link whose round trip takes `rtt`.
+pub(super) fn link_window(rtt: Duration) -> usize {
+    let microseconds = rtt.min(Duration::from_secs(1)).as_micros() as usize;
+    (microseconds * FAR_BYTES_PER_US).clamp(Link::WINDOW, MAX_LINK_WINDOW)
+}
 
 pub(super) fn endpoint() -> Arc<EndpointConfig> {
     let mut config = EndpointConfig::default();
@@ -48,8 +63,10 @@ pub(super) fn connection(remote: SocketAddr, buffer_bytes: usize, window: usize)
     let mut acks = AckFrequencyConfig::default();
     acks.max_ack_delay(Some(Duration::from_millis(1)));
 
-    let mut congestion = CubicConfig::default();
-    congestion.initial_window(FIRST_CONGESTION_WINDOW.min(burst) as u64);
+    let congestion = congestion::Settings {
+        first: FIRST_CONGESTION_WINDOW.min(burst) as u64,
+        floor: CONGESTION_FLOOR.min(burst) as u64,
+    };
 
     let mut config = TransportConfig::default();
     if within_host {
@@ -57,7 +74,9 @@ pub(super) fn connection(remote: SocketAddr, buffer_bytes: usize, window: usize)
         discovery.minimum_change((packet.saturating_sub(MIN_PACKET) * 2 / 3).max(20) as u16);
         // Nothing is stored on the way, so whatever the peer's buffer cannot hold is lost.
         config.send_window(burst as u64);
+        acks.ack_eliciting_threshold(VarInt::from_u32(1));
     } else {
+        config.send_window(STREAM_WINDOW as u64);
         acks.ack_eliciting_threshold(VarInt::from_u32(15));
     }
     config

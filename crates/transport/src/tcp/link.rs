@@ -3,11 +3,18 @@
 use std::sync::Arc;
 
 use super::{inbox::Inbox, stream::Stream};
-use crate::{Frame, Header, Link, Receiver, Result, Sender, TransportErrorKind, record::Draft};
+use crate::{
+    Frame, Header, Link, Receiver, Result, Sender, TransportErrorKind,
+    record::{self, Draft},
+};
+
+/// Below this, a copy is cheaper than a write from two places.
+const MIN_GATHERED: usize = 2 << 10;
 
 pub(super) fn open(stream: Arc<Stream>, max_payload: usize) -> Link {
     let sender = TcpSender { stream: stream.clone(), draft: Draft::default() };
-    Link::new(sender, TcpReceiver { stream, inbox: Inbox::new(max_payload) }, max_payload)
+    let receiver = TcpReceiver { stream, inbox: Inbox::new(max_payload) };
+    Link { sends_in_place: true, ..Link::new(sender, receiver, max_payload) }
 }
 
 struct TcpSender {
@@ -26,6 +33,17 @@ impl Sender for TcpSender {
     fn commit(&mut self, header: &Header) -> Result<()> {
         self.draft.seal(header);
         self.stream.send(&mut self.draft)
+    }
+
+    fn send(&mut self, header: &Header, payload: &[u8]) -> Result<bool> {
+        let Some(slot) = self.reserve(payload.len())? else { return Ok(false) };
+        if payload.len() < MIN_GATHERED {
+            slot.copy_from_slice(payload);
+            self.commit(header)?;
+        } else {
+            self.stream.send_parts(&record::head(header, payload.len()), payload)?;
+        }
+        Ok(true)
     }
 }
 

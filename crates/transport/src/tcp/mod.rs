@@ -93,13 +93,11 @@ impl Streams {
         Ok(Self { shared, thread: Mutex::new(Some(thread)) })
     }
 
-    /// The link to `peer`. Both ends must give the same `max_payload`.
-    pub fn open(&self, peer: usize, max_payload: Option<usize>) -> Option<Link> {
+    /// The link to `peer`. Both ends must give the same `max_payload`, which overrides `window`.
+    pub fn open(&self, peer: usize, max_payload: Option<usize>, window: usize) -> Option<Link> {
         let payload = max_payload.map_or(MAX_PAYLOAD, |payload| payload.min(MAX_PAYLOAD));
         let mut link = link::open(self.shared.streams.get(&peer)?.clone(), payload);
-        if max_payload.is_some() {
-            link.window = SHRUNK_FRAMES * payload;
-        }
+        link.window = max_payload.map_or(window, |_| SHRUNK_FRAMES * payload);
         Some(link)
     }
 

@@ -5,7 +5,7 @@
 
 use std::{
     collections::VecDeque,
-    io::{self, Read, Write},
+    io::{self, IoSlice, Read, Write},
     net::Shutdown,
     ops::Range,
     sync::{
@@ -102,11 +102,34 @@ impl Stream {
         let sent = PADDING + self.write(&mut state, &draft.buffer[PADDING..draft.end]);
         if sent < draft.end {
             std::mem::swap(&mut state.backlog, &mut draft.buffer);
-            state.unsent = sent..draft.end;
-            self.is_full.store(true, Ordering::Release);
-            self.attention.backlogs.fetch_add(1, Ordering::Relaxed);
+            self.hold_back(&mut state, sent..draft.end);
         }
         Ok(())
+    }
+
+    /// Sends a record from where its two parts are. Only what the socket refuses is copied.
+    pub fn send_parts(&self, head: &[u8], payload: &[u8]) -> Result<()> {
+        let mut state = self.lock()?;
+        let parts = [IoSlice::new(head), IoSlice::new(payload)];
+        // A failure shows again below.
+        let sent = state.socket.as_ref().and_then(|socket| write_parts(socket, &parts).ok()).unwrap_or(0);
+        if sent < head.len() + payload.len() {
+            state.backlog.clear();
+            state.backlog.extend_from_slice(head.get(sent..).unwrap_or_default());
+            state.backlog.extend_from_slice(&payload[sent.saturating_sub(head.len())..]);
+            let unsent = 0..state.backlog.len();
+            self.hold_back(&mut state, unsent);
+            drop(state);
+            // Only a write that is refused makes every system signal new room.
+            self.flush();
+        }
+        Ok(())
+    }
+
+    fn hold_back(&self, state: &mut State, unsent: Range<usize>) {
+        state.unsent = unsent;
+        self.is_full.store(true, Ordering::Release);
+        self.attention.backlogs.fetch_add(1, Ordering::Relaxed);
     }
 
     /// Gives the socket what it will take of the frame that was held back.
@@ -277,6 +300,15 @@ impl State {
             Err(error) => !is_transient(&error),
         }
     }
+}
+
+/// Unlike `write_vectored`, this raises no `SIGPIPE`, which may end a program that is not Rust's.
+fn write_parts(socket: &TcpStream, parts: &[IoSlice]) -> io::Result<usize> {
+    #[cfg(target_os = "linux")]
+    const FLAGS: i32 = libc::MSG_NOSIGNAL;
+    #[cfg(not(target_os = "linux"))]
+    const FLAGS: i32 = 0;
+    socket.try_io(|| socket2::SockRef::from(socket).send_vectored_with_flags(parts, FLAGS))
 }
 
 fn is_transient(error: &io::Error) -> bool {
