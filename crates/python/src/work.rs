@@ -127,7 +127,8 @@ impl Work {
         let running = Some((running, membership.in_flight.clone()));
         let state =
             Mutex::new(State { running, outcome: None, keepers, callbacks: Vec::new(), courier: None });
-        let flight = Arc::new(Flight { state, place, has_ended: AtomicBool::new(false), ended: Condvar::new() });
+        let flight =
+            Arc::new(Flight { state, place, has_ended: AtomicBool::new(false), ended: Condvar::new() });
         flight.clone().wake();
         let work = Self { flight, result: OnceLock::new(), membership: membership.clone() };
         match work.error() {

@@ -101,6 +101,44 @@ fn what_was_sent_arrives_though_its_sender_has_gone() {
 }
 
 #[test]
+fn a_receive_from_any_rank_ignores_the_death_of_one_that_left() {
+    Scenario::of(3).in_processes(|world, notes| {
+        let group = world.group("all", &[0, 1, 2]).unwrap();
+        checked_sum(&group, 10).unwrap();
+        notes.meet("summed", &world);
+        if world.rank() == 2 {
+            drop(group);
+            thread::sleep(SLACK);
+            notes.die(Some(Signal::KILL));
+        }
+        world.barrier().expect_err("rank 2 is lost to the world");
+        if world.rank() == 1 {
+            thread::sleep(SLACK);
+            group.on(&Host).send(&[7u8], 0, 0).unwrap();
+        } else {
+            assert_eq!(group.on(&Host).receive_any(&mut [0u8], 0).unwrap().0, 1);
+        }
+    });
+}
+
+#[test]
+fn a_receiver_may_leave_straight_after_an_empty_message_that_was_offered() {
+    // More than may wait unmatched.
+    const MESSAGES: u64 = 4200;
+    Scenario::of(2).on_every_link(|world, _| {
+        let on = world.on::<u8, _>(&Host);
+        if world.rank() == 0 {
+            let sends = Vec::from_iter((0..MESSAGES).map(|_| on.non_blocking().send(Vec::new(), 1, 0)));
+            on.non_blocking().send(Vec::new(), 1, 1).wait().unwrap();
+            sends.into_iter().for_each(|send| _ = send.wait().unwrap());
+        } else {
+            on.receive(&mut [], 0, 1).unwrap();
+            (0..MESSAGES).for_each(|_| _ = on.receive(&mut [], 0, 0).unwrap());
+        }
+    });
+}
+
+#[test]
 fn a_root_that_leaves_at_once_has_still_broadcast() {
     Scenario::of(4).on_every_link(|world, _| {
         let mut values = vec![world.rank() as u64 + 1; 1 << 20];

@@ -12,3 +12,4 @@ mod losses;
 mod mismatches;
 mod shrinking;
 mod soak;
+mod user_code;

@@ -20,6 +20,8 @@ const TILE_BYTES: usize = 8 << 10;
 
 /// A user's own reduction on [`Host`](super::Host).
 ///
+/// It holds up the rank's other calls while it runs, so it should neither block nor make calls itself.
+///
 /// ```
 /// use allfold_device::HostKernel;
 ///

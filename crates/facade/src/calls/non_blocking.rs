@@ -1,6 +1,11 @@
 //! Handing a call and its buffers to the progress thread.
 
-use std::{marker::PhantomData, panic::AssertUnwindSafe, pin::{Pin, pin}, task::Poll};
+use std::{
+    marker::PhantomData,
+    panic::AssertUnwindSafe,
+    pin::{Pin, pin},
+    task::Poll,
+};
 
 use allfold_device::{Element, RankDevice};
 
@@ -65,7 +70,8 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
 /// Every non-blocking call shares the progress thread, so a panic in one must end only that one.
 fn survive_panic<R>(mut call: Pin<&mut impl Future<Output = Result<R>>>) -> impl Future<Output = Result<R>> {
     std::future::poll_fn(move |context| {
-        std::panic::catch_unwind(AssertUnwindSafe(|| call.as_mut().poll(context)))
-            .unwrap_or_else(|_| Poll::Ready(Err(Error::new(ErrorKind::Device, "a device or a buffer panicked"))))
+        std::panic::catch_unwind(AssertUnwindSafe(|| call.as_mut().poll(context))).unwrap_or_else(|_| {
+            Poll::Ready(Err(Error::new(ErrorKind::Device, "a device or a buffer panicked")))
+        })
     })
 }

@@ -147,7 +147,10 @@ impl ParcelLabel {
             [only] => left(only),
             _ => Cause::new(ErrorKind::Left, format!("{} left", describe::ranks(&others)), others.clone()),
         };
-        others.into_iter().all(|rank| self.is_gone(group, office, rank)).then(|| cause.within(self.describe()))
+        others
+            .into_iter()
+            .all(|rank| self.is_gone(group, office, rank))
+            .then(|| cause.within(self.describe()))
     }
 
     /// Whether `rank` has left, and can do no more for this transfer.
