@@ -201,7 +201,8 @@ impl Communicator {
         Ok(Self::new(self.connection.clone(), next.id, self.name(), next.members, position))
     }
 
-    /// Fails the group on every rank, from any thread. Calls that are waiting end with `reason`.
+    /// Fails the group on every rank, from any thread. Calls that are waiting end with `reason`,
+    /// as far as the message fits 8 KiB.
     pub fn abort(&self, reason: &str) {
         self.group.abort(reason);
     }

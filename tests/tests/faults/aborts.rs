@@ -61,12 +61,8 @@ fn an_abort_reaches_a_group_that_is_made_later_and_spares_the_others() {
         } else if world.rank() == 0 {
             notes.wait("aborted");
             let error = world.group("pair", &[2, 0]).unwrap().barrier().unwrap_err();
-            assert_cause(
-                &error,
-                Aborted,
-                &[2],
-                &format!("group \"pair\": rank 2 aborted: {}", &reason[..4096]),
-            );
+            let whole = format!("group \"pair\": rank 2 aborted: {reason}");
+            assert_cause(&error, Aborted, &[2], &whole[..whole.floor_char_boundary(8 << 10)]);
         }
         checked_sum(&world, 100).unwrap();
     });

@@ -14,7 +14,7 @@ use allfold::{ErrorKind, Host, HostKernel, ReduceOp::Sum, Reduction};
 use allfold_tests::{CALL_TIMEOUT, Links, processes::assert_cause, run_ranks, watchdog};
 
 /// A buffer that takes something else with it when it is dropped.
-struct Holding<T>([u32; 1], #[expect(dead_code)] T);
+struct Holding<T>([u32; 1], T);
 
 impl<T> Borrow<[u32]> for Holding<T> {
     fn borrow(&self) -> &[u32] {

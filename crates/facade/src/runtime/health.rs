@@ -65,7 +65,8 @@ struct State {
 
 impl Health {
     pub(super) fn new(id: u64, name: String, members: Vec<usize>, position: usize) -> Self {
-        Self { id, name, members, position, doomed_from: AtomicU64::new(u64::MAX), state: Mutex::default() }
+        let state = Mutex::new(State { history: VecDeque::with_capacity(HISTORY), ..State::default() });
+        Self { id, name, members, position, doomed_from: AtomicU64::new(u64::MAX), state }
     }
 
     /// This rank's number in the world.
