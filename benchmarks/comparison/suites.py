@@ -97,9 +97,9 @@ def odd_sizes(call: Call) -> Iterator[Lineup]:
 @suite("The planner's choice, against each algorithm forced", "8,1K,16K,128K,1M,4M", rounds=3)
 def planner(call: Call) -> Iterator[Lineup]:
     def brief(call: Call, name: str, *options: str) -> Contender:
-        """With fewer calls a batch than usual, as there are 63 contenders."""
-        short, long = ([size for size in call.sizes if (size < 64 << 10) == want] for want in [True, False])
-        parts: Sequence[tuple[list[int], str]] = [(short, "100"), (long, "4")]
+        """With fewer calls a batch than usual, as there are 63 contenders, yet enough to touch every ring."""
+        short, long = ([size for size in call.sizes if (size < 1 << 20) == want] for want in [True, False])
+        parts: Sequence[tuple[list[int], str]] = [(short, "200"), (long, "4")]
         commands = [replace(call, sizes=sizes).bench("--iters", n, *options) for sizes, n in parts if sizes]
         return Contender(Series(name), commands)
 

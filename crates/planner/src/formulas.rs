@@ -50,9 +50,12 @@ impl Formulas<'_> {
             (C::AllReduce, A::RecursiveHalving) => {
                 let spread =
                     [self.doubling_parts(), self.surplus(ranks, whole, self.flows_to_surplus())].concat();
+                let spread = self.with_partners(spread, log_up(ranks));
                 [backwards(spread.clone(), 1), spread].concat()
             }
-            (C::AllReduce, A::Tree) => [self.reduce(method), self.broadcast(method)].concat(),
+            (C::AllReduce, A::Tree) => {
+                self.with_partners([self.reduce(method), self.broadcast(method)].concat(), 3)
+            }
             (C::AllReduce, A::Hierarchical) if !method.bulk => {
                 let hand_round = Stage::fan_out(self.largest_host() - 1, whole);
                 let collect = hand_round.reversed().reducing(self.largest_host() - 1);
@@ -83,8 +86,8 @@ impl Formulas<'_> {
 
     fn all_gather(&self, method: Method) -> Vec<Stage> {
         let ranks = self.ranks();
-        match method.algorithm {
-            Algorithm::Ring => vec![self.ring(method.channels as u128)],
+        let stages = match method.algorithm {
+            Algorithm::Ring => return vec![self.ring(method.channels as u128)],
             Algorithm::Pairwise => vec![self.pairwise()],
             Algorithm::RecursiveDoubling | Algorithm::RecursiveHalving => {
                 let flows = self.flows_to_surplus();
@@ -109,7 +112,8 @@ impl Formulas<'_> {
                 vec![Stage { relays: depth, messages: ranks - 1, ..stage }.leaving_host(flows, self.whole)]
             }
             _ => vec![self.all_pairs(self.part)],
-        }
+        };
+        self.with_partners(stages, log_up(ranks))
     }
 
     fn reduce_scatter(&self, method: Method) -> Vec<Stage> {
@@ -187,11 +191,18 @@ impl Formulas<'_> {
             .copying(self.whole / 2)
     }
 
+    /// `stages`, in the course of which a rank swaps with at least `peers` others.
+    fn with_partners(&self, stages: Vec<Stage>, peers: u128) -> Vec<Stage> {
+        let local = peers.min(self.largest_host() - 1);
+        stages.into_iter().map(|stage| Stage { partners: stage.partners.max(local), ..stage }).collect()
+    }
+
     /// Every rank sends `bytes` to every other at once.
     fn all_pairs(&self, bytes: u128) -> Stage {
         let peers = self.ranks() - 1;
         let flows = self.topology.sizes().map(|(size, _)| size * (self.ranks() - size)).max().unwrap_or(0);
-        Stage { messages: peers, ..Stage::exchange(1, peers * bytes) }.leaving_host(flows, bytes)
+        let partners = self.largest_host() - 1;
+        Stage { messages: peers, partners, ..Stage::exchange(1, peers * bytes) }.leaving_host(flows, bytes)
     }
 
     fn pairwise(&self) -> Stage {
@@ -267,7 +278,7 @@ impl Formulas<'_> {
     /// Every rank sends `bytes` in all to the others of its host.
     fn within_hosts(&self, bytes: u128) -> Stage {
         let peers = self.largest_host() - 1;
-        Stage { messages: peers, ..Stage::exchange(peers.min(1), bytes) }
+        Stage { messages: peers, partners: peers, ..Stage::exchange(peers.min(1), bytes) }
     }
 
     /// The most bytes in `count` parts.

@@ -5,6 +5,10 @@ use crate::{LinkProfile, Profile, Topology};
 const PICOSECONDS_PER_NS: u128 = 1_000;
 const PICOSECONDS_PER_US: u128 = 1_000_000;
 
+/// Each further link that a rank fills and drains at once pushes the others out of its cache. This many
+/// double the cost of a byte, which by then comes from memory.
+const LINKS_PAST_CACHE: u128 = 8;
+
 /// One or more rounds, for the whole buffer, as the busiest rank sees them. Amounts are bytes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stage {
@@ -20,6 +24,8 @@ pub(crate) struct Stage {
     pub messages: u128,
     /// The messages of all ranks together, if not all are as busy as the busiest.
     pub all_messages: Option<u128>,
+    /// The peers on its own host that every rank swaps data with.
+    pub partners: u128,
     pub sent: u128,
     pub received: u128,
     /// What all the ranks of the busiest host send to other hosts, or receive from them.
@@ -37,6 +43,7 @@ impl Stage {
         relays: 1,
         messages: 0,
         all_messages: None,
+        partners: 1,
         sent: 0,
         received: 0,
         crossing: 0,
@@ -108,7 +115,9 @@ pub(crate) fn nanoseconds(stages: &[Stage], flow: Flow, profile: &Profile, topol
     let (mut trip, mut busy, mut cores_busy) = (0u128, 0u128, 0u128);
     for stage in stages {
         let link = if stage.remote_hops > 0 { far } else { near };
-        let copying = per_segment(stage.sent.max(stage.received), near.bytes_per_us);
+        let crowding = LINKS_PAST_CACHE + stage.partners.saturating_sub(1).min(LINKS_PAST_CACHE);
+        let copying = per_segment(stage.sent.max(stage.received), near.bytes_per_us).saturating_mul(crowding)
+            / LINKS_PAST_CACHE;
         let computing = stage.messages * u128::from(link.overhead_ns) * PICOSECONDS_PER_NS
             + per_segment(stage.touched, link.reduce_bytes_per_us);
         let work = computing + copying.max(per_segment(stage.crossing, far.bytes_per_us));

@@ -50,6 +50,14 @@ fn large_groups_take_few_rounds_for_short_buffers_and_few_bytes_for_long_ones() 
 }
 
 #[test]
+fn many_ranks_on_a_host_send_long_buffers_over_few_links() {
+    for ranks in [6, 8, 16] {
+        let (algorithm, _) = all_reduce(&planner(&[ranks]), 4 << 20, Wishes::default());
+        assert!(matches!(algorithm, Algorithm::Ring | Algorithm::Circulant | Algorithm::RecursiveHalving));
+    }
+}
+
+#[test]
 fn hosts_with_several_ranks_take_the_hierarchy() {
     for sizes in [&[3, 2][..], &[4, 4], &[8; 4]] {
         assert_eq!(all_reduce(&planner(sizes), 1 << 20, Wishes::default()).0, Algorithm::Hierarchical);
