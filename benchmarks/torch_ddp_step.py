@@ -31,7 +31,7 @@ class Trainer:
         self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
         self.communicates = True
 
-    def reduce_bucket(self, state: Any, bucket: Any) -> torch.futures.Future[torch.Tensor]:
+    def reduce_bucket(self, state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         return (allreduce_hook if self.communicates else noop_hook)(state, bucket)
 
     def seconds_for_step(self, communicates: bool) -> float:
