@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help="the suites to run (default: all)")
-    add("--rounds", type=int, metavar="N", help="turns for each contender (default: 2 to 5, by suite)")
+    add("--rounds", type=int, metavar="N", help="turns for each contender (default: 2 to 15, by suite)")
     add("--sizes", type=parse_sizes, help="bytes of the array, such as 8,64K,1M (default: by suite)")
     add("--results", type=Path, default=BENCHMARKS / "results", metavar="DIR", help="where results are kept")
     add("--redraw", action="store_true", help="measure nothing, and draw the results that are kept")

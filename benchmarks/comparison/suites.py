@@ -59,7 +59,7 @@ def processors() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
 
-@suite("Shared memory")
+@suite("Shared memory", rounds=15)
 def shm(call: Call) -> Iterator[Lineup]:
     yield Lineup("all-reduce, 2 ranks", call, [call.allfold()], call.both_mpis())
 
@@ -71,21 +71,21 @@ def oversubscribed(call: Call) -> Iterator[Lineup]:
     yield Lineup(f"all-reduce, 5 ranks on {len(call.cores)} cores", call, [call.allfold()], [open_mpi])
 
 
-@suite("Other collectives over shared memory")
+@suite("Other collectives over shared memory", rounds=10)
 def collectives(call: Call) -> Iterator[Lineup]:
     for collective in ["reduce-scatter", "all-gather", "broadcast", "all-to-all"]:
         call = replace(call, collective=collective)
         yield Lineup(f"{collective}, 2 ranks", call, [call.allfold()], call.both_mpis())
 
 
-@suite("16-bit types and reproducible mode, against allfold's own f32")
+@suite("16-bit types and reproducible mode, against allfold's own f32", rounds=15)
 def types(call: Call) -> Iterator[Lineup]:
     ours = [call.allfold(dtype, "-d", dtype) for dtype in ["bf16", "f16"]]
     ours.append(call.allfold("f32, reproducible", "--reproducible"))
     yield Lineup("all-reduce, 2 ranks", call, ours, [call.allfold("f32")])
 
 
-@suite("Sizes in between, and odd ones", "100,4K,16K,16388,40004,256K,1000004,4M,8388612,48M")
+@suite("Sizes in between, and odd ones", "100,4K,16K,16388,40004,256K,1000004,4M,8388612,48M", rounds=8)
 def odd_sizes(call: Call) -> Iterator[Lineup]:
     yield Lineup("all-reduce, 2 ranks", call, [call.allfold()], call.both_mpis())
     one_more_a_rank = [size + extra for size in call.sizes if size.bit_count() == 1 for extra in [0, 2]]
@@ -94,7 +94,7 @@ def odd_sizes(call: Call) -> Iterator[Lineup]:
         yield Lineup("all-gather of u8, 2 ranks", call, [call.allfold("allfold", "-d", "u8")], [])
 
 
-@suite("The planner's choice, against each algorithm forced", "8,1K,16K,128K,1M,4M", rounds=3)
+@suite("The planner's choice, against each algorithm forced", "8,1K,16K,128K,1M,4M")
 def planner(call: Call) -> Iterator[Lineup]:
     def brief(call: Call, name: str, *options: str) -> Contender:
         """With fewer calls a batch than usual, as there are 63 contenders, yet enough to touch every ring."""
