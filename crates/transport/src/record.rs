@@ -1,4 +1,4 @@
-//! How network links cut a stream of bytes into records, each a 32-bit length and that many bytes.
+//! How network links cut a stream of bytes into records, each a 64-bit length and that many bytes.
 //!
 //! A frame travels as one record: its header, then its payload.
 
@@ -7,22 +7,23 @@ use std::ops::RangeInclusive;
 use crate::{Frame, Header};
 
 /// The size of the length that starts a record.
-pub(crate) const PREFIX_BYTES: usize = 4;
+pub(crate) const PREFIX_BYTES: usize = 8;
 
 /// The bytes of a frame's record that are not payload.
+///
+/// On AMD processors, Linux copies 15 times slower if the destination's offset in its page is 1 to 31
+/// bytes past the source's. A payload often goes from offset 0, 16 or 64 to this one.
 pub(crate) const OVERHEAD: usize = PREFIX_BYTES + Header::BYTES;
 
-/// Where in a buffer a frame's record starts, so that the payload is as aligned as the allocation.
-pub(crate) const PADDING: usize = OVERHEAD.next_multiple_of(16) - OVERHEAD;
-
-const PAYLOAD_START: usize = PADDING + OVERHEAD;
+// So a payload is also as aligned as the allocation that holds its record.
+const _: () = assert!(OVERHEAD >= 16 + 32 && OVERHEAD.is_multiple_of(16));
 
 /// How many frames a link holds when a test has shrunk them.
 pub(crate) const SHRUNK_FRAMES: usize = 4;
 
 /// What goes before a record of `len` bytes.
 pub(crate) fn prefix(len: usize) -> [u8; PREFIX_BYTES] {
-    u32::try_from(len).expect("records are far below 4 GiB").to_le_bytes()
+    (len as u64).to_le_bytes()
 }
 
 /// The length of a record that is too short or too long.
@@ -35,7 +36,7 @@ pub(crate) fn length(
     prefix: [u8; PREFIX_BYTES],
     lengths: &RangeInclusive<usize>,
 ) -> Result<usize, BadLength> {
-    let len = u32::from_le_bytes(prefix) as usize;
+    let len = usize::try_from(u64::from_le_bytes(prefix)).unwrap_or(usize::MAX);
     if lengths.contains(&len) { Ok(len) } else { Err(BadLength(len)) }
 }
 
@@ -61,7 +62,7 @@ pub(crate) fn head(header: &Header, len: usize) -> [u8; OVERHEAD] {
 /// An outgoing frame, built where it will be sent from.
 #[derive(Default)]
 pub(crate) struct Draft {
-    /// The record is `buffer[PADDING..end]`. The buffer never shrinks, so it is zeroed only once.
+    /// The record is `buffer[..end]`. The buffer never shrinks, so it is zeroed only once.
     pub buffer: Vec<u8>,
     pub end: usize,
 }
@@ -69,17 +70,17 @@ pub(crate) struct Draft {
 impl Draft {
     /// Room for a payload of `len` bytes.
     pub fn payload(&mut self, len: usize) -> &mut [u8] {
-        self.end = PAYLOAD_START + len;
+        self.end = OVERHEAD + len;
         if self.buffer.len() < self.end {
             self.buffer = vec![0; self.end];
         }
-        &mut self.buffer[PAYLOAD_START..self.end]
+        &mut self.buffer[OVERHEAD..self.end]
     }
 
     /// Puts `header` and the length before the payload, and gives the whole record.
     pub fn seal(&mut self, header: &Header) -> &[u8] {
-        let record = &mut self.buffer[PADDING..self.end];
-        record[..OVERHEAD].copy_from_slice(&head(header, self.end - PAYLOAD_START));
+        let record = &mut self.buffer[..self.end];
+        record[..OVERHEAD].copy_from_slice(&head(header, self.end - OVERHEAD));
         record
     }
 }

@@ -82,7 +82,7 @@ mod tests {
 
     #[test]
     fn a_bad_length_is_refused_before_any_allocation() {
-        for len in [0, 7, 41, u32::MAX as usize] {
+        for len in [0, 7, 41, usize::MAX] {
             let mut assembler = Assembler::new(8..=40);
             assert_eq!(assembler.feed(&mut Bytes::copy_from_slice(&prefix(len))), Err(BadLength(len)));
             assert_eq!(assembler.gathered.capacity(), 0);

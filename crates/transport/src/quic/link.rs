@@ -5,14 +5,14 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 
 use super::{
     ConnectionId, End, Signals, assembler::Assembler, connection::Connection, driver::Driver, pool::Pool,
 };
 use crate::{
     Frame, Header, Link, Receiver, Result, Sender, TransportError, TransportErrorKind,
-    record::{self, Draft, OVERHEAD, PADDING},
+    record::{self, Draft, OVERHEAD},
 };
 
 pub(super) fn open(
@@ -73,8 +73,7 @@ impl Sender for QuicSender {
 
     fn commit(&mut self, header: &Header) -> Result<()> {
         self.draft.seal(header);
-        let mut record = self.pool.share(&mut self.draft.buffer, self.draft.end);
-        record.advance(PADDING);
+        let record = self.pool.share(&mut self.draft.buffer, self.draft.end);
         self.peer.update(|connection| connection.send_data(record))
     }
 }

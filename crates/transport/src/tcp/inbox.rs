@@ -4,13 +4,17 @@ use std::ops::RangeInclusive;
 
 use crate::{
     Frame,
-    record::{self, BadLength, OVERHEAD, PADDING, PREFIX_BYTES},
+    record::{self, BadLength, OVERHEAD, PREFIX_BYTES},
 };
+
+const PAGE: usize = 4 << 10;
 
 /// A buffer with room for two frames. A read may fill the first half with any number of frames, but
 /// goes past it only to finish one, and to get the next one's length.
 pub(super) struct Inbox {
     buffer: Vec<u8>,
+    /// Where an empty inbox starts: a page, as do the system's own buffers. See [`OVERHEAD`].
+    origin: usize,
     /// The unread bytes are `buffer[start..end]`.
     start: usize,
     end: usize,
@@ -23,11 +27,14 @@ pub(super) struct Inbox {
 impl Inbox {
     pub fn new(max_payload: usize) -> Self {
         let longest = OVERHEAD + max_payload + PREFIX_BYTES;
+        let buffer = vec![0; PAGE + 2 * longest];
+        let origin = buffer.as_ptr().addr().wrapping_neg() % PAGE;
         Self {
-            buffer: vec![0; PADDING + 2 * longest],
-            start: PADDING,
-            end: PADDING,
-            half: PADDING + longest,
+            buffer,
+            origin,
+            start: origin,
+            end: origin,
+            half: origin + longest,
             lengths: record::frame_lengths(max_payload),
             record_end: None,
         }
@@ -61,8 +68,8 @@ impl Inbox {
     pub fn release(&mut self) {
         self.start = self.record_end.take().expect("a frame was found");
         if self.end - self.start <= PREFIX_BYTES {
-            self.buffer.copy_within(self.start..self.end, PADDING);
-            (self.start, self.end) = (PADDING, PADDING + self.end - self.start);
+            self.buffer.copy_within(self.start..self.end, self.origin);
+            (self.start, self.end) = (self.origin, self.origin + self.end - self.start);
         }
     }
 }
@@ -100,8 +107,20 @@ mod tests {
     }
 
     #[test]
+    fn an_empty_inbox_reads_to_the_start_of_a_page() {
+        let mut inbox = Inbox::new(64);
+        for _ in 0..2 {
+            assert_eq!(inbox.room().as_ptr().addr() % PAGE, 0);
+            inbox.room()[..OVERHEAD].copy_from_slice(&record::head(&Header::from_bytes([0; _]), 0));
+            inbox.fill(OVERHEAD);
+            assert_eq!(inbox.has_frame(), Ok(true));
+            inbox.release();
+        }
+    }
+
+    #[test]
     fn a_bad_length_is_refused() {
-        for len in [0, Header::BYTES - 1, Header::BYTES + 65, u32::MAX as usize] {
+        for len in [0, Header::BYTES - 1, Header::BYTES + 65, usize::MAX] {
             let mut inbox = Inbox::new(64);
             inbox.room()[..PREFIX_BYTES].copy_from_slice(&record::prefix(len));
             inbox.fill(PREFIX_BYTES);

@@ -23,7 +23,7 @@ use crate::{
     Doorbell, Result, TransportError, TransportErrorKind,
     fork::Owner,
     quic::{ConnectionId, End, Remote},
-    record::{Draft, PADDING},
+    record::Draft,
 };
 
 /// Well over what the sockets of both ends can hold when a peer says goodbye.
@@ -99,7 +99,7 @@ impl Stream {
     /// Sends a sealed `draft`. If the socket fills first, the draft's buffer is swapped for a spare.
     pub fn send(&self, draft: &mut Draft) -> Result<()> {
         let mut state = self.lock()?;
-        let sent = PADDING + self.write(&mut state, &draft.buffer[PADDING..draft.end]);
+        let sent = self.write(&mut state, &draft.buffer[..draft.end]);
         if sent < draft.end {
             std::mem::swap(&mut state.backlog, &mut draft.buffer);
             self.hold_back(&mut state, sent..draft.end);
