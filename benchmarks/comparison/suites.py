@@ -109,7 +109,7 @@ def planner(call: Call) -> Iterator[Lineup]:
         yield Lineup(f"all-reduce, {ranks} ranks", call, [brief(call, "planner")], forced)
 
 
-@suite("Sockets on loopback")
+@suite("Sockets on loopback", rounds=10)
 def loopback(call: Call) -> Iterator[Lineup]:
     over_tcp = ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
     ours = [call.allfold(f"allfold, {transport}", transport=transport) for transport in ["quic", "tcp"]]
@@ -137,7 +137,7 @@ def torch(call: Call) -> Iterator[Lineup]:
     yield against_gloo("all_reduce, 2 ranks", call, ["shm"])
 
 
-@suite("PyTorch between two hosts at MTU 1500, unshaped", rounds=3)
+@suite("PyTorch between two hosts at MTU 1500, unshaped", rounds=8)
 def torch_hosts(call: Call) -> Iterator[Lineup]:
     call = replace(call, link="plain")
     yield against_gloo("all_reduce, 2 ranks", call, ["quic", "tcp"])
