@@ -42,6 +42,18 @@ fn a_bad_setting_is_named_and_fails() {
 }
 
 #[test]
+fn a_misspelt_setting_is_noted_and_no_documented_one_is() {
+    let manual = std::fs::read_to_string("../../docs/machines.md").unwrap();
+    let names = manual.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
+    let mut command = allfold("doctor");
+    let report =
+        success(output_of(command.envs(names.map(|name| (name, ""))).env("ALLFOLD_TRANSPRT", "tcp")));
+    assert!(about(&report, "environment").contains("ALLFOLD_CUDA_DIRECT"), "{report}");
+    assert!(about(&report, "unknown").starts_with("note unknown ALLFOLD_TRANSPRT is no setting"), "{report}");
+    assert_eq!(report.matches("is no setting").count(), 1, "{report}");
+}
+
+#[test]
 fn a_low_limit_and_a_missing_adapter_each_have_a_fix() {
     let mut command = Command::new("/bin/sh");
     command.args(["-c", "ulimit -n 100 && exec \"$0\" doctor", ALLFOLD]).env_clear();

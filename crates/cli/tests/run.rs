@@ -159,6 +159,14 @@ fn the_first_failure_sets_the_status_and_the_others_may_still_speak() {
 }
 
 #[test]
+fn a_culprit_that_exits_after_its_victims_sets_the_status() {
+    let output = output_of(&mut script("--ranks 3", "[ $RANK = 1 ] || exit 1; sleep 0.1; exit 3"));
+    assert_fails(&output, 3, "allfold: rank 1 (pid ");
+    assert_fails(&output, 3, "exited with status 3");
+    assert_fails(&output_of(&mut script("--ranks 3", "exit 1")), 1, "failed too\n");
+}
+
+#[test]
 fn a_killed_rank_ends_the_others_even_if_they_ignore_sigterm() {
     let job = Lingering::start("trap '' TERM");
     kill_process(Pid::from_raw(job.processes[2]).unwrap(), Signal::KILL).unwrap();

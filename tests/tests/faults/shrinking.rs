@@ -85,6 +85,23 @@ fn too_few_survivors_all_fail() {
 }
 
 #[test]
+fn a_survivor_that_gave_up_first_is_not_blamed() {
+    Scenario::of(3).in_processes(|world, notes| {
+        notes.meet("connected", &world);
+        if world.rank() == 0 {
+            notes.die(Some(Signal::KILL));
+        }
+        sum_until_failure(&world);
+        let give_up = |rank| (world.rank() == rank).then(|| world.shrink(3).unwrap_err());
+        let first = give_up(1);
+        notes.meet_among("given up", world.rank(), 1..3);
+        let error = first.or_else(|| give_up(2)).unwrap();
+        assert_eq!((error.kind(), error.ranks()), (Lost, &[0][..]), "{error}");
+        assert!(error.to_string().ends_with("rank 0 would leave 2 of the 3 ranks needed"), "{error}");
+    });
+}
+
+#[test]
 fn all_ranks_go_on_after_an_abort_with_calls_in_flight() {
     Scenario::of(3).on_every_link(|world, notes| {
         let (on, next_rank) = (world.on(&Host).non_blocking(), (world.rank() + 1) % 3);

@@ -52,7 +52,8 @@ pub struct Args {
     stepfactor: usize,
 
     /// The calls in each of the 7 timed batches [default: 32M / size, from 1 to 1000]
-    #[arg(short = 'n', long, value_name = "N")]
+    // Not nccl-tests' `-n`, which would be mistaken for the ranks.
+    #[arg(long, value_name = "N", value_parser = parse_iters)]
     pub iters: Option<NonZeroUsize>,
 
     /// i8 to i64, u8 to u64, f16, bf16, f32, f64 or bool, or nccl-tests' name for one
@@ -93,6 +94,10 @@ pub enum DeviceKind {
     Host,
     Wgpu,
     Cuda,
+}
+
+fn parse_iters(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse().map_err(|_| "expected a whole number, 1 or more")
 }
 
 impl Args {

@@ -21,18 +21,29 @@ const PATIENCE: Duration = Duration::from_secs(20);
 const SOCKET_BYTES: usize = 4 << 20;
 /// Set-up takes about a dozen, and the `tcp` link one more for each peer.
 const FEW_DESCRIPTORS: u64 = 256;
+const PREFIX: &str = "ALLFOLD_";
+/// What follows the prefix in the variables that allfold reads.
+const SETTINGS: &str = "ADVERTISE ALGORITHM CUDA_DIRECT HOST INTERFACE LIVENESS LOG PORT PROFILE \
+    REPRODUCIBLE SECRET TIMEOUT TRANSPORT";
 
 pub fn settings() -> Vec<Finding> {
     let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     // Never their values: one is the secret.
-    let mut names: Vec<_> = names.filter(|name| name.starts_with("ALLFOLD_")).collect();
+    let mut names: Vec<_> = names.filter(|name| name.starts_with(PREFIX)).collect();
     names.sort();
     let set = if names.is_empty() { "no ALLFOLD_ variable is set".to_owned() } else { names.join(", ") };
     // A world of one reads every variable, and meets nobody.
-    vec![match Communicator::builder().rank(0).world_size(1).local_rank(0).connect() {
+    let environment = match Communicator::builder().rank(0).world_size(1).local_rank(0).connect() {
         Ok(_) => Finding::good("environment", set),
         Err(error) => Finding::good("environment", error).broken("correct the variable, or unset it"),
-    }]
+    };
+    let unknown =
+        names.iter().filter(|name| !SETTINGS.split(' ').any(|known| known == &name[PREFIX.len()..]));
+    let ignored = |name| {
+        Finding::good("unknown", format!("{name} is no setting, and is ignored"))
+            .note(format!("after {PREFIX} comes one of {SETTINGS}"))
+    };
+    [environment].into_iter().chain(unknown.map(ignored)).collect()
 }
 
 pub fn links() -> Vec<Finding> {

@@ -41,7 +41,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// Runs the job to its end. The status is that of the first rank whose failure was one too many.
+    /// Runs the job to its end. If too many ranks fail, the status is one of theirs.
     pub fn run(&self) -> Result<ExitCode> {
         let rendezvous = Rendezvous::new()?;
         let cores = self.bind.then(Cores::allowed).transpose()?;

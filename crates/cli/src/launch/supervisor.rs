@@ -42,7 +42,13 @@ enum Event {
     Signalled(Signal),
 }
 
+/// What most programs exit with after any error, such as that a peer has left.
+const PLAIN_FAILURE: u8 = 1;
+/// How many further failed ranks the last line lists.
+const MOST_LISTED: usize = 8;
+
 struct Failure {
+    rank: usize,
     message: String,
     /// What a shell would give for it.
     status: u8,
@@ -59,8 +65,9 @@ pub struct Supervisor {
     open_streams: usize,
     /// How many more ranks may fail without ending the job.
     spare_ranks: usize,
-    /// What ended the job.
-    failure: Option<Failure>,
+    /// The failure that ended the job, and those that followed before the launcher stepped in.
+    failures: Vec<Failure>,
+    has_terminated: bool,
     lost_output: Option<io::Error>,
     /// The user's signals that ask for an end.
     interruptions: Vec<Signal>,
@@ -87,7 +94,8 @@ impl Supervisor {
             running: 0,
             open_streams: 0,
             spare_ranks,
-            failure: None,
+            failures: Vec::new(),
+            has_terminated: false,
             lost_output: None,
             interruptions: Vec::new(),
         })
@@ -132,9 +140,10 @@ impl Supervisor {
 
     fn end_ranks(&mut self) {
         let ended = |job: &Self| job.running == 0 || !job.interruptions.is_empty();
-        self.wait_until(None, |job| ended(job) || job.failure.is_some());
+        self.wait_until(None, |job| ended(job) || !job.failures.is_empty());
         self.wait_until(Some(TIME_TO_NOTICE), ended);
         if !ended(self) {
+            self.has_terminated = true;
             self.group.signal(Signal::TERM);
             self.wait_until(Some(TIME_TO_TERMINATE), ended);
         }
@@ -163,12 +172,12 @@ impl Supervisor {
         match event {
             Event::Exited(outcome) => {
                 self.running -= 1;
-                match outcome.err().filter(|_| self.failure.is_none() && self.interruptions.is_empty()) {
+                match outcome.err().filter(|_| !self.has_terminated && self.interruptions.is_empty()) {
                     Some(failure) if self.spare_ranks > 0 => {
                         self.spare_ranks -= 1;
                         complain(format_args!("{}; the job goes on", failure.message));
                     }
-                    Some(failure) => self.failure = Some(failure),
+                    Some(failure) => self.failures.push(failure),
                     None => {}
                 }
             }
@@ -194,8 +203,10 @@ impl Supervisor {
         if let Some(error) = &self.lost_output {
             complain(format_args!("cannot pass on the ranks' output: {error}"));
         }
-        if let Some(failure) = &self.failure {
-            complain(&failure.message);
+        // The culprit says goodbye before it exits, so the ranks that it fails can exit sooner.
+        if let Some(failure) = self.failures.iter().min_by_key(|failure| failure.status == PLAIN_FAILURE) {
+            let others = self.failures.iter().map(|other| other.rank).filter(|&rank| rank != failure.rank);
+            complain(format_args!("{}{}", failure.message, also_failed(others.collect())));
             return failure.status.into();
         }
         match self.interruptions.first() {
@@ -203,6 +214,17 @@ impl Supervisor {
             None if self.lost_output.is_some() => ExitCode::FAILURE,
             None => ExitCode::SUCCESS,
         }
+    }
+}
+
+fn also_failed(mut ranks: Vec<usize>) -> String {
+    ranks.sort_unstable();
+    let listed = ranks.iter().take(MOST_LISTED).map(usize::to_string).collect::<Vec<_>>().join(", ");
+    match ranks.len() {
+        0 => String::new(),
+        1 => format!("; rank {listed} failed too"),
+        2..=MOST_LISTED => format!("; ranks {listed} failed too"),
+        count => format!("; ranks {listed} and {} more failed too", count - MOST_LISTED),
     }
 }
 
@@ -219,7 +241,7 @@ fn wait_for_exit(rank: usize, pid: Pid) -> Result<(), Failure> {
         }
         _ => ("ended with an unknown status".to_owned(), 1),
     };
-    Err(Failure { message: format!("rank {rank} (pid {}) {how}", pid.as_raw_pid()), status })
+    Err(Failure { rank, message: format!("rank {rank} (pid {}) {how}", pid.as_raw_pid()), status })
 }
 
 fn status_of_signal(signal: i32) -> u8 {

@@ -27,6 +27,7 @@ impl Destination {
             let is_other =
                 target.as_os_str().as_encoded_bytes().ends_with(b"/") || target.exists() && !target.is_file();
             ensure!(!is_other, "it is not a regular file");
+            ensure!(target.parent().is_some_and(Path::is_dir), "its folder does not exist");
             draft_beside(&target)?;
             Ok(Self::File(target))
         };

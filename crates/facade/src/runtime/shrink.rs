@@ -34,8 +34,8 @@ type Suspects = BTreeSet<usize>;
 pub(super) enum Ballot {
     Proposal(Suspects),
     Decision(Suspects),
-    /// The rank does not go on.
-    Withdrawal,
+    /// The rank does not go on. If that is for want of ranks, these are the ones that it misses.
+    Withdrawal(Suspects),
 }
 
 /// The group that follows a failed one.
@@ -63,6 +63,7 @@ impl Group {
             min_ranks,
             aborts,
             proposals: Vec::new(),
+            missed: Suspects::new(),
             laggards: timeout.map_or(Vec::new(), |cause| cause.ranks),
             laggards_deadline: Countdown::new(settings.liveness),
             entry_deadline: Countdown::new(settings.timeout),
@@ -92,6 +93,8 @@ struct Election<'a> {
     aborts: u64,
     /// All that this rank has proposed, each with more suspects than the last.
     proposals: Vec<Suspects>,
+    /// The ranks without which too few are left, once that is so.
+    missed: Suspects,
     /// The ranks that made the group time out, and so have had a whole deadline already.
     laggards: Vec<usize>,
     laggards_deadline: Countdown,
@@ -126,13 +129,13 @@ impl Election<'_> {
                     return Poll::Ready(Err(self.left_behind_by(peer)));
                 }
                 Some(Ballot::Proposal(theirs)) => suspects.extend(theirs),
-                Some(Ballot::Withdrawal) => drop(suspects.insert(peer)),
+                Some(Ballot::Withdrawal(_)) => drop(suspects.insert(peer)),
                 Some(Ballot::Decision(_)) | None => {}
             }
         }
 
         if self.proposals.last() != Some(&suspects) {
-            self.check_quorum(&suspects)?;
+            self.check_quorum(&suspects, &ballots)?;
             self.proposals.push(suspects.clone());
             health.tell_all(&*engine.transport, &News::Ballot(Ballot::Proposal(suspects.clone())));
         }
@@ -175,12 +178,20 @@ impl Election<'_> {
         }
     }
 
-    fn check_quorum(&self, suspects: &Suspects) -> Result<(), Cause> {
-        let (left, needed) = (self.group.without(suspects).members.len(), self.min_ranks);
-        if left >= needed {
+    fn check_quorum(&mut self, suspects: &Suspects, ballots: &HashMap<usize, Ballot>) -> Result<(), Cause> {
+        let (group, needed) = (self.group, self.min_ranks);
+        let left_without = |ranks: &Suspects| group.without(ranks).members.len();
+        if left_without(suspects) >= needed {
             return Ok(());
         }
-        let missing: Vec<_> = suspects.iter().copied().collect();
+        // A rank that gave up for want of others is not to blame: they are.
+        let first_causes = ballots.values().filter_map(|ballot| match ballot {
+            Ballot::Withdrawal(missed) if !missed.contains(&group.health.own_rank()) => Some(missed),
+            _ => None,
+        });
+        let first_cause = first_causes.filter(|missed| left_without(missed) < needed).min();
+        self.missed = first_cause.unwrap_or(suspects).clone();
+        let (left, missing) = (left_without(&self.missed), Vec::from_iter(self.missed.clone()));
         let message = format!(
             "going on without {} would leave {left} of the {needed} ranks needed",
             describe::ranks(&missing)
@@ -196,10 +207,9 @@ impl Election<'_> {
     /// Tells the members how this rank ended, and leaves any group that some may have formed with it.
     fn announce(&self, decision: Option<&Suspects>) {
         let (health, transport) = (&self.group.health, &*self.group.engine.transport);
-        health.tell_all(
-            transport,
-            &News::Ballot(decision.cloned().map_or(Ballot::Withdrawal, Ballot::Decision)),
-        );
+        let ballot =
+            decision.cloned().map_or_else(|| Ballot::Withdrawal(self.missed.clone()), Ballot::Decision);
+        health.tell_all(transport, &News::Ballot(ballot));
         let stays_with = |peer: &usize| decision.is_some_and(|suspects| !suspects.contains(peer));
         for proposal in &self.proposals {
             let news = News::Left(Departure { calls: 0, messages: 0 });

@@ -296,12 +296,11 @@ class Backend(TorchBackend):
     def _lengths(self, tensor: Tensor, splits: list[int]) -> list[int]:
         """The elements for each rank, where `splits` counts rows and is empty if they are equal."""
         rows = len(tensor)
-        splits = splits or [rows // self._size] * self._size
-        if len(splits) != self._size or sum(splits) != rows or min(splits) < 0:
-            raise InvalidArgumentError(
-                f"all_to_all: cannot split {rows} rows as {splits} for {self._size} ranks"
-            )
-        return [split * prod(tensor.shape[1:]) for split in splits]
+        shares = splits or [rows // self._size] * self._size
+        if len(shares) != self._size or sum(shares) != rows or min(shares) < 0:
+            how = f"as {splits}" if splits else "equally"
+            raise InvalidArgumentError(f"all_to_all: cannot split {rows} rows {how} for {self._size} ranks")
+        return [share * prod(tensor.shape[1:]) for share in shares]
 
 
 def _check_blocks(call: str, blocks: Sequence[Tensor], like: Tensor) -> None:
