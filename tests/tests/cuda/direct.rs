@@ -72,7 +72,12 @@ fn a_driver_without_ipc_stages() {
 
 #[test]
 fn links_too_narrow_for_a_ticket_stage() {
-    Links::Memory.run_narrow(3, |world| short_segments().run(world, &gpu(0)).unwrap());
+    Links::Memory.run_narrow(3, |world| {
+        // On wider links the same call downloads nothing: see `threads_conform_on_one_gpu_and_on_peers`.
+        let staged = downloaded_bytes(world, 0);
+        assert!(staged >= 4 * LONG as u64, "only {staged} bytes were staged");
+        short_segments().run(world, &gpu(0)).unwrap();
+    });
 }
 
 #[test]

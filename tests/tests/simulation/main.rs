@@ -9,9 +9,11 @@ mod story;
 
 use std::{collections::BTreeMap, env, ops::Range};
 
-use allfold::ErrorKind;
+use allfold::{Communicator, ErrorKind};
 use allfold_tests::watchdog;
-use story::{Chapter, Slip, Story, TIMEOUT};
+use network::Cut;
+use scheduler::Scheduler;
+use story::{Chapter, LIVENESS, Slip, Story, TIMEOUT, run_job};
 
 /// How often each kind of ending came about.
 type Census = BTreeMap<String, usize>;
@@ -116,9 +118,31 @@ fn no_run_hangs_or_reports_a_wrong_result() {
     }
 }
 
+/// Ranks 0 and 1 lose each other. Rank 2 still reaches both, so it can only learn of that from them.
 #[test]
 fn a_rank_that_is_cut_off_before_a_group_is_made_fails_it_for_all() {
-    simulate(8810..8811);
+    let _watchdog = watchdog();
+    let cuts = [Cut { rank: 0, step: 0, counts_notices: false, pairs: vec![(0, 1)] }];
+    for seed in 0..10 {
+        let rank = |world: Communicator, scheduler: &Scheduler| {
+            // Rank 0's first frame makes the cut, and the second barrier cannot miss it.
+            let before = world.barrier().and_then(|()| world.barrier()).unwrap_err();
+            assert_eq!(before.kind(), ErrorKind::Lost, "the cut must come before the group: {before}");
+            scheduler.stall(world.rank(), LIVENESS);
+
+            let group = world.group("late", &[0, 1, 2]).unwrap();
+            if world.rank() == 2 {
+                let error = group.barrier().unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::Lost, "{error}");
+                assert!(matches!(error.ranks(), [0] | [1]), "{error}");
+            } else {
+                // They neither call nor leave, since either might tell rank 2.
+                scheduler.stall(world.rank(), 3 * TIMEOUT);
+                assert_eq!(group.barrier().unwrap_err().kind(), ErrorKind::Lost);
+            }
+        };
+        run_job(seed, 3, &cuts, rank).unwrap();
+    }
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::{
 };
 
 pub const TIMEOUT: Duration = Duration::from_secs(1);
-const LIVENESS: Duration = Duration::from_millis(200);
+pub const LIVENESS: Duration = Duration::from_millis(200);
 const CALLS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,31 +96,8 @@ impl Story {
 
     /// Runs the story, and gives each rank's chapters.
     pub fn run(&self) -> Vec<Vec<Chapter>> {
-        let mut random = Random::new(&[self.seed, 1]);
-        let memory = MemoryTransport::world_with_capacity(
-            self.size,
-            random.pick(&[64, 200, 4096]),
-            1 + random.below(3),
-        );
-        let scheduler = &Scheduler::new(self.size, random);
-        let network = Network::new(scheduler.clone(), memory, &self.cuts);
-        thread::scope(|scope| {
-            let start = |rank| {
-                let builder = Communicator::builder().timeout(TIMEOUT).liveness(LIVENESS);
-                let builder = builder.simulated_clock(Arc::new(Clock(scheduler.clone(), rank)));
-                let world = builder.connect_over(Port(network.clone(), rank)).unwrap();
-                let thread = thread::Builder::new().name(format!("seed {}, rank {rank}", self.seed));
-                thread
-                    .spawn_scoped(scope, move || scheduler.run(rank, || self.live(world, scheduler)))
-                    .unwrap()
-            };
-            let threads: Vec<_> = (0..self.size).map(start).collect();
-            scheduler.hand_on();
-            threads
-                .into_iter()
-                .map(|thread| thread.join().unwrap_or_else(|_| panic!("in {self:?}")))
-                .collect()
-        })
+        run_job(self.seed, self.size, &self.cuts, |world, scheduler| self.live(world, scheduler))
+            .unwrap_or_else(|_| panic!("in {self:?}"))
     }
 
     /// Makes all the calls, starting again in a smaller group after each failure.
@@ -156,4 +133,30 @@ impl Story {
         }
         group.barrier()
     }
+}
+
+/// Runs `body` as each of `size` ranks, on the network and the clock that `seed` fixes.
+pub fn run_job<R: Send>(
+    seed: u64,
+    size: usize,
+    cuts: &[Cut],
+    body: impl Fn(Communicator, &Scheduler) -> R + Sync,
+) -> thread::Result<Vec<R>> {
+    let mut random = Random::new(&[seed, 1]);
+    let memory =
+        MemoryTransport::world_with_capacity(size, random.pick(&[64, 200, 4096]), 1 + random.below(3));
+    let (scheduler, body) = (&Scheduler::new(size, random), &body);
+    let network = Network::new(scheduler.clone(), memory, cuts);
+    thread::scope(|scope| {
+        let start = |rank| {
+            let builder = Communicator::builder().timeout(TIMEOUT).liveness(LIVENESS);
+            let builder = builder.simulated_clock(Arc::new(Clock(scheduler.clone(), rank)));
+            let world = builder.connect_over(Port(network.clone(), rank)).unwrap();
+            let thread = thread::Builder::new().name(format!("seed {seed}, rank {rank}"));
+            thread.spawn_scoped(scope, move || scheduler.run(rank, || body(world, scheduler))).unwrap()
+        };
+        let threads: Vec<_> = (0..size).map(start).collect();
+        scheduler.hand_on();
+        threads.into_iter().map(|thread| thread.join()).collect()
+    })
 }
