@@ -5,7 +5,8 @@
 //! allfold run --ranks 2 -- target/release/examples/average_checkpoints OUT IN0 IN1
 //! ```
 //!
-//! Float tensors are averaged. Other tensors and the metadata are those of `IN0`.
+//! Float and complex tensors are averaged. Integer and `bool` tensors and the metadata are those of
+//! `IN0`. Floats of 8 bits or fewer are refused: such weights mean nothing without their scales.
 
 use std::{
     collections::BTreeSet,
@@ -107,7 +108,8 @@ impl Checkpoint {
 
         let (mut count, mut bytes) = (0, 0);
         for (name, info) in tensors {
-            let Some(dtype) = float_type(info.dtype) else { continue };
+            let dtype = averaged_as(info.dtype).with_context(|| format!("cannot average {name:?}"))?;
+            let Some(dtype) = dtype else { continue };
             let data = &mut self.file[data_start..][info.data_offsets.0..info.data_offsets.1];
             let calls = world.on(&Host).as_type(dtype);
             calls.all_reduce(data, ReduceOp::Avg).with_context(|| format!("cannot average {name:?}"))?;
@@ -124,14 +126,18 @@ impl Checkpoint {
     }
 }
 
-fn float_type(dtype: Dtype) -> Option<DType> {
-    match dtype {
-        Dtype::F16 => Some(DType::F16),
-        Dtype::BF16 => Some(DType::Bf16),
-        Dtype::F32 => Some(DType::F32),
-        Dtype::F64 => Some(DType::F64),
-        _ => None,
-    }
+/// The type in which a tensor is averaged, or `None` if it is copied.
+fn averaged_as(dtype: Dtype) -> Result<Option<DType>> {
+    use Dtype::*;
+    Ok(match dtype {
+        F16 => Some(DType::F16),
+        BF16 => Some(DType::Bf16),
+        // A complex mean is the mean of each part.
+        F32 | C64 => Some(DType::F32),
+        F64 => Some(DType::F64),
+        BOOL | I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64 => None,
+        _ => bail!("its type is {dtype}; convert the checkpoints to floats of 16 bits or more"),
+    })
 }
 
 #[cfg(test)]
@@ -154,6 +160,7 @@ mod tests {
             ("empty", Dtype::F32, vec![0], vec![]),
             ("step", Dtype::I64, vec![], step.to_le_bytes().into()),
             ("weight", Dtype::F32, vec![1, 2], bytemuck::bytes_of(&values).into()),
+            ("complex", Dtype::C64, vec![1], bytemuck::bytes_of(&values).into()),
         ]
     }
 
@@ -211,7 +218,7 @@ mod tests {
             |tensors| tensors[5].0 = "bias",
             |tensors| tensors[5].1 = Dtype::I32,
             |tensors| tensors[5].2 = vec![2, 1],
-            |tensors| tensors.truncate(5),
+            |tensors| drop(tensors.remove(5)),
         ];
         for change in changes {
             let (usual, mut odd) = (file(&tensors(1.0, 0), ""), tensors(1.0, 0));
@@ -220,6 +227,16 @@ mod tests {
                 &[usual.clone(), usual, file(&odd, "")],
                 r#"in0 has "weight" as F32 [1, 2]"#,
             );
+        }
+    }
+
+    #[test]
+    fn floats_of_8_bits_or_fewer_are_refused() {
+        use Dtype::*;
+        for dtype in [F8_E4M3, F8_E5M2, F8_E8M0, F8_E4M3FNUZ, F8_E5M2FNUZ, F6_E2M3, F6_E3M2, F4] {
+            let files =
+                [1, 2].map(|byte| file(&[("weight", dtype, vec![8], vec![byte; dtype.bitsize()])], ""));
+            assert_every_rank_says(&files, &format!(r#"cannot average "weight": its type is {dtype};"#));
         }
     }
 
