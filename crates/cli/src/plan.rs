@@ -12,7 +12,7 @@ use std::{
 use allfold::DType;
 use allfold_algorithms::{Algorithm, Call, Collective, Counts, Method, Scaling};
 use allfold_planner::{
-    ByteSize, Candidate, Cluster, LinkClass, Planner, Topology, Tuning, Wishes, draw, draw_rank,
+    ByteSize, Candidate, Cluster, LinkClass, Planner, Topology, Tuning, Wishes, counted, draw, draw_rank,
 };
 use anyhow::{Result, ensure};
 
@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long, default_value = "1M", value_parser = parse_size)]
     size: usize,
     /// Number of ranks [default: the sum of a --hosts list, or 2 a host]
-    #[arg(long)]
+    #[arg(short = 'n', long)]
     ranks: Option<usize>,
     /// Number of hosts (2), or the ranks on each (3,2) [default: 1]
     #[arg(long, value_delimiter = ',')]
@@ -112,7 +112,8 @@ fn report(args: &Args) -> Result<String> {
     }
     if let Some((key, profile, plan)) = tuning.cluster.difference(&Cluster::of(planner.topology())) {
         heading += &format!(
-            "\nThe profile is for another topology ({key} = {profile}, not {plan}), so only its costs are used."
+            "\nThe profile is for another topology, so only its costs are used: it has {key} = {profile}, \
+             not {plan}."
         );
     } else if planner.rule(&call, element_bytes) == Some(candidates[0].choice.method.into()) {
         heading += &format!("\nA rule of the profile puts {} first.", name(candidates[0].choice.method));
@@ -207,8 +208,4 @@ fn name(Method { algorithm, bulk, channels }: Method) -> String {
         (false, 1) => algorithm.to_string(),
         (false, _) => format!("{algorithm} ({channels} channels)"),
     }
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -93,6 +93,27 @@ fn a_sweep_multiplies_and_sizes_round_down_to_whole_blocks() {
 }
 
 #[test]
+fn a_size_that_holds_no_element_gets_one_warning() {
+    for (arguments, warning) in [
+        ("all-reduce --sizes 0,3,4,7", "size 3 is less than one f32,"),
+        ("all-gather --sizes 15,16 -d f64", "size 15 is less than one f64 for each rank,"),
+    ] {
+        let output = output_of(&mut allfold(&format!("bench {arguments} --ranks 2 --iters 1")));
+        let expected = format!("allfold: warning: {warning} so an empty call was timed\n");
+        assert_eq!(String::from_utf8_lossy(&output.stderr), expected);
+        success(output);
+    }
+}
+
+#[test]
+fn n_is_short_for_ranks_in_every_subcommand() {
+    assert_eq!(column(&rows("all-reduce -n 2 --bind --sizes 8"), "ranks"), json!([2]));
+    assert!(success(output_of(&mut allfold("plan barrier -n 5"))).starts_with("barrier, 5 ranks"));
+    let tune = "tune -n 2 --max-size 1K --rounds 1 --collectives barrier -o -";
+    assert!(success(output_of(&mut allfold(tune))).contains("\nhosts = 2\n"));
+}
+
+#[test]
 fn it_joins_the_job_that_launched_it() {
     let mut command = allfold("run --ranks 2 --");
     command.arg(ALLFOLD).args("bench all-reduce --sizes 8 --iters 1 --json".split(' '));

@@ -69,7 +69,7 @@ fn a_profile_serves_jobs_like_its_own_and_no_others() {
     assert_fails(
         &bench(&folder, 3, profile),
         1,
-        "another topology: it has hosts = 2, but this job has hosts = 3",
+        "another topology: it has hosts = 2 (2 ranks on 1 host), but this job has hosts = 3 (3 ranks on 1 host)",
     );
     let over_quic = bench(&folder, 2, &format!("{profile} ALLFOLD_TRANSPORT=quic"));
     assert_fails(&over_quic, 1, "this job has within_host = network");
@@ -90,7 +90,10 @@ fn several_hosts_and_shared_cores_are_found() {
     let plan = success(output_of(&mut within(&folder, "plan barrier --profile saved")));
     assert!(plan.starts_with("barrier, 3 ranks on 2 hosts of 1 core\n"), "{plan}");
     let other = success(output_of(&mut within(&folder, "plan barrier --profile saved --ranks 4")));
-    assert!(other.contains("another topology (hosts = 2, 1, not 4)"), "{other}");
+    assert!(
+        other.contains("it has hosts = 2, 1 (3 ranks on 2 hosts), not 4 (4 ranks on 1 host)."),
+        "{other}"
+    );
 }
 
 #[test]

@@ -23,7 +23,7 @@ pub struct Args {
     pub pattern: Pattern,
 
     /// Start this many ranks on this machine
-    #[arg(long, value_name = "N", value_parser = parse_ranks)]
+    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
     pub ranks: Option<usize>,
 
     /// Bind each of those ranks to one core
@@ -52,7 +52,7 @@ pub struct Args {
     stepfactor: usize,
 
     /// The calls in each of the 7 timed batches [default: 32M / size, from 1 to 1000]
-    // Not nccl-tests' `-n`, which would be mistaken for the ranks.
+    // Not nccl-tests' `-n`, which is the ranks, as for `run` and `mpirun`.
     #[arg(long, value_name = "N", value_parser = parse_iters)]
     pub iters: Option<NonZeroUsize>,
 

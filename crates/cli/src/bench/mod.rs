@@ -69,7 +69,7 @@ fn sweep<D: BenchDevice>(args: &Args, world: &Communicator, device: &D, sizes: &
         let measurement = trial.measure(|| report.iter().for_each(Report::advance))?;
         wrong += measurement.wrong;
         if let Some(report) = &mut report {
-            report.add(&measurement)?;
+            report.add(bytes, &measurement)?;
         }
     }
     if let Some(report) = report {

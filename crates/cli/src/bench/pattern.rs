@@ -55,7 +55,7 @@ impl Pattern {
         matches!(self, Self::AllReduce | Self::Broadcast)
     }
 
-    fn has_equal_blocks(self) -> bool {
+    pub fn has_equal_blocks(self) -> bool {
         matches!(self, Self::ReduceScatter | Self::AllGather | Self::Gather | Self::Scatter | Self::AllToAll)
     }
 

@@ -15,6 +15,7 @@ use super::{
     Args,
     trial::{BATCHES, Measurement},
 };
+use crate::complain;
 
 /// A sweep that is over sooner shows no progress bar.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -77,9 +78,16 @@ impl<'a> Report<'a> {
         self.bar.inc(1);
     }
 
-    pub fn add(&mut self, measurement: &Measurement) -> Result<()> {
+    /// Prints the row of the size `asked_bytes`.
+    pub fn add(&mut self, asked_bytes: usize, measurement: &Measurement) -> Result<()> {
         let Measurement { bytes, count, algorithm, seconds, wrong } = *measurement;
         let Args { pattern, dtype, op, root, json, .. } = *self.args;
+        if bytes == 0 && asked_bytes > 0 {
+            let share = if pattern.has_equal_blocks() { " for each rank" } else { "" };
+            let warning =
+                format!("size {asked_bytes} is less than one {dtype}{share}, so an empty call was timed");
+            self.bar.suspend(|| complain(format_args!("warning: {warning}")));
+        }
         let algbw = if bytes == 0 { 0.0 } else { bytes as f64 / seconds / 1e9 };
         let row = Row {
             collective: pattern.to_string(),

@@ -31,7 +31,7 @@ const LEAST_MAX_SIZE: usize = 1 << 10;
 #[derive(clap::Args)]
 pub struct Args {
     /// Start this many ranks on this machine
-    #[arg(long, value_name = "N", value_parser = parse_ranks)]
+    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
     ranks: Option<usize>,
 
     /// Bind each of those ranks to one core

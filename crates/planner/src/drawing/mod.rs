@@ -68,6 +68,11 @@ impl fmt::Display for ByteSize {
     }
 }
 
+/// `1 rank`, or `2 ranks`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Puts what a step works on into words.
 #[derive(Clone, Copy)]
 struct Cargo {

@@ -9,7 +9,7 @@ use allfold_algorithms::{Algorithm, Collective, Method};
 
 pub use read::ProfileError;
 
-use crate::{LinkClass, LinkProfile, Profile, Topology, profile::MOST_COST};
+use crate::{LinkClass, LinkProfile, Profile, Topology, counted, profile::MOST_COST};
 
 /// The newest format that can be read, and the one that is written.
 const VERSION: u64 = 1;
@@ -74,12 +74,20 @@ impl Cluster {
         }
     }
 
-    /// The first key that both give and that differs, with the value here and the one in `other`.
+    /// The first key that both give and that differs, with the value here and the one in `other`,
+    /// as a message shows them.
     pub fn difference(&self, other: &Self) -> Option<(&'static str, String, String)> {
         let pairs = self.entries().into_iter().zip(other.entries());
         pairs
             .filter_map(|((key, here), (_, there))| Some((key, here?, there?)))
             .find(|(_, here, there)| here != there)
+            .map(|(key, here, there)| (key, self.explain(key, here), other.explain(key, there)))
+    }
+
+    /// `hosts = 2` is one host of two ranks, which nobody would guess.
+    fn explain(&self, key: &str, value: String) -> String {
+        let Some(hosts) = self.hosts.as_ref().filter(|_| key == "hosts") else { return value };
+        format!("{value} ({} on {})", counted(hosts.iter().sum(), "rank"), counted(hosts.len(), "host"))
     }
 
     fn entries(&self) -> [(&'static str, Option<String>); 4] {
