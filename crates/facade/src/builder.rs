@@ -4,8 +4,8 @@ use std::{path::PathBuf, sync::Arc, thread, time::Duration};
 
 use allfold_algorithms::Algorithm;
 use allfold_transport::{
-    Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, Link, MemoryStore, MemoryTransport, Site, Store, Transport,
-    TransportKind, env_flag, env_value,
+    Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, Link, MAX_WORLD_SIZE, MemoryStore, MemoryTransport, Site,
+    Store, Transport, TransportKind, env_flag, env_value,
 };
 
 use crate::{
@@ -65,8 +65,6 @@ impl Builder {
         secret: impl Into<String> => config.secret;
         /// The kind of link between ranks (`ALLFOLD_TRANSPORT`).
         transport: TransportKind => config.transport;
-        /// The deadline of set-up, and of each call (`ALLFOLD_TIMEOUT`; 10 minutes).
-        timeout: Duration => config.timeout;
         /// How long a rank may be silent before it is lost (`ALLFOLD_LIVENESS`; 10 seconds).
         liveness: Duration => config.liveness;
         /// This rank's own UDP port (`ALLFOLD_PORT`; any that is free).
@@ -89,6 +87,18 @@ impl Builder {
         /// Shrinks every link to about one frame of this many bytes, 64 at least, so that small
         /// tests reach the paths of large messages.
         link_capacity: usize => config.max_payload;
+    }
+
+    /// The deadline of set-up, and of each call (`ALLFOLD_TIMEOUT`; 10 minutes).
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.timeout_from(timeout, "Builder::timeout")
+    }
+
+    /// [`Builder::timeout`], for bindings: set-up's errors call it `source`.
+    #[doc(hidden)]
+    pub fn timeout_from(mut self, timeout: Duration, source: impl Into<String>) -> Self {
+        (self.config.timeout, self.config.timeout_source) = (Some(timeout), Some(source.into()));
+        self
     }
 
     /// Meets through `store` and not at an address. Unless a secret is set, the store hands one
@@ -142,6 +152,10 @@ impl Builder {
     pub fn connect_local(mut self, size: usize) -> Result<Vec<Communicator>> {
         self.load_profile()?;
         self.check(size)?;
+        if size > MAX_WORLD_SIZE {
+            let fault = format!("a world has at most {MAX_WORLD_SIZE} ranks, not {size}");
+            return Err(Error::new(ErrorKind::Config, fault));
+        }
         if self.config.transport.is_none() {
             let transports = match self.config.max_payload {
                 Some(max_payload) => MemoryTransport::world_with_capacity(size, max_payload, 1),

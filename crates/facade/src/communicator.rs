@@ -24,7 +24,8 @@ const PARTING: Duration = Duration::from_millis(50);
 /// One rank's membership of a group of ranks: the whole world, or a part of it.
 ///
 /// It can be shared between threads. Its collectives run in the order of their calls, so threads
-/// that call at once should each have a [`group`](Self::group) of their own.
+/// that call at once should each have a [`group`](Self::group) of their own. If they do not,
+/// there is a warning on standard error, and [labels](DeviceCollective::label) catch a wrong order.
 ///
 /// Dropping it lets its non-blocking calls end and delivers what it has sent, within the liveness
 /// timeout, and says goodbye. That fails only calls that still need this rank. A group that has
@@ -194,6 +195,12 @@ impl Communicator {
         if min_ranks == 0 {
             return Err(Error::invalid("shrink: min_ranks is at least 1"));
         }
+        if min_ranks > self.world_size() {
+            let size = self.world_size();
+            return Err(Error::invalid(format!(
+                "shrink: min_ranks is at most the group's size, {size}, not {min_ranks}"
+            )));
+        }
         let next = self.group.shrink(min_ranks)?;
         let own_rank = self.global_ranks()[self.rank()];
         let position =
@@ -242,8 +249,9 @@ impl Drop for Communicator {
             return;
         }
         let (group, connection, start) = (self.group.clone(), self.connection.clone(), Instant::now());
+        let panicked = std::thread::panicking();
         let leave = move || {
-            group.leave(group.engine.settings.liveness);
+            group.leave(group.engine.settings.liveness, panicked);
             if !group.has_failed() {
                 *connection.healthy_drop.lock() = Some(start);
             }

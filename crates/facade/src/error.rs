@@ -33,7 +33,7 @@ pub(crate) struct Cause {
 ///
 /// After [`InvalidArgument`](Self::InvalidArgument) or [`Unsupported`](Self::Unsupported) from a
 /// call's own checks, nothing was sent or changed and the group is as it was. Any other error from
-/// a call fails its group for good, on every rank.
+/// a call, but for [`Cancelled`](Self::Cancelled), fails its group for good, on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -59,6 +59,8 @@ pub enum ErrorKind {
     Device,
     /// The system refused something that a link needs.
     Io,
+    /// A receive was [cancelled](crate::Work::cancel). Its buffer and its group are as they were.
+    Cancelled,
 }
 
 impl Cause {

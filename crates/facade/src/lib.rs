@@ -38,6 +38,8 @@ pub use allfold_device::{DType, Element, ElementType, Host, HostKernel, PlainDat
 #[cfg(feature = "wgpu")]
 pub use allfold_device::{Wgpu, WgpuBuffer, WgpuKernel};
 pub use allfold_transport::{FolderStore, MemoryStore, Store, TransportKind};
+#[doc(hidden)]
+pub use allfold_transport::{unknown_variables, warn_once};
 pub use builder::Builder;
 pub use bytemuck;
 pub use calls::{CollectiveStats, DeviceCollective, Gathered, Local, Message, NonBlocking, Sparse};

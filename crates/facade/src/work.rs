@@ -3,19 +3,22 @@
 use std::{
     fmt,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, Weak},
     task::{Context, Poll, Waker},
     time::Duration,
 };
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::{CollectiveStats, Error};
+use crate::{CollectiveStats, Error, runtime::Group};
 
 /// A call in flight, which owns its buffers `B` and ends with them and an `R`.
 ///
 /// It advances on a thread of its own. Wait for it, poll it, or `.await` it in any runtime. If it
 /// is dropped the call still completes, and its buffers are dropped then.
+///
+/// **A dropped receive still takes its message**, which is then lost. So when a timeout such as
+/// tokio's ends the wait, keep the `Work` by awaiting `&mut work`, and [`cancel`](Self::cancel) it.
 #[must_use = "the call's buffers and its error come back through its `Work`"]
 pub struct Work<B, R = CollectiveStats>(Arc<Slot<B, R>>);
 
@@ -37,14 +40,28 @@ struct Slot<B, R> {
 
 struct State<B, R> {
     outcome: Option<Outcome<B, R>>,
+    has_ended: bool,
     waker: Option<Waker>,
+    /// The group and the id of a receive.
+    receive: Option<(Weak<Group>, u64)>,
+}
+
+impl<B, R> State<B, R> {
+    fn take_outcome(&mut self) -> Option<Outcome<B, R>> {
+        // An error has to return the buffers, and they are gone.
+        assert!(
+            self.outcome.is_some() || !self.has_ended,
+            "this `Work` has given its outcome to an earlier `.await`"
+        );
+        self.outcome.take()
+    }
 }
 
 impl<B, R> Work<B, R> {
     /// A handle, and what ends it.
     pub(crate) fn new() -> (Self, impl FnOnce(B, Result<R, Error>)) {
         let slot = Arc::new(Slot {
-            state: Mutex::new(State { outcome: None, waker: None }),
+            state: Mutex::new(State { outcome: None, has_ended: false, waker: None, receive: None }),
             filled: Condvar::new(),
         });
         let work = Self(slot.clone());
@@ -54,6 +71,7 @@ impl<B, R> Work<B, R> {
                 Ok(value) => Ok((buffers, value)),
                 Err(error) => Err(Failed { error, buffers }),
             });
+            state.has_ended = true;
             let waker = state.waker.take();
             drop(state);
             slot.filled.notify_all();
@@ -64,23 +82,54 @@ impl<B, R> Work<B, R> {
         (work, complete)
     }
 
+    /// Makes this the handle of receive `id` in `group`.
+    pub(crate) fn of_receive(self, group: &Arc<Group>, id: u64) -> Self {
+        self.0.state.lock().receive = Some((Arc::downgrade(group), id));
+        self
+    }
+
+    /// Withdraws a `receive` or a `receive_any` that no message has matched, and tells whether it did.
+    ///
+    /// After `true`, later receives get the message, and this one soon ends with
+    /// [`Cancelled`](crate::ErrorKind::Cancelled) and its buffer. After `false` the call goes on, so
+    /// wait for it. Other calls cannot be cancelled.
+    ///
+    /// ```
+    /// use allfold::{Communicator, ErrorKind, Host};
+    ///
+    /// let world = Communicator::from_env()?;
+    /// let work = world.on(&Host).non_blocking().receive_any(vec![0u32], 7);
+    /// assert!(work.cancel());
+    /// assert_eq!(work.wait().unwrap_err().error.kind(), ErrorKind::Cancelled);
+    /// # Ok::<(), allfold::Error>(())
+    /// ```
+    pub fn cancel(&self) -> bool {
+        let receive = self.0.state.lock().receive.take();
+        !self.is_finished()
+            && receive.is_some_and(|(group, id)| group.upgrade().is_some_and(|group| group.cancel(id)))
+    }
+
     /// Whether the call has ended, so that [`Work::wait`] returns at once.
     pub fn is_finished(&self) -> bool {
-        self.0.state.lock().outcome.is_some()
+        self.0.state.lock().has_ended
     }
 
     /// Waits at most `patience` for the call to end, and tells whether it has. The call goes on.
     pub fn wait_for(&self, patience: Duration) -> bool {
         let mut state = self.0.state.lock();
-        self.0.filled.wait_while_for(&mut state, |state| state.outcome.is_none(), patience);
-        state.outcome.is_some()
+        self.0.filled.wait_while_for(&mut state, |state| !state.has_ended, patience);
+        state.has_ended
     }
 
     /// Waits for the call to end, which it does by its deadline.
+    ///
+    /// # Panics
+    ///
+    /// If `(&mut work).await` has taken the outcome already. A second `.await` panics too.
     pub fn wait(self) -> Result<(B, R), Failed<B>> {
         let mut state = self.0.state.lock();
         loop {
-            if let Some(outcome) = state.outcome.take() {
+            if let Some(outcome) = state.take_outcome() {
                 return outcome;
             }
             self.0.filled.wait(&mut state);
@@ -93,7 +142,7 @@ impl<B, R> Future for Work<B, R> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.0.state.lock();
-        state.outcome.take().map_or_else(
+        state.take_outcome().map_or_else(
             || {
                 state.waker = Some(context.waker().clone());
                 Poll::Pending

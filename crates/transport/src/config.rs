@@ -2,10 +2,12 @@
 
 mod env;
 mod launcher;
+mod spelling;
 
 use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 pub use env::{env_flag, env_value};
+pub use spelling::unknown_variables;
 
 use crate::{Link, Result, Store, TransportError, TransportErrorKind};
 
@@ -16,7 +18,7 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub const DEFAULT_LIVENESS: Duration = Duration::from_secs(10);
 
 /// Bounds what is allocated for a world, and the messages that list its ranks.
-const MAX_WORLD_SIZE: usize = 1 << 15;
+pub const MAX_WORLD_SIZE: usize = 1 << 15;
 
 const MIN_SECRET_CHARACTERS: usize = 16;
 
@@ -40,6 +42,8 @@ pub struct Config {
     pub transport: Option<TransportKind>,
     /// How long set-up may take (`ALLFOLD_TIMEOUT`); by default [`DEFAULT_TIMEOUT`].
     pub timeout: Option<Duration>,
+    /// What errors call `timeout`, if it did not come from `ALLFOLD_TIMEOUT`.
+    pub timeout_source: Option<String>,
     /// How long a peer may be silent (`ALLFOLD_LIVENESS`); by default [`DEFAULT_LIVENESS`].
     pub liveness: Option<Duration>,
     /// This rank's UDP port (`ALLFOLD_PORT`); by default any free one. Without a store, rank 0's is
@@ -71,9 +75,18 @@ impl Config {
     /// Fills the fields that are `None` from the environment.
     ///
     /// The ranks come from `RANK` and `WORLD_SIZE`, or else from Open MPI, MPICH or Slurm. An empty
-    /// variable counts as unset, and a bad one is an error that names it.
+    /// variable counts as unset, and a bad one is an error that names it. A misspelt name, or
+    /// launchers that disagree, get a warning on standard error.
     pub fn fill_from_env(&mut self) -> Result<()> {
-        env::Variables(&|name| std::env::var_os(name)).fill(self)
+        let variables = env::Variables(&|name| std::env::var_os(name));
+        let disagreement = self.world_size.is_none().then(|| launcher::disagreement(&variables)).flatten();
+        unknown_variables().iter().chain(&disagreement).for_each(|warning| crate::warn_once(warning));
+        variables.fill(self)
+    }
+
+    /// The name of whatever sets the timeout, for errors.
+    pub(crate) fn timeout_name(&self) -> &str {
+        self.timeout_source.as_deref().unwrap_or("ALLFOLD_TIMEOUT")
     }
 
     /// Checks the settings that need no network, and gives the rank and the world's size.
@@ -84,7 +97,7 @@ impl Config {
         if self.max_payload.is_some_and(|bytes| bytes < Link::MIN_PAYLOAD) {
             return Err(invalid(format!("max_payload must be {} or more", Link::MIN_PAYLOAD)));
         }
-        for (name, duration) in [("ALLFOLD_TIMEOUT", self.timeout), ("ALLFOLD_LIVENESS", self.liveness)] {
+        for (name, duration) in [(self.timeout_name(), self.timeout), ("ALLFOLD_LIVENESS", self.liveness)] {
             if duration.is_some_and(|duration| duration.is_zero()) {
                 return Err(invalid(format!("{name} must be longer than zero")));
             }

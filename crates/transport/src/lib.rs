@@ -22,8 +22,12 @@ mod shm;
 mod store;
 mod tcp;
 mod transport;
+mod warning;
 
-pub use config::{Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, TransportKind, env_flag, env_value};
+pub use config::{
+    Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, MAX_WORLD_SIZE, TransportKind, env_flag, env_value,
+    unknown_variables,
+};
 pub use doorbell::Doorbell;
 pub use error::{Result, TransportError, TransportErrorKind};
 pub use link::{Frame, Header, Link, Receiver, Sender};
@@ -34,3 +38,8 @@ pub use network::connect;
 pub use rendezvous::fuzzing;
 pub use store::{FolderStore, MemoryStore, Store};
 pub use transport::{Event, Listener, Site, Transport};
+pub use warning::warn_once;
+
+/// Ranks connect only if theirs are equal. Raise it when they could misread each other in any
+/// layer: set-up, frames or control messages. `tests/wire` pins the bytes of each version.
+pub const WIRE_VERSION: u32 = 2;

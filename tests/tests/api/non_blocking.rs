@@ -193,3 +193,44 @@ fn a_calls_timeout_may_exceed_the_communicators() {
         assert_eq!(sum, [2]);
     });
 }
+
+#[test]
+fn a_cancelled_receive_leaves_its_message_to_the_next() {
+    allfold_tests::Links::Memory.run(2, |world| {
+        let on = world.on::<u32, _>(&Host);
+        if world.rank() == 0 {
+            world.barrier().unwrap();
+            return [111, 222, 333].into_iter().for_each(|value| assert!(on.send(&[value], 1, 0).is_ok()));
+        }
+        let (from_one, from_any) =
+            (on.non_blocking().receive(vec![1], 0, 0), on.non_blocking().receive_any(vec![2], 0));
+        assert!(from_one.cancel() && from_any.cancel() && !from_one.cancel());
+        let next = on.non_blocking().receive(vec![0], 0, 0);
+        // A dropped receive still takes its message.
+        drop(on.non_blocking().receive(vec![0], 0, 0));
+        let barrier = on.non_blocking().barrier();
+        assert!(!barrier.cancel());
+        let mut last = [0];
+        on.receive(&mut last, 0, 0).unwrap();
+        assert!(!next.cancel(), "its message has come");
+        assert_eq!((next.wait().unwrap().0, last), (vec![111], [333]));
+        for (failed, buffer) in [(from_one.wait().unwrap_err(), [1]), (from_any.wait().unwrap_err(), [2])] {
+            assert_eq!(
+                (failed.error.kind(), &failed.buffers[..]),
+                (allfold::ErrorKind::Cancelled, &buffer[..])
+            );
+        }
+        barrier.wait().unwrap();
+    });
+}
+
+#[test]
+#[should_panic = "has given its outcome to an earlier `.await`"]
+fn a_wait_after_an_await_does_not_block() {
+    let _watchdog = allfold_tests::watchdog();
+    let world = allfold::Communicator::local(1).unwrap().remove(0);
+    let mut work = world.on::<u8, _>(&Host).non_blocking().barrier();
+    pollster::block_on(&mut work).unwrap();
+    assert!(work.is_finished() && work.wait_for(std::time::Duration::MAX));
+    let _ = work.wait();
+}

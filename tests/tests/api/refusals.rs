@@ -197,3 +197,23 @@ fn wrong_settings() {
         assert_eq!(builder.connect_local(size).unwrap_err().kind(), ErrorKind::Config);
     }
 }
+
+#[test]
+fn a_local_world_past_the_limit_is_refused() {
+    let error = allfold::Communicator::local(1 << 40).unwrap_err();
+    assert_eq!(error.kind(), allfold::ErrorKind::Config);
+    assert!(error.to_string().contains("at most 32768 ranks"), "{error}");
+}
+
+#[test]
+fn a_set_up_timeout_names_what_set_it() {
+    let timeout = std::time::Duration::from_millis(50);
+    let lone =
+        || allfold::Communicator::builder().rank(1).world_size(2).store(allfold::MemoryStore::default());
+    for (builder, name) in
+        [(lone().timeout(timeout), "(Builder::timeout)"), (lone().timeout_from(timeout, "mine"), "(mine)")]
+    {
+        let error = builder.connect().unwrap_err().to_string();
+        assert!(error.contains(name) && !error.contains("ALLFOLD_TIMEOUT"), "{error}");
+    }
+}

@@ -85,3 +85,23 @@ fn an_error_comes_with_the_last_calls() {
         assert_eq!(error.recent_calls(), expected);
     });
 }
+
+#[test]
+fn an_early_failure_outlasts_any_number_of_other_groups() {
+    let _watchdog = allfold_tests::watchdog();
+    let worlds = allfold_tests::Links::Memory.builder(2).connect_local(2).unwrap();
+    let group = |rank: usize, name| worlds[rank].group(name, &[0, 1]).unwrap();
+    let aborted = group(1, "early");
+    aborted.abort("the first cause");
+    for _ in 0..2000 {
+        drop(group(0, "dropped"));
+        group(1, "dropped").abort("no matter");
+        drop(group(1, "never made by rank 0"));
+    }
+    assert_cause(
+        &group(0, "early").barrier().unwrap_err(),
+        allfold::ErrorKind::Aborted,
+        &[1],
+        "the first cause",
+    );
+}

@@ -249,3 +249,26 @@ fn a_thousand_worlds_leave_nothing_behind() {
         assert!(end.resident_kib < warm.resident_kib + 2048);
     });
 }
+
+#[test]
+fn a_rank_that_panics_is_said_to_have() {
+    for links in [allfold_tests::Links::Memory, allfold_tests::Links::Shm] {
+        let _watchdog = allfold_tests::watchdog();
+        let mut worlds = links.builder(2).connect_local(2).unwrap();
+        let faulty = worlds.pop().unwrap();
+        let groups = ["made", "never made"].map(|name| worlds[0].group(name, &[0, 1]).unwrap());
+        let panic = move || {
+            let (_group, _world) = (faulty.group("made", &[0, 1]).unwrap(), faulty);
+            std::panic::resume_unwind(Box::new("as the test intends"))
+        };
+        std::thread::spawn(panic).join().unwrap_err();
+        assert_cause(&worlds[0].barrier().unwrap_err(), Left, &[1], "rank 1 panicked");
+        assert_cause(
+            &groups[0].on(&Host).receive(&mut [0u8], 1, 0).unwrap_err(),
+            Left,
+            &[1],
+            "rank 1 panicked",
+        );
+        assert_cause(&groups[1].barrier().unwrap_err(), Left, &[1], "rank 1 panicked");
+    }
+}

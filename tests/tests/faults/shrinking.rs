@@ -149,6 +149,8 @@ fn a_subgroup_shrinks_without_a_rank_that_never_made_it() {
 fn bad_calls_are_refused() {
     Links::Memory.run(2, |world| {
         assert_cause(&world.shrink(0).unwrap_err(), InvalidArgument, &[], "min_ranks is at least 1");
+        let limit = format!("min_ranks is at most the group's size, {}, not 99", world.world_size());
+        assert_cause(&world.shrink(99).unwrap_err(), InvalidArgument, &[], &limit);
         shrink_to(world, &[0, 1]);
         assert_cause(&world.shrink(1).unwrap_err(), InvalidArgument, &[], "has been shrunk already");
     });

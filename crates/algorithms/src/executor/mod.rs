@@ -12,6 +12,7 @@
 //! The executor never blocks and reads no clock: its owner polls it.
 
 mod direct;
+pub(crate) mod names;
 mod program;
 mod receive;
 mod run;
@@ -24,6 +25,7 @@ use allfold_transport::TransportError;
 
 pub use direct::DirectExecutor;
 pub(crate) use direct::sharing;
+pub use names::{Names, PeerLabel, digest};
 pub use program::Program;
 pub use run::{Executor, Run, Tally};
 pub(crate) use send::{Outbox, memory, send_bytes};
@@ -57,6 +59,8 @@ pub enum Fault {
         ours: Signature,
         /// What it sent.
         theirs: Signature,
+        /// Its label.
+        their_label: PeerLabel,
     },
     /// A peer sent a frame that no rank of this version would.
     Malformed(usize),

@@ -88,6 +88,7 @@ pub struct Program {
     pub(super) widest_round: usize,
     /// The ring successor's port, if the first round does not show it our signature anyway.
     pub(super) probe: Option<usize>,
+    pub(super) successor: Option<usize>,
     /// The port of the ring predecessor, whose signature is checked in every call.
     pub(super) predecessor: Option<usize>,
     scales: bool,
@@ -141,6 +142,7 @@ impl Program {
         let segments = longest.div_ceil(segment).max(1);
         Self {
             probe: successor.filter(|&port| first_sends.iter().all(|send| send.message.port != port)),
+            successor,
             predecessor,
             moves: (segments == 1).then(|| Move::list(&rounds, |port| binder.ports[port].rank)).flatten(),
             widest_round: plan.schedule.rounds.iter().map(Vec::len).max().unwrap_or(0),

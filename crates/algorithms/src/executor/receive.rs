@@ -4,7 +4,7 @@ use allfold_device::{Operand, Operands, Queue};
 use allfold_transport::mux::{Inbox, Label, Mux};
 
 use super::{
-    Executor, Fault, Run, Signature,
+    Executor, Fault, PeerLabel, Run, Signature, names,
     program::{Action, Input, Message, WriteStep},
     run::{Cursor, Lane},
     signature::{DATA, INEXACT, PROBE, ROLL_CALL},
@@ -133,14 +133,15 @@ impl Executor {
         let Some((label, len)) = mux.poll(run.channel, peer)? else { return Ok(None) };
         let ours = run.signature.label(pair_counts.map(|(_, received)| received), 0);
         let Some(marks) = Signature::marks_if_equal(label, &ours) else {
-            return judge(peer, ours, *label).map(|()| None);
+            let theirs = *label;
+            return judge(run, mux, peer, ours, theirs).map(|()| None);
         };
         // The sender of a token has yet to start the program, and will show its signature again.
         self.unchecked.take_if(|unchecked| *unchecked == port && marks & ROLL_CALL == 0);
         self.marks |= marks & INEXACT;
         self.advanced = true;
         if marks & PROBE != 0 {
-            mux.release(run.channel, peer, len);
+            run.take_probe(mux, peer, len);
             return Ok(None);
         }
         self.ports[port].frame_len = Some(len);
@@ -210,12 +211,22 @@ impl Executor {
 /// Fails if a peer's frame with another signature than `ours` is of the same call.
 ///
 /// With another number, the peer took another way through some call. A rank's ring check finds
-/// where, and says so.
+/// where, and says so. It does for another label too, whose text only a probe carries.
 #[cold]
-pub(super) fn judge(peer: usize, ours: Label, theirs: Label) -> Result<(), Fault> {
+pub(super) fn judge(run: &Run, mux: &Mux, peer: usize, ours: Label, theirs: Label) -> Result<(), Fault> {
     let [ours, theirs]: [Signature; 2] = bytemuck::cast([ours, theirs]);
-    let theirs = Signature { marks: 0, ..theirs };
-    if theirs.number == ours.number { Err(Fault::Mismatch { peer, ours, theirs }) } else { Ok(()) }
+    let their_label = if theirs.number != ours.number {
+        return Ok(());
+    } else if theirs.flags & Signature::LABELLED == 0 {
+        PeerLabel::default()
+    } else if theirs.marks & PROBE != 0 {
+        names::decode(mux.inbox().payload(run.channel, peer)).0
+    } else if let Some(names) = run.names.filter(|_| theirs.digest == ours.digest) {
+        names.into()
+    } else {
+        return Ok(());
+    };
+    Err(Fault::Mismatch { peer, ours, theirs: Signature { marks: 0, ..theirs }, their_label })
 }
 
 /// Finds the next `len` bytes of each of a step's inputs.

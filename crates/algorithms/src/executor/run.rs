@@ -4,7 +4,7 @@ use allfold_device::{Area, Queue, Span};
 use allfold_transport::mux::{Channel, Label, Mux};
 
 use super::{
-    Fault, Outbox, Program, Progress, Signature,
+    Fault, Names, Outbox, Program, Progress, Signature,
     program::{Extent, Message},
     shortcut::Walk,
     signature::{INEXACT, PROBE},
@@ -19,12 +19,35 @@ pub struct Run<'a> {
     pub channel: Channel,
     /// What every rank's frames must say.
     pub signature: Signature,
+    /// The call's label and type name, if it has either.
+    pub names: Option<&'a Names<'a>>,
     /// The factor of scaling steps, or `None` for the one that the device has bound.
     pub factor: Option<f64>,
     /// What a completing reduction divides by.
     pub divisor: Option<f64>,
     /// Where each output buffer ends, in bytes, when several stand in for one. Otherwise empty.
     pub joints: &'a [usize],
+}
+
+impl Run<'_> {
+    /// Sends a frame with the call's names in place of data, and tells whether there was room.
+    #[inline]
+    pub(super) fn send_probe(&self, mux: &mut Mux, port: usize, label: Label) -> Result<bool, Fault> {
+        let peer = self.program.ports[port].rank;
+        let Some(names) = self.names else { return Ok(mux.try_send(self.channel, peer, label, &[])?) };
+        let mut payload = names.encode();
+        payload.truncate(mux.max_payload(peer)?);
+        Ok(mux.try_send(self.channel, peer, label, &payload)?)
+    }
+
+    /// Drops the probe of `len` bytes that has come from `peer`, after a look at its names.
+    #[inline]
+    pub(super) fn take_probe(&self, mux: &mut Mux, peer: usize, len: usize) {
+        if let Some(names) = self.names.filter(|_| len > 0) {
+            names.compare_types(peer, mux.inbox().payload(self.channel, peer));
+        }
+        mux.release(self.channel, peer, len);
+    }
 }
 
 /// What a run did, counted as it happened.
@@ -60,6 +83,8 @@ pub struct Executor {
     pub(super) tally: Tally,
     /// The port that is still owed a probe.
     pub(super) probe: Option<usize>,
+    /// The last type name that the successor was told.
+    element_name: &'static str,
     /// The predecessor's port, until its signature has been seen.
     pub(super) unchecked: Option<usize>,
     /// Whether the device's memory is reached through staging buffers.
@@ -123,6 +148,13 @@ impl Executor {
         }
         self.tally = Tally::default();
         (self.probe, self.unchecked) = (program.probe, program.predecessor);
+        if let Some(names) = run.names {
+            // If types come to differ, some rank whose type has changed has a successor with another.
+            let told = std::mem::replace(&mut self.element_name, names.element);
+            if !names.label.is_empty() || told != names.element {
+                self.probe = program.successor;
+            }
+        }
         self.staged = queue.is_staged();
         self.marks = if queue.is_exact() { 0 } else { INEXACT };
         (self.walking, self.moves_made, self.spins) = (true, 0, spins);
@@ -147,7 +179,7 @@ impl Executor {
     pub fn poll(&mut self, run: &Run, mux: &mut Mux, queue: &mut dyn Queue) -> Result<Progress, Fault> {
         (self.advanced, self.device_busy) = (false, false);
         if let Some(port) = self.probe {
-            if mux.try_send(run.channel, run.program.ports[port].rank, self.label(run, port, PROBE), &[])? {
+            if run.send_probe(mux, port, self.label(run, port, PROBE))? {
                 (self.probe, self.advanced) = (None, true);
             } else if self.walking {
                 self.start_lanes(run.program, 0);

@@ -18,15 +18,15 @@ pub struct Signature {
     pub op: u8,
     /// The algorithm.
     pub algorithm: u8,
-    /// Whether the call is reproducible.
-    pub reproducible: u8,
+    /// [`Signature::REPRODUCIBLE`] and [`Signature::LABELLED`].
+    pub flags: u8,
     /// The size of an element.
     pub element_bytes: u16,
     /// Tells the call from those before and after it in its group, wrapping.
     pub number: u32,
     /// The root.
     pub root: u32,
-    /// A hash of what has no field: the counts of blocks, and options that change the schedule.
+    /// A hash of what has no field: the label, the counts of blocks, and options that change the schedule.
     pub digest: u32,
     /// The number of elements.
     pub count: u64,
@@ -48,6 +48,11 @@ const MARKS: u32 = u32::from_ne_bytes([u8::MAX, 0, 0, 0]);
 const COUNT: usize = std::mem::offset_of!(Signature, count) / size_of::<u32>();
 
 impl Signature {
+    /// The flag of a reproducible call.
+    pub const REPRODUCIBLE: u8 = 1;
+    /// The flag of a call that has a label.
+    pub const LABELLED: u8 = 2;
+
     /// This signature with `marks`, and with `pair_count` for its count if there is one.
     #[inline]
     pub(crate) fn label(&self, pair_count: Option<u64>, marks: u8) -> Label {

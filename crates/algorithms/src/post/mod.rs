@@ -38,6 +38,8 @@ const REFUND: u8 = 5;
 const PIECES_WRITTEN: u8 = 6;
 /// The receiver's device has taken `count` pieces of message `id` from that pool.
 const PIECES_READ: u8 = 7;
+/// The label and type name of the messages that follow.
+const NAMES: u8 = 8;
 
 /// The label of a frame between two post offices.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

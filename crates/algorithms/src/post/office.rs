@@ -1,12 +1,15 @@
 //! One group's messages that are under way, and the matching of them.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::{
+    collections::{HashMap, HashSet, VecDeque},
+    sync::Arc,
+};
 
 use allfold_transport::mux::{Channel, Mux};
 
 use super::{
-    ACCEPT, ALLOWANCE, DATA, EAGER, EAGER_BYTES, MESSAGE_COST, OFFER, PIECES_READ, PIECES_WRITTEN, REFUND,
-    Stamp,
+    ACCEPT, ALLOWANCE, DATA, EAGER, EAGER_BYTES, MESSAGE_COST, NAMES, OFFER, PIECES_READ, PIECES_WRITTEN,
+    REFUND, Stamp,
 };
 use crate::executor::Fault;
 
@@ -15,6 +18,7 @@ pub(super) struct Arrival {
     pub peer: usize,
     pub stamp: Stamp,
     pub payload: Vec<u8>,
+    pub names: Option<Arc<[u8]>>,
 }
 
 /// A receive that no message has matched.
@@ -39,6 +43,11 @@ pub(super) struct Account {
     pub spent: u64,
     /// The allowance that the peer is due.
     pub owed: u64,
+    /// The encoded names of the messages now being sent, and of those now arriving.
+    pub names_sent: Vec<u8>,
+    names_seen: Option<Arc<[u8]>>,
+    /// The small messages that count on `names_sent`, and have not gone yet.
+    pub leaving: usize,
     pub messages_sent: u64,
     messages_seen: u64,
 }
@@ -51,12 +60,13 @@ pub struct PostOffice {
     pub(super) matched: HashMap<u64, Arrival>,
     /// Sends whose offer has been accepted, until they notice.
     pub(super) accepted: HashSet<u64>,
+    /// Receives that have been cancelled, until they notice.
+    cancelled: HashSet<u64>,
     /// The latest count of each relay's other end: by peer, id and kind of frame.
     pub(super) pieces: HashMap<(usize, u64, u8), u64>,
     pub(super) spare_payloads: Vec<Vec<u8>>,
     posted: VecDeque<Posted>,
     early: VecDeque<Arrival>,
-    next_id: u64,
 }
 
 impl PostOffice {
@@ -71,7 +81,7 @@ impl PostOffice {
             spare_payloads: Vec::new(),
             posted: VecDeque::new(),
             early: VecDeque::new(),
-            next_id: 0,
+            cancelled: HashSet::new(),
         }
     }
 
@@ -94,22 +104,28 @@ impl PostOffice {
         self.accounts.entry(peer).or_default()
     }
 
-    pub(super) fn post_send(&mut self, peer: usize, tag: u64) -> u64 {
-        self.next_id += 1;
-        let id = self.next_id;
-        self.account(peer).unannounced.push_back((id, tag));
-        id
+    /// Withdraws receive `id` unless a message has matched it, and tells whether it did.
+    pub fn cancel(&mut self, id: u64) -> bool {
+        let at = self.posted.iter().position(|posted| posted.id == id);
+        at.and_then(|at| self.posted.remove(at)).is_some() && self.cancelled.insert(id)
     }
 
-    pub(super) fn post_receive(&mut self, peer: Option<usize>, tag: u64) -> u64 {
-        self.next_id += 1;
-        let posted = Posted { id: self.next_id, peer, tag };
+    /// Whether receive `id` has been cancelled. It is told once.
+    pub fn take_cancellation(&mut self, id: u64) -> bool {
+        !self.cancelled.is_empty() && self.cancelled.remove(&id)
+    }
+
+    pub(super) fn post_send(&mut self, id: u64, peer: usize, tag: u64) {
+        self.account(peer).unannounced.push_back((id, tag));
+    }
+
+    pub(super) fn post_receive(&mut self, id: u64, peer: Option<usize>, tag: u64) {
+        let posted = Posted { id, peer, tag };
         match self.early.iter().position(|arrival| posted.takes(arrival)).and_then(|at| self.early.remove(at))
         {
             Some(arrival) => drop(self.matched.insert(posted.id, arrival)),
             None => self.posted.push_back(posted),
         }
-        self.next_id
     }
 
     /// Sorts the frames from `peer` up to the first of a large message, whose id it returns.
@@ -137,8 +153,10 @@ impl PostOffice {
                 EAGER | OFFER if len <= EAGER_BYTES => {
                     let mut copy = self.spare_payloads.pop().unwrap_or_default();
                     payload.clone_into(&mut copy);
-                    self.arrive(Arrival { peer, stamp, payload: copy });
+                    let names = self.account(peer).names_seen.clone();
+                    self.arrive(Arrival { peer, stamp, payload: copy, names });
                 }
+                NAMES => self.account(peer).names_seen = (len > 0).then(|| payload.into()),
                 _ => return Err(Fault::Malformed(peer)),
             }
             mux.release(self.channel, peer, len);

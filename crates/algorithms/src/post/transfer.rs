@@ -4,10 +4,10 @@ use allfold_device::{Area, Operand, Queue, Span};
 use allfold_transport::{TransportErrorKind, mux::Mux};
 
 use super::{
-    ACCEPT, ALLOWANCE, DATA, EAGER, EAGER_BYTES, MESSAGE_COST, OFFER, PIECES_READ, PostOffice, Stamp,
+    ACCEPT, ALLOWANCE, DATA, EAGER, EAGER_BYTES, MESSAGE_COST, NAMES, OFFER, PIECES_READ, PostOffice, Stamp,
     relay::Relay,
 };
-use crate::executor::{DirectExecutor, Fault, Outbox, Progress, memory};
+use crate::executor::{DirectExecutor, Fault, Names, Outbox, PeerLabel, Progress, memory, names};
 
 /// Between two polls the deadline is checked, and other calls get their turn.
 const BYTES_PER_POLL: usize = 4 << 20;
@@ -26,8 +26,8 @@ pub struct Contents {
 /// Why a transfer cannot go on.
 #[derive(Debug)]
 pub enum PostFault {
-    /// The matching message from this rank of the world holds something else.
-    Contents(usize, Contents),
+    /// The matching message from this rank of the world holds something else, or has another label.
+    Contents(usize, Contents, PeerLabel),
     /// A link or the device failed.
     Fault(Fault),
 }
@@ -75,13 +75,21 @@ pub struct Transfer {
 
 impl Transfer {
     /// Posts a send, after all earlier ones to `peer` with `tag`.
-    pub fn send(office: &mut PostOffice, peer: usize, tag: u64, contents: Contents) -> Self {
-        Self::new(office.post_send(peer, tag), Some(peer), tag, contents, Stage::Unannounced)
+    pub fn send(office: &mut PostOffice, id: u64, peer: usize, tag: u64, contents: Contents) -> Self {
+        office.post_send(id, peer, tag);
+        Self::new(id, Some(peer), tag, contents, Stage::Unannounced)
     }
 
     /// Posts a receive from `peer`, or from any, after all earlier ones.
-    pub fn receive(office: &mut PostOffice, peer: Option<usize>, tag: u64, contents: Contents) -> Self {
-        Self::new(office.post_receive(peer, tag), peer, tag, contents, Stage::Posted)
+    pub fn receive(
+        office: &mut PostOffice,
+        id: u64,
+        peer: Option<usize>,
+        tag: u64,
+        contents: Contents,
+    ) -> Self {
+        office.post_receive(id, peer, tag);
+        Self::new(id, peer, tag, contents, Stage::Posted)
     }
 
     fn new(id: u64, peer: Option<usize>, tag: u64, contents: Contents, stage: Stage) -> Self {
@@ -119,6 +127,7 @@ impl Transfer {
         &mut self,
         office: &mut PostOffice,
         members: &[usize],
+        names: &Names,
         mux: &mut Mux,
         queue: &mut dyn Queue,
     ) -> Result<Progress, PostFault> {
@@ -126,9 +135,9 @@ impl Transfer {
         loop {
             let before = self.stage;
             match (self.stage, self.peer) {
-                (Stage::Posted, _) => self.collect(office, members, mux, queue)?,
+                (Stage::Posted, _) => self.collect(office, members, names, mux, queue)?,
                 (Stage::Done, _) | (_, None) => {}
-                (Stage::Unannounced, Some(peer)) => self.announce(office, mux, queue, peer)?,
+                (Stage::Unannounced, Some(peer)) => self.announce(office, names, mux, queue, peer)?,
                 (Stage::Offered, Some(peer)) => {
                     office.sort(mux, peer, &mut self.advanced)?;
                     if office.accepted.remove(&self.id) {
@@ -190,6 +199,7 @@ impl Transfer {
     fn announce(
         &mut self,
         office: &mut PostOffice,
+        names: &Names,
         mux: &mut Mux,
         queue: &mut dyn Queue,
         peer: usize,
@@ -198,6 +208,15 @@ impl Transfer {
         if first_with_tag.is_some_and(|(id, _)| *id != self.id) {
             return Ok(());
         }
+        let (names, channel, account) = (names.encode(), office.channel, office.account(peer));
+        if account.names_sent != names {
+            let (stamp, len) =
+                (Stamp { kind: NAMES, ..Stamp::default() }, names.len().min(mux.max_payload(peer)?));
+            if account.leaving > 0 || !mux.try_send(channel, peer, stamp.label(), &names[..len])? {
+                return self.unblock(office, mux, peer);
+            }
+            account.names_sent = names;
+        }
         let cost = self.bytes() as u64 + MESSAGE_COST;
         let is_small = self.bytes() <= EAGER_BYTES.min(mux.max_payload(peer)?);
         if is_small && office.account(peer).spent + cost > ALLOWANCE {
@@ -205,6 +224,7 @@ impl Transfer {
         }
         if is_small && office.account(peer).spent + cost <= ALLOWANCE {
             office.account(peer).spent += cost;
+            office.account(peer).leaving += 1;
             self.stage = Stage::Sending(EAGER);
         } else if self.offer(office, mux, queue, peer)? {
             self.announced(office, peer);
@@ -275,6 +295,7 @@ impl Transfer {
             return self.unblock(office, mux, peer);
         }
         if kind == EAGER {
+            office.account(peer).leaving -= 1;
             self.announced(office, peer);
         }
         self.stage = Stage::Done;
@@ -285,6 +306,7 @@ impl Transfer {
         &mut self,
         office: &mut PostOffice,
         members: &[usize],
+        names: &Names,
         mux: &mut Mux,
         queue: &mut dyn Queue,
     ) -> Result<(), PostFault> {
@@ -309,8 +331,13 @@ impl Transfer {
         }
         let Some(arrival) = office.matched.remove(&self.id) else { return Ok(()) };
         self.peer = Some(arrival.peer);
-        if arrival.stamp.contents() != self.contents {
-            return Err(PostFault::Contents(arrival.peer, arrival.stamp.contents()));
+        let their_names = arrival.names.as_deref().unwrap_or_default();
+        let their_label = names::decode(their_names).0;
+        if arrival.stamp.contents() != self.contents || their_label.hash != names.label_hash() {
+            return Err(PostFault::Contents(arrival.peer, arrival.stamp.contents(), their_label));
+        }
+        if !their_names.is_empty() {
+            names.compare_types(arrival.peer, their_names);
         }
         if arrival.stamp.kind == OFFER {
             let pool = queue.sharing().and_then(|device| device.import(&arrival.payload));

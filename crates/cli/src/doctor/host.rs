@@ -22,9 +22,6 @@ const SOCKET_BYTES: usize = 4 << 20;
 /// Set-up takes about a dozen, and the `tcp` link one more for each peer.
 const FEW_DESCRIPTORS: u64 = 256;
 const PREFIX: &str = "ALLFOLD_";
-/// What follows the prefix in the variables that allfold reads.
-const SETTINGS: &str = "ADVERTISE ALGORITHM CUDA_DIRECT HOST INTERFACE LIVENESS LOG PORT PROFILE \
-    REPRODUCIBLE SECRET TIMEOUT TRANSPORT";
 
 pub fn settings() -> Vec<Finding> {
     let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
@@ -37,13 +34,8 @@ pub fn settings() -> Vec<Finding> {
         Ok(_) => Finding::good("environment", set),
         Err(error) => Finding::good("environment", error).broken("correct the variable, or unset it"),
     };
-    let unknown =
-        names.iter().filter(|name| !SETTINGS.split(' ').any(|known| known == &name[PREFIX.len()..]));
-    let ignored = |name| {
-        Finding::good("unknown", format!("{name} is no setting, and is ignored"))
-            .note(format!("after {PREFIX} comes one of {SETTINGS}"))
-    };
-    [environment].into_iter().chain(unknown.map(ignored)).collect()
+    let ignored = |fact| Finding::good("unknown", fact).note("correct the name, or unset it");
+    [environment].into_iter().chain(allfold::unknown_variables().into_iter().map(ignored)).collect()
 }
 
 pub fn links() -> Vec<Finding> {

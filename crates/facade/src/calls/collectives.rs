@@ -149,7 +149,14 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
 
     /// Returns once every rank has called it, and its device has done the work given to it before.
     pub fn barrier(&self) -> Result<CollectiveStats> {
-        self.execute_now(&Request::moving(Shape::of(Barrier)), self.bind(None, None))
+        self.untyped().execute_now(&Request::moving(Shape::of(Barrier)), self.bind(None, None))
+    }
+
+    /// Ranks that name different types are still at the same barrier.
+    #[inline]
+    fn untyped(mut self) -> Self {
+        self.options.call.names.element = "";
+        self
     }
 }
 
@@ -176,9 +183,9 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     /// Starts [`DeviceCollective::barrier`].
     pub fn barrier(&self) -> Work<()> {
         self.start((), |on, ()| {
-            Box::pin(
-                async move { on.execute(&Request::moving(Shape::of(Barrier)), on.bind(None, None)).await },
-            )
+            Box::pin(async move {
+                on.untyped().execute(&Request::moving(Shape::of(Barrier)), on.bind(None, None)).await
+            })
         })
     }
 

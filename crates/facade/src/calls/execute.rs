@@ -1,6 +1,6 @@
 //! From a caller's arguments to a program running on a device.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use allfold_algorithms::{Algorithm, executor::Signature};
 use allfold_device::{Bindings, Element, Queue, RankDevice};
@@ -8,7 +8,7 @@ use allfold_device::{Bindings, Element, Queue, RankDevice};
 use super::{CollectiveStats, DeviceCollective, Options};
 use crate::{
     Error, ErrorKind, Reduction, Result,
-    runtime::{Group, Job, Order, Particulars, Reducer, Shape, Turn},
+    runtime::{CallOptions, Group, Job, Order, Particulars, Reducer, Shape, Turn},
 };
 
 /// The largest element, which is what a frame of every built-in link can carry.
@@ -44,28 +44,38 @@ struct Checked {
 
 impl Checked {
     /// Runs the collective as a call of its own.
-    async fn run(&self, group: &Group, timeout: Duration, queue: &mut dyn Queue) -> Result<CollectiveStats> {
+    async fn run(
+        &self,
+        group: &Group,
+        options: &CallOptions<'_>,
+        queue: &mut dyn Queue,
+    ) -> Result<CollectiveStats> {
         self.check_exactness(queue)?;
-        let mut turn = Turn::enter(group, self.job.signature, timeout);
+        let mut turn = Turn::enter(group, self.job.signature, options);
         self.job.run(&mut turn, self.job.signature, &self.particulars, queue).await?;
         Ok(CollectiveStats::new(self.job.algorithm, turn.finish()))
     }
 
-    fn run_now(&self, group: &Group, timeout: Duration, queue: &mut dyn Queue) -> Result<CollectiveStats> {
+    fn run_now(
+        &self,
+        group: &Group,
+        options: &CallOptions<'_>,
+        queue: &mut dyn Queue,
+    ) -> Result<CollectiveStats> {
         if queue.is_staged() {
-            return group.block_on(self.run(group, timeout, queue));
+            return group.block_on(self.run(group, options, queue));
         }
         self.check_exactness(queue)?;
-        let mut turn = Turn::enter(group, self.job.signature, timeout);
+        let mut turn = Turn::enter(group, self.job.signature, options);
         self.job.run_now(&mut turn, &self.particulars, queue)?;
         Ok(CollectiveStats::new(self.job.algorithm, turn.finish()))
     }
 
     #[inline]
     fn check_exactness(&self, queue: &dyn Queue) -> Result<()> {
-        let Signature { reproducible, op, .. } = self.job.signature;
+        let Signature { flags, op, .. } = self.job.signature;
         // A user's kernel has no host result to equal: it only has to be applied in rank order.
-        if reproducible != 0 && op != Reducer::KERNEL.0 && !queue.is_exact() {
+        if flags & Signature::REPRODUCIBLE != 0 && op != Reducer::KERNEL.0 && !queue.is_exact() {
             let reason = "reproducible mode needs a device that rounds as the host does";
             return Err(Error::new(ErrorKind::Unsupported, reason));
         }
@@ -73,7 +83,7 @@ impl Checked {
     }
 }
 
-impl Options {
+impl Options<'_> {
     /// The number of elements in `bytes`.
     #[inline(never)]
     fn count(&self, bytes: usize) -> Result<usize> {
@@ -158,7 +168,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         let checked = self.check(request, &mut bindings)?;
         // Borrowed where it lies: `?` would copy it.
         match self.device.begin(bindings) {
-            Ok(ref mut queue) => checked.run_now(self.group, self.options.timeout, queue),
+            Ok(ref mut queue) => checked.run_now(self.group, &self.options.call, queue),
             Err(error) => Err(error.into()),
         }
     }
@@ -172,7 +182,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     ) -> Result<CollectiveStats> {
         let mut checked = self.check(request, &mut bindings)?;
         checked.particulars.shares = shares;
-        checked.run_now(self.group, self.options.timeout, &mut self.device.begin(bindings)?)
+        checked.run_now(self.group, &self.options.call, &mut self.device.begin(bindings)?)
     }
 
     /// Fails if the checks or the device would refuse the collective. Nothing is sent or changed.
@@ -192,7 +202,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         mut bindings: Bindings<'b, D::Buffer, D::Kernel>,
     ) -> Result<CollectiveStats> {
         let checked = self.check(request, &mut bindings)?;
-        checked.run(self.group, self.options.timeout, &mut self.device.begin(bindings)?).await
+        checked.run(self.group, &self.options.call, &mut self.device.begin(bindings)?).await
     }
 
     /// Runs one collective as a phase of `turn`, which shows ranks `headline` if they disagree.

@@ -36,6 +36,7 @@ use crate::{Communicator, Error, Reduction, Result, runtime::Shape};
 pub struct Local<'a, T: Element, D: LocalDevice<T>> {
     buffers: Vec<(&'a D, &'a mut D::Buffer)>,
     timeout: Option<Duration>,
+    label: &'a str,
 }
 
 /// What a local sum is divided by: 1, unless it is part of an average.
@@ -49,12 +50,18 @@ impl<'a, T: Element, D: LocalDevice<T>> Local<'a, T, D> {
         B: BorrowMut<D::Buffer> + ?Sized + 'a,
     {
         let buffers = buffers.into_iter().map(|(device, buffer)| (device, B::borrow_mut(buffer)));
-        Self { buffers: buffers.collect(), timeout: None }
+        Self { buffers: buffers.collect(), timeout: None, label: "" }
     }
 
     /// Sets the deadline of each call, in place of 10 minutes or the communicator's.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
+        self
+    }
+
+    /// Gives the calls across ranks a [label](crate::DeviceCollective::label).
+    pub fn label(mut self, label: &'a str) -> Self {
+        self.label = label;
         self
     }
 
@@ -87,8 +94,8 @@ impl<'a, T: Element, D: LocalDevice<T>> Local<'a, T, D> {
     ) -> Result<CollectiveStats> {
         let reduction = op.into();
         self.check(Some(&reduction), 0)?;
-        let on = world.on(self.buffers[0].0);
-        let (start, timeout) = (Instant::now(), self.timeout.unwrap_or(on.options.timeout));
+        let on = world.on(self.buffers[0].0).label(self.label);
+        let (start, timeout) = (Instant::now(), self.timeout.unwrap_or(on.options.call.timeout));
         let time_left = || timeout.saturating_sub(start.elapsed());
         // The local step has applied the factor.
         let across = match reduction.op() {
@@ -104,6 +111,7 @@ impl<'a, T: Element, D: LocalDevice<T>> Local<'a, T, D> {
             let mut counts = vec![0; world.world_size()];
             world
                 .on(&Host)
+                .label(self.label)
                 .timeout(time_left())
                 .all_gather_into(&[self.buffers.len() as u64], &mut counts)?;
             // A power of two keeps each rank's f16 sum in range without rounding it.

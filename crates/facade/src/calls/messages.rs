@@ -42,12 +42,12 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     /// Fills `buffer` with the next message from rank `from` that has `tag`. Tags can be taken in
     /// any order. A message of another type or length is an error.
     pub fn receive(&self, buffer: &mut D::Buffer, from: usize, tag: u64) -> Result<CollectiveStats> {
-        self.block_on(self.post(&mut [self.incoming(buffer, Some(from), tag)?]))
+        self.block_on(self.post(&mut [self.incoming(buffer, Some(from), tag, self.group.transfer_id())?]))
     }
 
     /// [`receive`](Self::receive) from any rank, which it returns.
     pub fn receive_any(&self, buffer: &mut D::Buffer, tag: u64) -> Result<(usize, CollectiveStats)> {
-        self.block_on(self.take_any(buffer, tag))
+        self.block_on(self.take_any(buffer, tag, self.group.transfer_id()))
     }
 
     /// Runs sends and receives all at once, so that no order among them can deadlock. A rank may
@@ -58,26 +58,27 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         receives: &mut [Message<&mut D::Buffer>],
     ) -> Result<CollectiveStats> {
         let sends = sends.iter().map(|send| self.outgoing(send.buffer, send.peer, send.tag));
-        let receives =
-            receives.iter_mut().map(|receive| self.incoming(receive.buffer, Some(receive.peer), receive.tag));
+        let receives = receives.iter_mut().map(|receive| {
+            self.incoming(receive.buffer, Some(receive.peer), receive.tag, self.group.transfer_id())
+        });
         self.block_on(self.post(&mut receives.chain(sends).collect::<Result<Vec<_>>>()?))
     }
 
-    async fn take_any(&self, buffer: &mut D::Buffer, tag: u64) -> Result<(usize, CollectiveStats)> {
-        let mut parcels = [self.incoming(buffer, None, tag)?];
+    async fn take_any(&self, buffer: &mut D::Buffer, tag: u64, id: u64) -> Result<(usize, CollectiveStats)> {
+        let mut parcels = [self.incoming(buffer, None, tag, id)?];
         let stats = self.post(&mut parcels).await?;
         let sender = self.group.health.members.iter().position(|&rank| Some(rank) == parcels[0].peer());
         Ok((sender.expect("messages come from members"), stats))
     }
 
     async fn post<Q: allfold_device::Queue>(&self, parcels: &mut [Parcel<Q>]) -> Result<CollectiveStats> {
-        Ok(CollectiveStats::new(Algorithm::Direct, self.group.transfer(parcels, self.options.timeout).await?))
+        Ok(CollectiveStats::new(Algorithm::Direct, self.group.transfer(parcels, &self.options.call).await?))
     }
 
     fn outgoing<'b>(&'b self, buffer: &'b D::Buffer, to: usize, tag: u64) -> Result<Parcel<D::Queue<'b>>> {
         let (peer, contents) = (self.member("send", to)?, self.contents(buffer)?);
         let queue = self.device.begin(Bindings::new(self.options.element, Some(buffer), None))?;
-        Ok(Parcel::new(queue, true, Some(peer), tag, contents))
+        Ok(Parcel::new(queue, self.group.transfer_id(), true, Some(peer), tag, contents))
     }
 
     fn incoming<'b>(
@@ -85,11 +86,12 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         buffer: &'b mut D::Buffer,
         from: Option<usize>,
         tag: u64,
+        id: u64,
     ) -> Result<Parcel<D::Queue<'b>>> {
         let (peer, contents) =
             (from.map(|from| self.member("receive", from)).transpose()?, self.contents(buffer)?);
         let queue = self.device.begin(Bindings::new(self.options.element, None, Some(buffer)))?;
-        Ok(Parcel::new(queue, false, peer, tag, contents))
+        Ok(Parcel::new(queue, id, false, peer, tag, contents))
     }
 
     fn contents(&self, buffer: &D::Buffer) -> Result<Contents> {
@@ -125,10 +127,12 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     where
         O: BorrowMut<D::Buffer> + Send + 'static,
     {
+        let id = self.0.group.transfer_id();
         self.start(buffer, move |on, buffer| {
             let buffer = O::borrow_mut(buffer);
-            Box::pin(async move { on.post(&mut [on.incoming(buffer, Some(from), tag)?]).await })
+            Box::pin(async move { on.post(&mut [on.incoming(buffer, Some(from), tag, id)?]).await })
         })
+        .of_receive(self.0.group, id)
     }
 
     /// Starts [`DeviceCollective::receive_any`].
@@ -136,10 +140,12 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     where
         O: BorrowMut<D::Buffer> + Send + 'static,
     {
+        let id = self.0.group.transfer_id();
         self.start(buffer, move |on, buffer| {
             let buffer = O::borrow_mut(buffer);
-            Box::pin(async move { on.take_any(buffer, tag).await })
+            Box::pin(async move { on.take_any(buffer, tag, id).await })
         })
+        .of_receive(self.0.group, id)
     }
 
     /// Starts [`DeviceCollective::batch`].
@@ -152,7 +158,12 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
             Box::pin(async move {
                 let mut parcels = Vec::new();
                 for Message { buffer, peer, tag } in receives {
-                    parcels.push(on.incoming(O::borrow_mut(buffer), Some(*peer), *tag)?);
+                    parcels.push(on.incoming(
+                        O::borrow_mut(buffer),
+                        Some(*peer),
+                        *tag,
+                        on.group.transfer_id(),
+                    )?);
                 }
                 for Message { buffer, peer, tag } in sends {
                     parcels.push(on.outgoing(I::borrow(buffer), *peer, *tag)?);

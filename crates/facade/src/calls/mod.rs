@@ -10,7 +10,10 @@ mod sparse;
 
 use std::{marker::PhantomData, sync::Arc, time::Duration};
 
-use allfold_algorithms::{Algorithm, executor::Tally};
+use allfold_algorithms::{
+    Algorithm,
+    executor::{Names, Tally},
+};
 use allfold_device::{Element, ElementType, RankDevice};
 use allfold_planner::Wishes;
 
@@ -20,7 +23,7 @@ pub use non_blocking::NonBlocking;
 pub use returning::Gathered;
 pub use sparse::Sparse;
 
-use crate::runtime::Group;
+use crate::runtime::{CallOptions, Group};
 
 /// A group's calls on one device's buffers of `T`, from [`Communicator::on`](crate::Communicator::on).
 ///
@@ -47,14 +50,14 @@ use crate::runtime::Group;
 pub struct DeviceCollective<'a, T, D> {
     group: &'a Arc<Group>,
     device: &'a D,
-    options: Options,
+    options: Options<'a>,
     element: PhantomData<fn(T) -> T>,
 }
 
 #[derive(Clone, Copy)]
-struct Options {
+struct Options<'a> {
     element: ElementType,
-    timeout: Duration,
+    call: CallOptions<'a>,
     reproducible: bool,
     wishes: Wishes,
 }
@@ -98,13 +101,24 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
     pub(crate) fn new(group: &'a Arc<Group>, device: &'a D) -> Self {
         let settings = &group.engine.settings;
         let (timeout, reproducible) = (settings.timeout, settings.reproducible);
-        let options = Options { element: T::TYPE, timeout, reproducible, wishes: Wishes::default() };
+        let element = if matches!(T::TYPE, ElementType::Plain(_)) { std::any::type_name::<T>() } else { "" };
+        let call = CallOptions { timeout, names: Names { label: "", element }, is_blocking: true };
+        let options = Options { element: T::TYPE, call, reproducible, wishes: Wishes::default() };
         Self { group, device, options, element: PhantomData }
     }
 
     /// Sets the deadline of each call, which covers all of it. Passing it fails the group.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.options.timeout = timeout;
+        self.options.call.timeout = timeout;
+        self
+    }
+
+    /// Labels each call, with a layer's name for example. Ranks compare labels like types and counts,
+    /// so calls that look alike but come in another order are a [`Mismatch`](crate::ErrorKind::Mismatch).
+    ///
+    /// It costs no extra round. A send and its receive compare theirs too. An empty label is none.
+    pub fn label(mut self, label: &'a str) -> Self {
+        self.options.call.names.label = label;
         self
     }
 

@@ -7,10 +7,11 @@ use std::{
     task::Poll,
 };
 
+use allfold_algorithms::executor::Names;
 use allfold_device::{Element, RankDevice};
 
-use super::DeviceCollective;
-use crate::{Error, ErrorKind, Result, Work};
+use super::{DeviceCollective, Options};
+use crate::{Error, ErrorKind, Result, Work, runtime::CallOptions};
 
 /// The calls of a [`DeviceCollective`], each returning its [`Work`] at once.
 ///
@@ -55,9 +56,19 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
             complete(buffers, Err(error));
             return work;
         }
-        let (group, device, options) = (self.0.group.clone(), self.0.device.clone(), self.0.options);
+        let (group, device) = (self.0.group.clone(), self.0.device.clone());
+        let Options { element, call: CallOptions { timeout, names, .. }, reproducible, wishes } =
+            self.0.options;
+        let (label, element_name) = (names.label.to_owned(), names.element);
         group.in_flight.enter();
         engine.submit(Box::pin(async move {
+            let names = Names { label: &label, element: element_name };
+            let options = Options {
+                element,
+                call: CallOptions { timeout, names, is_blocking: false },
+                reproducible,
+                wishes,
+            };
             let on = DeviceCollective { group: &group, device: &device, options, element: PhantomData };
             let result = survive_panic(pin!(async { call(on, &mut buffers).await })).await;
             group.in_flight.leave();

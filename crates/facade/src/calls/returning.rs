@@ -111,7 +111,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
         }
         self.check_wishes(shape.collective)?;
         let headline = signature(name, self.options.element, 0);
-        let mut turn = Turn::enter(self.group, headline, self.options.timeout);
+        let mut turn = Turn::enter(self.group, headline, &self.options.call);
         let counts = self.exchange(&mut turn, headline, exchange, send_counts.unwrap_or(&[len])).await?;
 
         let mut buffer =
@@ -169,7 +169,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
     /// Every rank's `numbers` for a split, and the number of that call.
     pub(crate) fn exchange_for_split(&self, numbers: &[usize]) -> Result<(Vec<usize>, u64)> {
         let headline = signature(CallName::Split, self.options.element, 0);
-        let mut turn = Turn::enter(self.group, headline, self.options.timeout);
+        let mut turn = Turn::enter(self.group, headline, &self.options.call);
         let all = self.block_on(self.exchange(&mut turn, headline, Collective::AllGather, numbers))?;
         let number = turn.number();
         turn.finish();

@@ -53,7 +53,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         }
         self.check_wishes(Collective::AllGatherV)?;
         let headline = signature(CallName::Sparse, self.options.element, row_len);
-        let mut turn = Turn::enter(self.group, headline, self.options.timeout);
+        let mut turn = Turn::enter(self.group, headline, &self.options.call);
         let shape = || Shape::of(Collective::AllGatherV);
 
         let counts = self.exchange(&mut turn, headline, Collective::AllGather, &[indices.len()]).await?;

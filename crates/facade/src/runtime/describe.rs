@@ -2,7 +2,10 @@
 
 use std::mem::discriminant;
 
-use allfold_algorithms::{Algorithm, Collective, executor::Signature};
+use allfold_algorithms::{
+    Algorithm, Collective,
+    executor::{PeerLabel, Signature},
+};
 use allfold_device::{DType, ElementType, ReduceOp};
 
 use crate::{ErrorKind, error::Cause};
@@ -103,14 +106,15 @@ pub(super) fn call(signature: &Signature) -> String {
 }
 
 /// Two ranks' calls side by side, with what differs spelt out where the calls read alike.
-pub(super) fn mismatch(mut calls: [(usize, Signature); 2]) -> Cause {
-    calls.sort_by_key(|(rank, _)| *rank);
-    let [(first_rank, first), (second_rank, second)] = calls;
+pub(super) fn mismatch(mut calls: [(usize, Signature, PeerLabel); 2]) -> Cause {
+    calls.sort_by_key(|(rank, ..)| *rank);
+    let [(first_rank, first, first_label), (second_rank, second, second_label)] = calls;
     let detail = |signature: &Signature| {
-        if call(&first) != call(&second) {
+        if call(&first) != call(&second) || first_label.hash != second_label.hash {
             String::new()
-        } else if first.reproducible != second.reproducible {
-            format!(" with reproducible mode {}", if signature.reproducible == 0 { "off" } else { "on" })
+        } else if first.flags != second.flags {
+            let is_on = signature.flags & Signature::REPRODUCIBLE != 0;
+            format!(" with reproducible mode {}", if is_on { "on" } else { "off" })
         } else if first.algorithm != second.algorithm {
             Algorithm::ALL
                 .get(usize::from(signature.algorithm))
@@ -121,9 +125,24 @@ pub(super) fn mismatch(mut calls: [(usize, Signature); 2]) -> Cause {
             String::new()
         }
     };
-    let told = |rank, signature| format!("rank {rank} called {}{}", call(signature), detail(signature));
-    let message = format!("{} but {}", told(first_rank, &first), told(second_rank, &second));
+    let [first_label, second_label] = labels([&first_label, &second_label]);
+    let told = |rank, signature, label| {
+        format!("rank {rank} called {}{label}{}", call(signature), detail(signature))
+    };
+    let message =
+        format!("{} but {}", told(first_rank, &first, first_label), told(second_rank, &second, second_label));
     Cause::new(ErrorKind::Mismatch, message, [first_rank, second_rank])
+}
+
+/// What follows each of two calls, if either has a label.
+pub(super) fn labels(labels: [&PeerLabel; 2]) -> [String; 2] {
+    let without = if labels.iter().all(|label| label.hash == 0) { "" } else { " with no label" };
+    labels.map(|label| if label.hash == 0 { without.to_owned() } else { labelled(&label.text) })
+}
+
+/// What follows a call that has `label`, which may be empty.
+pub(super) fn labelled(label: &str) -> String {
+    if label.is_empty() { String::new() } else { format!(" labelled {label:?}") }
 }
 
 /// `rank 3`, or `ranks 1, 2 and 5`, cut short if they are many.

@@ -112,7 +112,8 @@ impl Engine {
     /// Ends the threads and says goodbye, which may take `patience`.
     pub fn close(&self, patience: Duration) {
         self.progress.stop();
-        let (transport, notice) = (&*self.transport, Notice { group: 0, news: News::Closed });
+        let (transport, notice) =
+            (&*self.transport, Notice { group: 0, news: News::Closed { panicked: thread::panicking() } });
         let peers = (0..transport.world_size()).filter(|&peer| peer != transport.rank());
         peers.for_each(|peer| notice.send(transport, peer));
         transport.close(patience);

@@ -39,6 +39,8 @@ pub(crate) struct Group {
     pub(super) aborts: AtomicU64,
     pub(super) has_shrunk: AtomicBool,
     pub(super) channel: Channel,
+    /// Counts this rank's sends and receives.
+    pub(super) transfers: AtomicU64,
     // Each of these is locked before the engine's `mux`.
     pub(super) executor: Mutex<Executor>,
     pub(super) direct_executor: Mutex<DirectExecutor>,
@@ -63,6 +65,7 @@ impl Group {
             aborts: AtomicU64::new(0),
             has_shrunk: AtomicBool::new(false),
             channel,
+            transfers: AtomicU64::new(0),
             executor: Mutex::default(),
             direct_executor: Mutex::default(),
             office: Mutex::new(office),
@@ -123,10 +126,11 @@ impl Group {
     }
 
     /// Lets the calls in flight end within `patience`, and tells the members that this rank is gone.
-    pub fn leave(&self, patience: Duration) {
+    pub fn leave(&self, patience: Duration, panicked: bool) {
         // A failed group's earlier calls could still complete, but not quickly.
         if self.has_failed() || !self.in_flight.wait(patience) {
-            self.abort("its communicator was dropped with a call in flight");
+            let how = if panicked { "it panicked" } else { "its communicator was dropped" };
+            self.abort(&format!("{how} with a call in flight"));
             self.in_flight.wait(UNWIND);
         }
         let (health, transport) = (&self.health, &*self.engine.transport);
@@ -134,11 +138,17 @@ impl Group {
         if let Some(failure) = health.failure() {
             health.tell_all(transport, &News::Failed(failure));
             // A call that is stuck in a device holds the office, and no receive needs the counts now.
-            return health.tell_all(transport, &News::Left(Departure { calls: health.calls(), messages: 0 }));
+            return health.tell_all(
+                transport,
+                &News::Left(Departure { calls: health.calls(), messages: 0, panicked }),
+            );
         }
         for peer in health.peers() {
-            let departure =
-                Departure { calls: health.calls(), messages: self.office.lock().messages_sent(peer) };
+            let departure = Departure {
+                calls: health.calls(),
+                messages: self.office.lock().messages_sent(peer),
+                panicked,
+            };
             Notice { group: health.id, news: News::Left(departure) }.send(transport, peer);
         }
     }

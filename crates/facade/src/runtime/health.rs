@@ -6,7 +6,7 @@ use std::{
 };
 
 use allfold_algorithms::executor::Signature;
-use allfold_transport::{Transport, TransportError};
+use allfold_transport::Transport;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ use super::{
     notices::{News, Notice},
     shrink::Ballot,
 };
-use crate::{Error, error::Cause};
+use crate::{Error, ErrorKind, error::Cause};
 
 /// How many calls a rank remembers in each group.
 const HISTORY: usize = 16;
@@ -38,6 +38,7 @@ pub(super) struct Departure {
     pub calls: u64,
     /// The messages that it sent to this rank.
     pub messages: u64,
+    pub panicked: bool,
 }
 
 /// The part of a group that notices reach, on any thread.
@@ -55,6 +56,8 @@ pub(crate) struct Health {
 #[derive(Default)]
 struct State {
     calls: u64,
+    /// One past the last collective, unless the thread that called it has returned before its end.
+    occupied_until: u64,
     history: VecDeque<Signature>,
     failure: Option<Failure>,
     departures: HashMap<usize, Departure>,
@@ -78,16 +81,26 @@ impl Health {
         self.members.iter().copied().filter(|&rank| rank != self.own_rank())
     }
 
-    /// Records a collective, and returns its number.
+    /// Records a collective, and returns its number. If an earlier one below the second number has
+    /// not ended, its caller is still inside it.
     #[inline(always)]
-    pub(super) fn enter(&self, signature: Signature) -> u64 {
+    pub(super) fn enter(&self, signature: Signature) -> (u64, u64) {
         let mut state = self.state.lock();
         if state.history.len() == HISTORY {
             state.history.pop_front();
         }
         state.history.push_back(signature);
         state.calls += 1;
-        state.calls - 1
+        let calls = state.calls;
+        (calls - 1, std::mem::replace(&mut state.occupied_until, calls))
+    }
+
+    /// Notes that the thread that started the non-blocking collective `number` is about to return.
+    pub(super) fn vacate(&self, number: u64) {
+        let mut state = self.state.lock();
+        if state.occupied_until == number + 1 {
+            state.occupied_until = 0;
+        }
     }
 
     /// The collectives that this rank has entered.
@@ -121,7 +134,7 @@ impl Health {
         let state = self.state.lock();
         let first_to_leave =
             state.departures.iter().min_by_key(|(rank, departure)| (departure.calls, **rank));
-        let left = first_to_leave.map(|(&rank, _)| left(rank));
+        let left = first_to_leave.map(|(&rank, departure)| left(rank, departure.panicked));
         state.failure.as_ref().map(|failure| failure.cause.clone()).or(left)
     }
 
@@ -131,6 +144,11 @@ impl Health {
 
     pub(super) fn departure(&self, rank: usize) -> Option<Departure> {
         self.state.lock().departures.get(&rank).copied()
+    }
+
+    /// The cause of needing `rank` after it has left.
+    pub(super) fn left(&self, rank: usize) -> Cause {
+        left(rank, self.departure(rank).is_some_and(|departure| departure.panicked))
     }
 
     /// Whether the loss of `rank` matters, which it does not once the rank has left.
@@ -203,7 +221,7 @@ impl Health {
     }
 }
 
-/// The cause of needing `rank` after it has left.
-pub(super) fn left(rank: usize) -> Cause {
-    Error::from(TransportError::left(rank)).into_cause()
+fn left(rank: usize, panicked: bool) -> Cause {
+    let how = if panicked { "panicked" } else { "left" };
+    Cause::new(ErrorKind::Left, format!("rank {rank} {how}"), [rank])
 }

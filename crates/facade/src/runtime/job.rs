@@ -120,7 +120,8 @@ impl Job {
         let hashed = settings.iter().chain(per_rank).chain(planner.hosts()).map(|&word| word as u64);
         let mut signature = describe::signature(CallName::Single(collective), element, count);
         (signature.op, signature.root, signature.digest) = (reducer.0, root as u32, digest(0, hashed) as u32);
-        (signature.algorithm, signature.reproducible) = (method.algorithm as u8, reproducible.into());
+        signature.algorithm = method.algorithm as u8;
+        signature.flags = if reproducible { Signature::REPRODUCIBLE } else { 0 };
         Ok(Self {
             algorithm: method.algorithm,
             signature,
@@ -141,7 +142,7 @@ impl Job {
         particulars: &Particulars,
         queue: &mut dyn Queue,
     ) -> Result<()> {
-        let mut run = self.prepare(turn.group, signature, particulars);
+        let mut run = self.prepare(turn, signature, particulars);
         if signature.name == CallName::Single(Collective::Barrier).code() && queue.is_staged() {
             turn.settle(queue).await?;
         }
@@ -167,7 +168,7 @@ impl Job {
         particulars: &Particulars,
         queue: &mut dyn Queue,
     ) -> Result<()> {
-        let mut run = self.prepare(turn.group, self.signature, particulars);
+        let mut run = self.prepare(turn, self.signature, particulars);
         if turn.run_now(&mut run, queue)? && self.may_diverge {
             turn.group.block_on(converge(turn, run, queue))?;
         }
@@ -175,9 +176,9 @@ impl Job {
     }
 
     #[inline(always)]
-    fn prepare<'a>(
+    fn prepare<'a, 't: 'a>(
         &'a self,
-        group: &Group,
+        turn: &Turn<'t>,
         mut signature: Signature,
         particulars: &'a Particulars,
     ) -> Run<'a> {
@@ -185,9 +186,15 @@ impl Job {
         if !joints.is_empty() {
             signature.digest = digest(signature.digest.into(), joints.iter().map(|&end| end as u64)) as u32;
         }
+        let names = Some(&turn.options.names).filter(|names| !names.is_empty());
+        if let Some(names) = names.filter(|names| !names.label.is_empty()) {
+            signature.digest = digest(signature.digest.into(), [names.label_hash()]) as u32;
+            signature.flags |= Signature::LABELLED;
+        }
         Run {
             program: &self.program,
-            channel: group.channel,
+            channel: turn.group.channel,
+            names,
             signature,
             factor: self.factor.or(*factor),
             divisor: shares.map(|shares| shares * self.factor.unwrap_or(1.0)).or(self.divisor),

@@ -18,12 +18,12 @@ mod transfers;
 mod turn;
 mod watch;
 
+pub(crate) use allfold_algorithms::executor::digest;
 pub(crate) use describe::{CallName, Reducer, element_code, signature};
 pub use engine::SimulatedClock;
 pub(crate) use engine::{Engine, Settings};
 pub(crate) use group::Group;
 pub(crate) use job::{Job, Order, Particulars};
-pub(crate) use jobs::digest;
 pub(crate) use shape::Shape;
 pub(crate) use transfers::Parcel;
-pub(crate) use turn::Turn;
+pub(crate) use turn::{CallOptions, Turn};

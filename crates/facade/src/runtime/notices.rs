@@ -15,8 +15,8 @@ use super::{
 };
 use crate::{Error, error::Cause};
 
-/// How many notices are kept for groups that this rank has not made yet, or has dropped.
-const UNCLAIMED: usize = 1024;
+/// How many notices are kept for groups that this rank has not made yet. Failures go last.
+const UNCLAIMED: usize = 1 << 16;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Notice {
@@ -33,7 +33,9 @@ pub(super) enum News {
     Answer(u64),
     Ballot(Ballot),
     /// The sender has dropped its last communicator, and will make no more groups.
-    Closed,
+    Closed {
+        panicked: bool,
+    },
 }
 
 impl Notice {
@@ -51,7 +53,28 @@ struct Entries {
     groups: BTreeMap<u64, Arc<Health>>,
     unclaimed: VecDeque<(usize, Notice)>,
     lost: Vec<(usize, Cause)>,
-    closed: Vec<usize>,
+    /// The ranks that have closed, and whether each panicked.
+    closed: Vec<(usize, bool)>,
+    /// For each group that this rank has dropped, how many members have yet to say that they left.
+    dropped: BTreeMap<u64, usize>,
+}
+
+impl Entries {
+    /// Keeps a notice for a group that this rank does not have, unless it has dropped that group.
+    fn keep(&mut self, sender: usize, notice: Notice) {
+        if let Some(staying) = self.dropped.get_mut(&notice.group) {
+            *staying -= usize::from(matches!(notice.news, News::Left(_)));
+            if *staying == 0 {
+                self.dropped.remove(&notice.group);
+            }
+            return;
+        }
+        if self.unclaimed.len() == UNCLAIMED {
+            let lesser = self.unclaimed.iter().position(|(_, kept)| !matches!(kept.news, News::Failed(_)));
+            self.unclaimed.remove(lesser.unwrap_or(0));
+        }
+        self.unclaimed.push_back((sender, notice));
+    }
 }
 
 impl Directory {
@@ -77,7 +100,7 @@ impl Directory {
             }
             notice.group != health.id
         });
-        entries.closed.iter().for_each(|&rank| record(health, rank, News::Closed));
+        entries.closed.iter().for_each(|&(rank, panicked)| record(health, rank, News::Closed { panicked }));
         let lost = entries.lost.iter().find(|(rank, _)| health.misses(*rank)).cloned();
         drop(entries);
         // The other members may still reach that rank, and so have to be told.
@@ -87,7 +110,12 @@ impl Directory {
     }
 
     pub fn remove(&self, id: u64) {
-        self.0.lock().groups.remove(&id);
+        let mut entries = self.0.lock();
+        let Some(health) = entries.groups.remove(&id) else { return };
+        let staying = health.peers().filter(|&peer| health.departure(peer).is_none()).count();
+        if staying > 0 {
+            entries.dropped.insert(id, staying);
+        }
     }
 
     pub fn lost(&self) -> BTreeSet<usize> {
@@ -106,17 +134,15 @@ impl Directory {
                         drop(entries);
                         Notice { group: notice.group, news }.send(transport, sender);
                     }
-                    (_, News::Closed) => {
-                        entries.closed.push(sender);
-                        entries.groups.values().for_each(|health| record(health, sender, News::Closed));
+                    (_, News::Closed { panicked }) => {
+                        entries.closed.push((sender, panicked));
+                        entries
+                            .groups
+                            .values()
+                            .for_each(|health| record(health, sender, News::Closed { panicked }));
                     }
                     (Some(health), news) => record(health, sender, news),
-                    (None, news) => {
-                        if entries.unclaimed.len() == UNCLAIMED {
-                            entries.unclaimed.pop_front();
-                        }
-                        entries.unclaimed.push_back((sender, Notice { group: notice.group, news }));
-                    }
+                    (None, news) => entries.keep(sender, Notice { group: notice.group, news }),
                 }
             }
             Event::Lost(rank, error) => {
@@ -141,10 +167,10 @@ fn record(health: &Health, sender: usize, news: News) {
         News::Answer(calls) => health.record_answer(sender, calls),
         News::Ballot(ballot) => health.record_ballot(sender, ballot),
         // It never made the group. Its link tells the collectives that, once what it sent is read.
-        News::Closed if health.misses(sender) => {
-            health.record_departure(sender, Departure { calls: u64::MAX - 1, messages: 0 })
+        News::Closed { panicked } if health.misses(sender) => {
+            health.record_departure(sender, Departure { calls: u64::MAX - 1, messages: 0, panicked })
         }
-        News::Inquiry | News::Closed => {}
+        News::Inquiry | News::Closed { .. } => {}
     }
 }
 

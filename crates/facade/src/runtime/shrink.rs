@@ -212,7 +212,7 @@ impl Election<'_> {
         health.tell_all(transport, &News::Ballot(ballot));
         let stays_with = |peer: &usize| decision.is_some_and(|suspects| !suspects.contains(peer));
         for proposal in &self.proposals {
-            let news = News::Left(Departure { calls: 0, messages: 0 });
+            let news = News::Left(Departure { calls: 0, messages: 0, panicked: false });
             let notice = Notice { group: self.group.without(proposal).id, news };
             for peer in health.peers().filter(|peer| !proposal.contains(peer) && !stays_with(peer)) {
                 notice.send(transport, peer);

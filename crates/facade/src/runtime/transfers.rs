@@ -1,20 +1,19 @@
 //! Running sends and receives to their end, all at once.
 
-use std::{future::poll_fn, task::Poll, time::Duration};
+use std::{future::poll_fn, sync::atomic::Ordering, task::Poll};
 
 use allfold_algorithms::{
-    executor::{Progress, Tally},
+    executor::{Names, PeerLabel, Progress, Tally},
     post::{Contents, PostFault, PostOffice, Transfer},
 };
 use allfold_device::Queue;
 
 use super::{
-    Group, describe,
-    health::left,
+    CallOptions, Group, describe,
     trace::CallSpan,
     watch::{Countdown, Patience, contain, explain},
 };
-use crate::{ErrorKind, Result, error::Cause};
+use crate::{Error, ErrorKind, Result, error::Cause};
 
 /// A send or a receive, with its buffer bound to a queue.
 pub(crate) struct Parcel<Q> {
@@ -24,6 +23,7 @@ pub(crate) struct Parcel<Q> {
 
 /// The part of a [`Parcel`] that does not depend on the device.
 pub(crate) struct ParcelLabel {
+    id: u64,
     is_send: bool,
     /// A rank of the world; `None` until a receive from any rank has its message.
     peer: Option<usize>,
@@ -34,8 +34,11 @@ pub(crate) struct ParcelLabel {
 }
 
 impl<Q> Parcel<Q> {
-    pub fn new(queue: Q, is_send: bool, peer: Option<usize>, tag: u64, contents: Contents) -> Self {
-        Self { queue, label: ParcelLabel { is_send, peer, tag, contents, transfer: None, finished: false } }
+    pub fn new(queue: Q, id: u64, is_send: bool, peer: Option<usize>, tag: u64, contents: Contents) -> Self {
+        Self {
+            queue,
+            label: ParcelLabel { id, is_send, peer, tag, contents, transfer: None, finished: false },
+        }
     }
 
     /// The other rank's number in the world, once the transfer has ended.
@@ -45,14 +48,37 @@ impl<Q> Parcel<Q> {
 }
 
 impl Group {
+    /// A name for a send or a receive, which no other of this rank in the group has.
+    pub fn transfer_id(&self) -> u64 {
+        self.transfers.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Withdraws receive `id` unless a message has matched it, and tells whether it did.
+    pub fn cancel(&self, id: u64) -> bool {
+        let is_cancelled = self.office.lock().cancel(id);
+        self.engine.wake_others();
+        is_cancelled
+    }
+
     /// Runs `parcels` together, so that their order cannot cause a deadlock.
-    pub async fn transfer<Q: Queue>(&self, parcels: &mut [Parcel<Q>], timeout: Duration) -> Result<Tally> {
-        let (mut deadline, mut patience) = (Countdown::new(timeout), Patience::default());
+    pub async fn transfer<Q: Queue>(
+        &self,
+        parcels: &mut [Parcel<Q>],
+        options: &CallOptions<'_>,
+    ) -> Result<Tally> {
+        let (mut deadline, mut patience) = (Countdown::new(options.timeout), Patience::default());
         let mut tally = Tally { steps: 1, ..Tally::default() };
         let calls = || parcels.iter().map(|parcel| parcel.label.describe()).collect::<Vec<_>>().join(", ");
         let _span = CallSpan::open(&self.health, None, calls);
         let unfinished = Unfinished(self);
         let outcome = poll_fn(|_| {
+            if let [Parcel { label, .. }] = parcels
+                && !options.is_blocking
+                && self.office.lock().take_cancellation(label.id)
+            {
+                let message = format!("{} was cancelled", label.describe());
+                return Poll::Ready(Err(Error::new(ErrorKind::Cancelled, message)));
+            }
             if self.health.has_news()
                 && let Some(failure) = self.health.failure()
             {
@@ -60,7 +86,7 @@ impl Group {
                 return Poll::Ready(Err(self.fail_now(failure.cause)));
             }
             for Parcel { queue, label } in parcels.iter_mut().filter(|parcel| !parcel.label.finished) {
-                let cause = match contain(self, || label.poll(self, queue, &mut tally)) {
+                let cause = match contain(self, || label.poll(self, &options.names, queue, &mut tally)) {
                     Ok(None) => None,
                     Ok(Some(certain)) => Some(certain),
                     Err(cause) => patience.filter(cause, self.engine.now()),
@@ -102,6 +128,7 @@ impl ParcelLabel {
     fn poll(
         &mut self,
         group: &Group,
+        names: &Names,
         queue: &mut dyn Queue,
         tally: &mut Tally,
     ) -> Result<Option<Cause>, Cause> {
@@ -112,16 +139,18 @@ impl ParcelLabel {
         });
         let senders = remaining.as_ref().unwrap_or(&group.health.members);
         let transfer = self.transfer.get_or_insert_with(|| match self.peer {
-            Some(peer) if self.is_send => Transfer::send(&mut office, peer, self.tag, self.contents),
-            peer => Transfer::receive(&mut office, peer, self.tag, self.contents),
+            Some(peer) if self.is_send => Transfer::send(&mut office, self.id, peer, self.tag, self.contents),
+            peer => Transfer::receive(&mut office, self.id, peer, self.tag, self.contents),
         });
-        let outcome = group.engine.with_links(|mux| transfer.poll(&mut office, senders, mux, queue));
+        let outcome = group.engine.with_links(|mux| transfer.poll(&mut office, senders, names, mux, queue));
         let (awaits_peer, bytes) = (transfer.awaits_peer(), transfer.bytes_moved() as u64);
         self.peer = transfer.peer();
         let progress = match outcome {
             Ok(progress) => Ok(progress),
-            Err(PostFault::Fault(fault)) => Err(explain(group, fault)),
-            Err(PostFault::Contents(peer, sent)) => return Err(self.mismatch(group, peer, sent)),
+            Err(PostFault::Fault(fault)) => Err(explain(group, names, fault)),
+            Err(PostFault::Contents(peer, sent, label)) => {
+                return Err(self.mismatch(group, peer, sent, [&label, &names.into()]));
+            }
         };
         if awaits_peer
             && group.health.has_news()
@@ -144,7 +173,7 @@ impl ParcelLabel {
         let others: Vec<usize> = self.peer.map_or_else(|| group.health.peers().collect(), |peer| vec![peer]);
         let cause = match others[..] {
             [] => return None,
-            [only] => left(only),
+            [only] => group.health.left(only),
             _ => Cause::new(ErrorKind::Left, format!("{} left", describe::ranks(&others)), others.clone()),
         };
         others
@@ -159,10 +188,11 @@ impl ParcelLabel {
         departure.is_some_and(|departure| self.is_send || office.messages_seen(rank) >= departure.messages)
     }
 
-    fn mismatch(&self, group: &Group, peer: usize, sent: Contents) -> Cause {
+    fn mismatch(&self, group: &Group, peer: usize, sent: Contents, labels: [&PeerLabel; 2]) -> Cause {
+        let [theirs, ours] = describe::labels(labels);
         let rank = group.health.own_rank();
         let (send, receive) = (describe(true, Some(rank), self.tag, sent), self.describe());
-        let message = format!("rank {peer} called {send} but rank {rank} called {receive}");
+        let message = format!("rank {peer} called {send}{theirs} but rank {rank} called {receive}{ours}");
         Cause::new(ErrorKind::Mismatch, message, [peer, rank])
     }
 

@@ -2,8 +2,9 @@
 
 use std::{future::poll_fn, sync::atomic::Ordering, task::Poll, time::Duration};
 
-use allfold_algorithms::executor::{Progress, Run, Signature, Tally};
+use allfold_algorithms::executor::{Names, Progress, Run, Signature, Tally};
 use allfold_device::Queue;
+use allfold_transport::warn_once;
 
 use super::{
     Group, describe,
@@ -15,9 +16,19 @@ use crate::{Error, ErrorKind, Result, error::Cause};
 /// The most programs that one call runs. Frames carry the phase with the call's number.
 const PHASES: u32 = 8;
 
+/// What a call is given beside its buffers, whatever its plan.
+#[derive(Clone, Copy)]
+pub(crate) struct CallOptions<'a> {
+    pub timeout: Duration,
+    pub names: Names<'a>,
+    /// Whether the caller's thread stays in the call until it ends.
+    pub is_blocking: bool,
+}
+
 /// A collective call that has been entered. Later calls of its group wait until it is finished.
 pub(crate) struct Turn<'a> {
     pub(super) group: &'a Group,
+    pub(super) options: &'a CallOptions<'a>,
     number: u64,
     headline: Signature,
     phases: u32,
@@ -39,15 +50,19 @@ struct Phase {
 
 impl<'a> Turn<'a> {
     #[inline(always)]
-    pub fn enter(group: &'a Group, headline: Signature, timeout: Duration) -> Self {
-        let number = group.health.enter(headline);
+    pub fn enter(group: &'a Group, headline: Signature, options: &'a CallOptions<'a>) -> Self {
+        let (number, occupied_until) = group.health.enter(headline);
+        if group.serving.load(Ordering::Acquire) < occupied_until {
+            warn_of_race(group, options);
+        }
         Self {
             _span: CallSpan::open(&group.health, Some(number), move || describe::call(&headline)),
             group,
+            options,
             number,
             headline,
             phases: 0,
-            deadline: Countdown::new(timeout),
+            deadline: Countdown::new(options.timeout),
             inquiry: None,
             patience: Patience::default(),
             tally: Tally::default(),
@@ -88,6 +103,7 @@ impl<'a> Turn<'a> {
 
     #[inline(always)]
     fn advance(&mut self, phase: &mut Phase, run: &Run<'_>, queue: &mut dyn Queue) -> Poll<Result<()>> {
+        let names = &self.options.names;
         self.poll(|group, tally| {
             let mut executor = group.executor.lock();
             if let Some(spins) = phase.unstarted.take() {
@@ -98,7 +114,7 @@ impl<'a> Turn<'a> {
                 *tally += executor.tally();
                 phase.met_inexact_device = executor.met_inexact_device();
             }
-            progress.map_err(|fault| explain(group, fault))
+            progress.map_err(|fault| explain(group, names, fault))
         })
     }
 
@@ -109,7 +125,7 @@ impl<'a> Turn<'a> {
         queue: &mut dyn Queue,
     ) -> Result<Option<bool>> {
         run.signature.number = (self.number as u32).wrapping_mul(PHASES) + self.phases;
-        let (mut started, mut outcome) = (false, None);
+        let (mut started, mut outcome, names) = (false, None, &self.options.names);
         poll_fn(|_| {
             self.poll(|group, _| {
                 let mut executor = group.direct_executor.lock();
@@ -118,7 +134,7 @@ impl<'a> Turn<'a> {
                 }
                 let progress = group.engine.with_links(|mux| executor.poll(&run, mux, queue));
                 outcome = executor.outcome();
-                progress.map_err(|fault| explain(group, fault))
+                progress.map_err(|fault| explain(group, names, fault))
             })
         })
         .await?;
@@ -172,6 +188,9 @@ impl<'a> Turn<'a> {
                 }
             }
         }
+        if self.deadline.is_new() && !self.options.is_blocking {
+            group.health.vacate(self.number);
+        }
         if self.deadline.has_ended(engine.now()) { self.time_out().map(Err) } else { Poll::Pending }
     }
 
@@ -187,7 +206,8 @@ impl<'a> Turn<'a> {
         if !inquiry.has_ended(engine.now()) && !silent.is_empty() {
             return Poll::Pending;
         }
-        let mut message = self.deadline.timed_out(&describe::call(&self.headline), self.group);
+        let call = describe::call(&self.headline) + &describe::labelled(self.options.names.shown_label());
+        let mut message = self.deadline.timed_out(&call, self.group);
         for (ranks, finding) in [(&absent, "never entered it"), (&silent, "did not answer")] {
             if !ranks.is_empty() {
                 message += &format!("; {} {finding}", describe::ranks(ranks));
@@ -204,6 +224,18 @@ impl<'a> Turn<'a> {
         self.ended = true;
         let context = format!("call {} in group {:?}", self.number, self.group.health.name);
         self.group.fail(cause.within(context), self.number)
+    }
+}
+
+/// Two threads are inside calls of `group` at once, so chance decided which came first.
+#[cold]
+fn warn_of_race(group: &Group, options: &CallOptions) {
+    if options.names.label.is_empty() && group.size() > 1 && !group.health.has_news() {
+        warn_once(&format!(
+            "two threads called collectives of group {:?} at once, so ranks may pair the wrong calls. Give \
+             each thread a group of its own, or each call a label",
+            group.health.name
+        ));
     }
 }
 

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use allfold_algorithms::executor::Fault;
+use allfold_algorithms::executor::{Fault, Names};
 
 use super::{Group, describe};
 use crate::{Error, ErrorKind, error::Cause};
@@ -30,6 +30,12 @@ impl Countdown {
     #[inline]
     pub fn new(span: Duration) -> Self {
         Self { span, state: State::New }
+    }
+
+    /// Whether it has never been asked.
+    #[inline]
+    pub fn is_new(&self) -> bool {
+        matches!(self.state, State::New)
     }
 
     #[inline]
@@ -86,15 +92,18 @@ pub(super) fn local_cause(group: &Group, error: Error) -> Cause {
 }
 
 #[cold]
-pub(super) fn explain(group: &Group, fault: Fault) -> Cause {
+pub(super) fn explain(group: &Group, names: &Names, fault: Fault) -> Cause {
     let own_rank = group.health.own_rank();
     match fault {
         Fault::Transport(error) => match Error::from(error) {
             error if error.ranks().is_empty() => local_cause(group, error),
+            error if error.kind() == ErrorKind::Left => group.health.left(error.ranks()[0]),
             error => error.into_cause(),
         },
         Fault::Device(error) => local_cause(group, error.into()),
-        Fault::Mismatch { peer, ours, theirs } => describe::mismatch([(own_rank, ours), (peer, theirs)]),
+        Fault::Mismatch { peer, ours, theirs, their_label } => {
+            describe::mismatch([(own_rank, ours, names.into()), (peer, theirs, their_label)])
+        }
         Fault::Malformed(peer) => {
             Cause::new(ErrorKind::Lost, format!("rank {peer} sent rank {own_rank} a malformed frame"), [peer])
         }

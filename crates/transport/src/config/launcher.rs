@@ -60,7 +60,7 @@ const LAUNCHERS: [Launcher; 4] = [
 
 /// Fills in the ranks, and what is known of the job.
 pub(super) fn fill(variables: &Variables, config: &mut Config) -> Result<()> {
-    let launchers = if is_batch_script(variables)? { &LAUNCHERS[..3] } else { &LAUNCHERS[..] };
+    let launchers = launchers(variables)?;
     fill_field(&mut config.world_size, || variables.count("WORLD_SIZE"))?;
     fill_field(&mut config.local_rank, || variables.count("LOCAL_RANK"))?;
     for launcher in launchers {
@@ -92,6 +92,27 @@ pub(super) fn fill(variables: &Variables, config: &mut Config) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A warning if an outer launcher started more ranks than the world that the variables describe,
+/// as a stale `WORLD_SIZE` makes it. That may be meant: `mpirun` can start several separate jobs.
+pub(super) fn disagreement(variables: &Variables) -> Option<String> {
+    let size_of = |launcher: &Launcher| {
+        launcher.world_size.iter().find_map(|&name| Some((name, variables.count(name).ok()??)))
+    };
+    let is_active = |launcher: &&Launcher| matches!(variables.count(launcher.rank), Ok(Some(_)));
+    let (plain, others) = launchers(variables).ok()?.split_first()?;
+    let mut sizes = size_of(plain).into_iter().chain(others.iter().filter(is_active).filter_map(size_of));
+    let (name, size) = sizes.next()?;
+    let (outer_name, outer_size) = sizes.find(|&(_, outer_size)| outer_size > size)?;
+    Some(format!(
+        "launchers disagree: {name} is {size} but {outer_name} is {outer_size}. This process joins a world \
+         of {size}; to join all {outer_size}, unset {name} and the rank variable that goes with it"
+    ))
+}
+
+fn launchers(variables: &Variables) -> Result<&'static [Launcher]> {
+    Ok(if is_batch_script(variables)? { &LAUNCHERS[..3] } else { &LAUNCHERS[..] })
 }
 
 fn first_count(variables: &Variables, names: &[&str]) -> Result<Option<usize>> {

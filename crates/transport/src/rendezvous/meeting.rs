@@ -124,7 +124,8 @@ impl<'a> Meeting<'a> {
     /// Once the time is up, how much there was, as in `within 5 s`.
     pub fn expired(&self) -> Option<String> {
         let timeout = self.config.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        (self.started.elapsed() >= timeout).then(|| format!("within {} (ALLFOLD_TIMEOUT)", Seconds(timeout)))
+        (self.started.elapsed() >= timeout)
+            .then(|| format!("within {} ({})", Seconds(timeout), self.config.timeout_name()))
     }
 
     /// Does what is due, and handles one piece of news if any comes within `patience`.

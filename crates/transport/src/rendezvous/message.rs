@@ -10,9 +10,6 @@ use crate::{
     tcp::Ticket,
 };
 
-/// Raise this when ranks could misread each other in any layer: set-up, frames or notices.
-const WIRE_VERSION: u32 = 1;
-
 /// The most addresses that a rank publishes, and that a peer tries.
 pub(super) const MAX_ADDRESSES: usize = 16;
 
@@ -24,7 +21,7 @@ pub(super) struct Version<'a> {
 }
 
 impl Version<'_> {
-    pub const OURS: Self = Version { wire: WIRE_VERSION, release: env!("CARGO_PKG_VERSION") };
+    pub const OURS: Self = Version { wire: crate::WIRE_VERSION, release: env!("CARGO_PKG_VERSION") };
 }
 
 /// What rank 0 leaves in a store. Its encoding never changes, so that any versions get to compare.

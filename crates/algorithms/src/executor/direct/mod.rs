@@ -117,7 +117,7 @@ impl DirectExecutor {
     ) -> Result<Stage, Fault> {
         let predecessor = wire.run.program.predecessor.expect("the group has two ranks or more");
         loop {
-            if sent < self.tokens && sent <= received && wire.send(self.successor, ROLL_CALL | PROBE, &[])? {
+            if sent < self.tokens && sent <= received && wire.send_probe(self.successor, ROLL_CALL | PROBE)? {
                 sent += 1;
             } else if received < self.tokens
                 && let Some(marks) = wire.peek(predecessor)?
@@ -125,7 +125,7 @@ impl DirectExecutor {
                 if marks & ROLL_CALL == 0 {
                     return Ok(Stage::Declined);
                 }
-                wire.release(predecessor);
+                wire.take_probe(predecessor);
                 received += 1;
             } else if sent.min(received) < self.tokens {
                 return Ok(Stage::RollCall { sent, received });

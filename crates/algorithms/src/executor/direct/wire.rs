@@ -30,6 +30,21 @@ impl Wire<'_> {
         Ok(sent)
     }
 
+    /// Sends a probe, and tells whether there was room.
+    pub fn send_probe(&mut self, port: usize, kind: u8) -> Result<bool, Fault> {
+        let label = self.label(port, kind);
+        let sent = self.run.send_probe(self.mux, port, label)?;
+        self.advanced |= sent;
+        Ok(sent)
+    }
+
+    /// Drops the probe that [`Wire::peek`] found.
+    pub fn take_probe(&mut self, port: usize) {
+        let (peer, len) = (self.peer(port), self.payload(port).len());
+        self.run.take_probe(self.mux, peer, len);
+        self.advanced = true;
+    }
+
     /// The marks of this call's next frame from `port`, if it has come.
     pub fn peek(&mut self, port: usize) -> Result<Option<u8>, Fault> {
         let peer = self.peer(port);
@@ -37,7 +52,7 @@ impl Wire<'_> {
         let count = self.run.program.ports[port].pair_counts.map(|(_, received)| received);
         let ours = self.run.signature.label(count, 0);
         let Some(marks) = Signature::marks_if_equal(&label, &ours) else {
-            return crate::executor::receive::judge(peer, ours, label).map(|()| None);
+            return crate::executor::receive::judge(self.run, self.mux, peer, ours, label).map(|()| None);
         };
         self.marks |= marks & INEXACT;
         Ok(Some(marks))
