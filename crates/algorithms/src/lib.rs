@@ -13,10 +13,10 @@ mod cut;
 pub mod executor;
 mod group;
 mod hosts;
+pub mod p2p;
 mod patterns;
 mod placement;
 mod plan;
-pub mod post;
 mod schedule;
 mod table;
 

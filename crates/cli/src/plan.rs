@@ -12,7 +12,7 @@ use std::{
 use allfold::DType;
 use allfold_algorithms::{Algorithm, Call, Collective, Counts, Method, Scaling};
 use allfold_planner::{
-    ByteSize, Candidate, Cluster, LinkClass, Planner, Topology, Tuning, Wishes, counted, draw, draw_rank,
+    ByteSize, Candidate, Cluster, LinkClass, Overrides, Planner, Topology, Tuning, counted, draw, draw_rank,
 };
 use anyhow::{Result, ensure};
 
@@ -92,9 +92,10 @@ fn report(args: &Args) -> Result<String> {
 
     let (call, bytes) = args.call(ranks);
     let element_bytes = args.dtype.size();
-    let wishes = Wishes { channels: args.channels, ..Wishes::default() };
-    let candidates = planner.candidates_with(&call, element_bytes, wishes)?;
-    let choice = planner.choose(&call, element_bytes, Wishes { algorithm: args.algorithm, ..wishes })?;
+    let overrides = Overrides { channels: args.channels, ..Overrides::default() };
+    let candidates = planner.candidates_with(&call, element_bytes, overrides)?;
+    let choice =
+        planner.choose(&call, element_bytes, Overrides { algorithm: args.algorithm, ..overrides })?;
     let drawing = match args.rank {
         Some(rank) => draw_rank(&call, element_bytes, choice.method, planner.hosts(), rank)?,
         None => draw(&call, element_bytes, choice.method, planner.hosts())?,

@@ -15,11 +15,11 @@ use crate::{
     runtime::{Engine, Group, digest},
 };
 
-/// The longest name of a group, which errors and notices carry.
+/// The longest name of a group, which errors and control messages carry.
 const MAX_NAME_BYTES: usize = 256;
 
-/// How long a failed communicator's last notices get to arrive.
-const PARTING: Duration = Duration::from_millis(50);
+/// How long a failed communicator's last control messages get to arrive.
+const FAILED_DRAIN: Duration = Duration::from_millis(50);
 
 /// One rank's membership of a group of ranks: the whole world, or a part of it.
 ///
@@ -267,6 +267,6 @@ impl Drop for Communicator {
 impl Drop for Connection {
     fn drop(&mut self) {
         let remaining = |start: Instant| self.engine.settings.liveness.saturating_sub(start.elapsed());
-        self.engine.close(self.healthy_drop.get_mut().map_or(PARTING, remaining).max(PARTING));
+        self.engine.close(self.healthy_drop.get_mut().map_or(FAILED_DRAIN, remaining).max(FAILED_DRAIN));
     }
 }

@@ -82,6 +82,6 @@ impl Communicator {
 
     /// Plans the group's later calls by `tuning`. Every rank does so between the same two calls.
     pub fn retune(&self, tuning: &Tuning) {
-        self.group.jobs.retune(tuning);
+        self.group.plans.retune(tuning);
     }
 }

@@ -114,10 +114,10 @@ impl<B, R> Work<B, R> {
         self.0.state.lock().has_ended
     }
 
-    /// Waits at most `patience` for the call to end, and tells whether it has. The call goes on.
-    pub fn wait_for(&self, patience: Duration) -> bool {
+    /// Waits at most `timeout` for the call to end, and tells whether it has. The call goes on.
+    pub fn wait_for(&self, timeout: Duration) -> bool {
         let mut state = self.0.state.lock();
-        self.0.filled.wait_while_for(&mut state, |state| !state.has_ended, patience);
+        self.0.filled.wait_while_for(&mut state, |state| !state.has_ended, timeout);
         state.has_ended
     }
 

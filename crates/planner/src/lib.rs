@@ -1,12 +1,12 @@
 //! Which algorithm for which call: a cost model over the topology.
 //!
 //! Every rank of a group must choose alike, without a message. So the model uses integers only, and
-//! looks only at what all ranks share: the [`Topology`], the [`Profile`], the [`Wishes`], and the
+//! looks only at what all ranks share: the [`Topology`], the [`Profile`], the [`Overrides`], and the
 //! call apart from `in_place` and its counts for each pair.
 //!
 //! ```
 //! use allfold_algorithms::{Algorithm, Call, Collective, Counts, Scaling};
-//! use allfold_planner::{LinkClass, Planner, Profile, Topology, Wishes};
+//! use allfold_planner::{LinkClass, Planner, Profile, Topology, Overrides};
 //!
 //! let two_ranks = Topology::new(vec![0, 0], LinkClass::SharedMemory);
 //! let planner = Planner::new(two_ranks, Profile::default());
@@ -18,7 +18,7 @@
 //!     scaling: Scaling::Never,
 //!     reproducible: false,
 //! };
-//! let choice = planner.choose(&call, size_of::<f32>(), Wishes::default())?;
+//! let choice = planner.choose(&call, size_of::<f32>(), Overrides::default())?;
 //! assert_eq!(choice.method.algorithm, Algorithm::Direct);
 //! # Ok::<(), allfold_algorithms::NotApplicable>(())
 //! ```
@@ -37,7 +37,7 @@ mod window;
 
 pub use drawing::{ByteSize, MOST_RANKS_DRAWN, counted, draw, draw_rank};
 pub use fit::{Fit, Sample, fit};
-pub use planner::{Candidate, Choice, Planner, Wishes};
+pub use planner::{Candidate, Choice, Overrides, Planner};
 pub use profile::{LinkProfile, Profile};
 pub use topology::{LinkClass, Topology};
 pub use tuning::{Cluster, Form, ProfileError, Rules, Tuning};

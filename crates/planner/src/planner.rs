@@ -14,12 +14,12 @@ use crate::{
 /// Counts for each pair differ by rank, so such a call is priced as if each pair swapped this much.
 const ASSUMED_PAIR_BYTES: usize = 64 << 10;
 
-/// What a caller wants to decide in the planner's stead. All ranks must wish the same.
+/// What a caller decides in place of the planner. All ranks must give the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Wishes {
+pub struct Overrides {
     /// The algorithm. Where it has two forms, the planner still picks one.
     pub algorithm: Option<Algorithm>,
-    /// The number of rings, if the call runs on rings that can share it. Without this wish, 1.
+    /// The number of rings, if the call runs on rings that can share it. By default, 1.
     pub channels: Option<usize>,
     /// The bytes of each chunk in a segment, as far as the limit on scratch memory allows. A buffer
     /// larger than this takes an algorithm's bulk form.
@@ -88,21 +88,27 @@ impl Planner {
         self.topology.hosts()
     }
 
-    /// The fastest way to carry out `call`, on elements of `element_bytes`, that grants `wishes`.
+    /// The fastest way to carry out `call`, on elements of `element_bytes`, within `overrides`.
     ///
     /// # Errors
     ///
-    /// If the wished algorithm does not apply, or the number of channels is out of range.
-    pub fn choose(&self, call: &Call, element_bytes: usize, wishes: Wishes) -> Result<Choice, NotApplicable> {
-        Ok(self.candidates_with(call, element_bytes, wishes)?[0].choice)
+    /// If the forced algorithm does not apply, or the number of channels is out of range.
+    pub fn choose(
+        &self,
+        call: &Call,
+        element_bytes: usize,
+        overrides: Overrides,
+    ) -> Result<Choice, NotApplicable> {
+        Ok(self.candidates_with(call, element_bytes, overrides)?[0].choice)
     }
 
     /// Every method that applies to `call`, the fastest first.
     pub fn candidates(&self, call: &Call, element_bytes: usize) -> Vec<Candidate> {
-        self.candidates_with(call, element_bytes, Wishes::default()).expect("no wish, no wish to refuse")
+        self.candidates_with(call, element_bytes, Overrides::default())
+            .expect("only an override can be refused")
     }
 
-    /// Every method that applies to `call` and grants `wishes`, the fastest first: by a
+    /// Every method that applies to `call` within `overrides`, the fastest first: by a
     /// [`rule`](Self::rule), or else by prediction. There is at least one.
     ///
     /// # Errors
@@ -112,23 +118,23 @@ impl Planner {
         &self,
         call: &Call,
         element_bytes: usize,
-        wishes: Wishes,
+        overrides: Overrides,
     ) -> Result<Vec<Candidate>, NotApplicable> {
         let element_bytes = element_bytes.max(1);
-        let mut methods = Method::all_for(call, self.hosts(), wishes.channels.unwrap_or(1))?;
-        if let Some(algorithm) = wishes.algorithm {
+        let mut methods = Method::all_for(call, self.hosts(), overrides.channels.unwrap_or(1))?;
+        if let Some(algorithm) = overrides.algorithm {
             methods.retain(|method| method.algorithm == algorithm);
             if methods.is_empty() {
                 Method { algorithm, bulk: false, channels: 1 }.validated(call, self.hosts())?;
             }
         }
-        if let (Some(segment_bytes), Counts::Equal(count)) = (wishes.segment_bytes, &call.counts)
+        if let (Some(segment_bytes), Counts::Equal(count)) = (overrides.segment_bytes, &call.counts)
             && count.saturating_mul(element_bytes) > segment_bytes
         {
             let all = methods.clone();
             methods.retain(|&method| method.bulk || !all.contains(&Method { bulk: true, ..method }));
         }
-        let price = |method| self.price(call, element_bytes, method, wishes.segment_bytes);
+        let price = |method| self.price(call, element_bytes, method, overrides.segment_bytes);
         let mut candidates: Vec<_> = methods.into_iter().map(price).collect();
         let ruled = self.rule(call, element_bytes);
         candidates.sort_by_key(|candidate| (Some(candidate.choice.method.into()) != ruled, candidate.time));

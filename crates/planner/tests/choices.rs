@@ -3,17 +3,17 @@
 mod common;
 
 use allfold_algorithms::{Algorithm, Call, Collective, Counts, Method, Scaling};
-use allfold_planner::{Choice, LinkClass, LinkProfile, Planner, Profile, Topology, Wishes};
+use allfold_planner::{Choice, LinkClass, LinkProfile, Overrides, Planner, Profile, Topology};
 use common::{call, planner};
 
-fn forcing(algorithm: Algorithm) -> Wishes {
-    Wishes { algorithm: Some(algorithm), ..Wishes::default() }
+fn forcing(algorithm: Algorithm) -> Overrides {
+    Overrides { algorithm: Some(algorithm), ..Overrides::default() }
 }
 
 /// The algorithm and form chosen for an all-reduce of `bytes`.
-fn all_reduce(planner: &Planner, bytes: usize, wishes: Wishes) -> (Algorithm, bool) {
+fn all_reduce(planner: &Planner, bytes: usize, overrides: Overrides) -> (Algorithm, bool) {
     let Method { algorithm, bulk, .. } =
-        planner.choose(&call(Collective::AllReduce, bytes / 4), 4, wishes).unwrap().method;
+        planner.choose(&call(Collective::AllReduce, bytes / 4), 4, overrides).unwrap().method;
     (algorithm, bulk)
 }
 
@@ -26,13 +26,13 @@ fn per_pair(counts: &[usize]) -> Call<'static> {
 fn two_ranks_on_shared_memory_swap_short_buffers_whole_and_long_ones_by_blocks() {
     let pair = planner(&[2]);
     for bytes in [0, 8, 1 << 10, 16 << 10] {
-        assert_eq!(all_reduce(&pair, bytes, Wishes::default()), (Algorithm::Direct, false), "{bytes}");
+        assert_eq!(all_reduce(&pair, bytes, Overrides::default()), (Algorithm::Direct, false), "{bytes}");
     }
     for bytes in (15..34).flat_map(|power| [1 << power, (1 << power) + 4, 3 << power]) {
-        assert_eq!(all_reduce(&pair, bytes, Wishes::default()), (Algorithm::Direct, true), "{bytes}");
+        assert_eq!(all_reduce(&pair, bytes, Overrides::default()), (Algorithm::Direct, true), "{bytes}");
     }
     let Choice { segment, lanes, .. } =
-        pair.choose(&call(Collective::AllReduce, 1 << 24), 4, Wishes::default()).unwrap();
+        pair.choose(&call(Collective::AllReduce, 1 << 24), 4, Overrides::default()).unwrap();
     assert_eq!((segment * 4, lanes), (64 << 10, 2));
 }
 
@@ -44,7 +44,7 @@ fn large_groups_take_few_rounds_for_short_buffers_and_few_bytes_for_long_ones() 
         assert!(short.rounds <= 14, "{short:?}");
         let long = planner.candidates(&call(Collective::AllReduce, 1 << 28), 4)[0];
         assert!(long.bytes <= 2 << 30, "{long:?}");
-        let barrier = planner.choose(&call(Collective::Barrier, 0), 0, Wishes::default()).unwrap();
+        let barrier = planner.choose(&call(Collective::Barrier, 0), 0, Overrides::default()).unwrap();
         assert_eq!(barrier.method.algorithm, Algorithm::Dissemination);
     }
 }
@@ -52,7 +52,7 @@ fn large_groups_take_few_rounds_for_short_buffers_and_few_bytes_for_long_ones() 
 #[test]
 fn many_ranks_on_a_host_send_long_buffers_over_few_links() {
     for ranks in [6, 8, 16] {
-        let (algorithm, _) = all_reduce(&planner(&[ranks]), 4 << 20, Wishes::default());
+        let (algorithm, _) = all_reduce(&planner(&[ranks]), 4 << 20, Overrides::default());
         assert!(matches!(algorithm, Algorithm::Ring | Algorithm::Circulant | Algorithm::RecursiveHalving));
     }
 }
@@ -60,7 +60,7 @@ fn many_ranks_on_a_host_send_long_buffers_over_few_links() {
 #[test]
 fn hosts_with_several_ranks_take_the_hierarchy() {
     for sizes in [&[3, 2][..], &[4, 4], &[8; 4]] {
-        assert_eq!(all_reduce(&planner(sizes), 1 << 20, Wishes::default()).0, Algorithm::Hierarchical);
+        assert_eq!(all_reduce(&planner(sizes), 1 << 20, Overrides::default()).0, Algorithm::Hierarchical);
     }
 }
 
@@ -76,22 +76,22 @@ fn eight_algorithms_can_be_forced_on_every_all_reduce() {
 }
 
 #[test]
-fn a_wish_for_tiny_segments_reaches_both_forms() {
+fn forcing_tiny_segments_reaches_both_forms() {
     let planner = planner(&[4, 4]);
     for algorithm in [Algorithm::Direct, Algorithm::Tree, Algorithm::Hierarchical] {
-        let wishes = Wishes { segment_bytes: Some(16), ..forcing(algorithm) };
-        assert_eq!(all_reduce(&planner, 16, wishes), (algorithm, false));
-        assert_eq!(all_reduce(&planner, 20, wishes), (algorithm, true));
+        let overrides = Overrides { segment_bytes: Some(16), ..forcing(algorithm) };
+        assert_eq!(all_reduce(&planner, 16, overrides), (algorithm, false));
+        assert_eq!(all_reduce(&planner, 20, overrides), (algorithm, true));
     }
-    let below_an_element = Wishes { segment_bytes: Some(0), ..Wishes::default() };
+    let below_an_element = Overrides { segment_bytes: Some(0), ..Overrides::default() };
     assert_eq!(planner.choose(&call(Collective::AllGather, 9), 8, below_an_element).unwrap().segment, 1);
 }
 
 #[test]
 fn channels_go_only_to_rings_that_can_share_a_call() {
     let channels = |collective, algorithm, channels| {
-        let wishes = Wishes { channels: Some(channels), ..forcing(algorithm) };
-        planner(&[5]).choose(&call(collective, 100), 4, wishes).map(|choice| choice.method.channels)
+        let overrides = Overrides { channels: Some(channels), ..forcing(algorithm) };
+        planner(&[5]).choose(&call(collective, 100), 4, overrides).map(|choice| choice.method.channels)
     };
     assert_eq!(channels(Collective::AllReduce, Algorithm::Ring, 3), Ok(3));
     assert_eq!(channels(Collective::Broadcast, Algorithm::Ring, 3), Ok(1));
@@ -167,7 +167,8 @@ fn extreme_profiles_and_counts_are_still_priced() {
         let profile = Profile { shared_memory: link, network: link, scratch_bytes: 0 };
         let planner = Planner::new(Topology::cluster(&[8; 2048], LinkClass::Network), profile);
         for &collective in Collective::ALL {
-            let choice = planner.choose(&call(collective, usize::MAX >> 15), 1, Wishes::default()).unwrap();
+            let choice =
+                planner.choose(&call(collective, usize::MAX >> 15), 1, Overrides::default()).unwrap();
             assert_eq!((choice.segment, choice.lanes), (1, 1));
         }
     }

@@ -5,7 +5,7 @@ mod common;
 use allfold_algorithms::{
     Algorithm, Call, Collective, Counts, Method, Place, Plan, Scaling, Step, build, checker::check,
 };
-use allfold_planner::{Candidate, Planner, Wishes};
+use allfold_planner::{Candidate, Overrides, Planner};
 use common::{call, planner};
 
 /// What a method's plans really take, on elements of one byte.
@@ -48,8 +48,8 @@ fn for_each_candidate(
     channels: usize,
     test: impl Fn(Candidate, Measured, String),
 ) {
-    let wishes = Wishes { channels: Some(channels), ..Wishes::default() };
-    for candidate in planner.candidates_with(call, 1, wishes).unwrap() {
+    let overrides = Overrides { channels: Some(channels), ..Overrides::default() };
+    for candidate in planner.candidates_with(call, 1, overrides).unwrap() {
         let measured = measure(call, candidate.choice.method, planner.hosts());
         let case = format!("{call:?}\non {:?}\n{candidate:?}\n{measured:?}", planner.hosts());
         test(candidate, measured, case);

@@ -6,7 +6,7 @@ use std::{fs, time::Duration};
 
 use allfold_algorithms::{Algorithm, Call, Collective};
 use allfold_planner::{
-    Cluster, Form, LinkClass, LinkProfile, Planner, Profile, Sample, Topology, Tuning, Wishes, fit,
+    Cluster, Form, LinkClass, LinkProfile, Overrides, Planner, Profile, Sample, Topology, Tuning, fit,
 };
 use common::{call, planner};
 
@@ -133,7 +133,7 @@ fn rules_hold_for_their_sizes_in_groups_like_the_job() {
     let tuning: Tuning = SAMPLE.parse().unwrap();
     let group = |sizes: &[usize]| Topology::cluster(sizes, LinkClass::SharedMemory).with_cores(|_| Some(2));
     let chosen = |planner: &Planner, call: Call| {
-        Form::from(planner.choose(&call, 4, Wishes::default()).unwrap().method)
+        Form::from(planner.choose(&call, 4, Overrides::default()).unwrap().method)
     };
     let of = |bytes: usize| call(Collective::AllReduce, bytes / 4);
 
@@ -153,7 +153,7 @@ fn rules_hold_for_their_sizes_in_groups_like_the_job() {
 
     let reproducible = Call { reproducible: true, ..of(1 << 30) };
     assert_eq!(chosen(&ruled, reproducible.clone()), chosen(&unruled, reproducible));
-    let ring = Wishes { algorithm: Some(Algorithm::Ring), ..Wishes::default() };
+    let ring = Overrides { algorithm: Some(Algorithm::Ring), ..Overrides::default() };
     assert_eq!(ruled.choose(&of(512), 4, ring).unwrap().method.algorithm, Algorithm::Ring);
     assert_eq!(Planner::tuned(group(&[4, 4]), &tuning).rule(&of(512), 4), None);
 }
@@ -169,8 +169,8 @@ fn shared_cores_slow_each_method_by_the_work_of_all_its_ranks() {
     let long = call(Collective::AllReduce, 1 << 26);
     assert_eq!(eight(8).candidates(&long, 4), planner(&[8]).candidates(&long, 4));
     let slowdown = |algorithm| {
-        let wishes = Wishes { algorithm: Some(algorithm), ..Wishes::default() };
-        let time = |cores| eight(cores).candidates_with(&long, 4, wishes).unwrap()[0].time;
+        let overrides = Overrides { algorithm: Some(algorithm), ..Overrides::default() };
+        let time = |cores| eight(cores).candidates_with(&long, 4, overrides).unwrap()[0].time;
         time(2).div_duration_f64(time(8))
     };
     // In a ring all ranks are busy, four to a core. In a tree most are not.

@@ -1,8 +1,8 @@
-//! Many channels over one link to each peer.
+//! Many streams over one link to each peer.
 //!
 //! A frame that is wanted is read where the link put it. One that stands in the way of another
-//! channel is set aside, so that one group's unread messages never block another's. Credit bounds
-//! what can be set aside: a channel has at most the link's window on the way to a peer.
+//! stream is set aside, so that one group's unread messages never block another's. Credit bounds
+//! what can be set aside: a stream has at most the link's window on the way to a peer.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -13,58 +13,58 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{Header, Link, MemoryTransport, Receiver, Result, Sender, Transport};
 
-/// The part of a header that a channel's user fills in. It is never all zeros.
-pub type Label = [u32; 7];
+/// The part of a header that a stream's user fills in. It is never all zeros.
+pub type FrameInfo = [u32; 7];
 
-/// The label of a frame that only returns credit.
-const CREDIT_ONLY: Label = [0; 7];
+/// The info of a frame that only returns credit.
+const CREDIT_ONLY: FrameInfo = [0; 7];
 
 /// What a frame costs beyond its payload, so that empty frames are bounded too.
 const FRAME_COST: u32 = 64;
 
-/// How many closed channels are remembered, so that their late frames are dropped and not kept.
-const CLOSED_CHANNELS: usize = 1024;
+/// How many closed streams are remembered, so that their late frames are dropped and not kept.
+const CLOSED_STREAMS: usize = 1024;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Envelope {
-    channel: u64,
-    /// The cost of all that the sender has consumed on this channel, wrapping.
+    stream: u64,
+    /// The cost of all that the sender has consumed on this stream, wrapping.
     consumed: u32,
-    label: Label,
+    info: FrameInfo,
 }
 
 /// Word by word, because the first nearly always decides.
 #[inline]
-fn is_credit_only(label: &Label) -> bool {
-    label.iter().all(|&word| word == 0)
+fn is_credit_only(info: &FrameInfo) -> bool {
+    info.iter().all(|&word| word == 0)
 }
 
 /// An ordered stream of frames to and from every peer.
 #[derive(Clone, Copy, Debug)]
-pub struct Channel {
+pub struct Stream {
     id: u64,
     slot: usize,
 }
 
-/// One channel's traffic with one peer. Costs wrap.
+/// One stream's traffic with one peer. Costs wrap.
 #[derive(Default)]
 struct Flow {
     sent: u32,
     acknowledged: u32,
     consumed: u32,
     reported: u32,
-    set_aside: VecDeque<(Label, Vec<u8>)>,
+    set_aside: VecDeque<(FrameInfo, Vec<u8>)>,
 }
 
 #[derive(Clone, Copy)]
 struct Head {
     slot: usize,
-    label: Label,
+    info: FrameInfo,
     len: usize,
 }
 
-struct Peer {
+struct PeerLink {
     receiver: Box<dyn Receiver>,
     max_payload: usize,
     window: u32,
@@ -73,11 +73,11 @@ struct Peer {
     sends_in_place: bool,
     /// The link's oldest frame, once it has been looked at.
     head: Option<Head>,
-    /// By channel slot.
+    /// By stream slot.
     flows: Vec<Flow>,
 }
 
-impl Peer {
+impl PeerLink {
     #[inline]
     fn flow(&mut self, slot: usize) -> &mut Flow {
         if slot >= self.flows.len() {
@@ -99,36 +99,36 @@ impl Peer {
 
     #[cold]
     fn set_head_aside(&mut self) {
-        if let Some(Head { slot, label, .. }) = self.head.take() {
+        if let Some(Head { slot, info, .. }) = self.head.take() {
             let payload = self.receiver.frame().1.to_vec();
             self.receiver.release();
-            self.flow(slot).set_aside.push_back((label, payload));
+            self.flow(slot).set_aside.push_back((info, payload));
         }
     }
 }
 
 /// The frames that [`Mux::poll`] has found.
 #[derive(Clone, Copy)]
-pub struct Inbox<'a>(&'a [Option<Peer>]);
+pub struct Inbox<'a>(&'a [Option<PeerLink>]);
 
 impl<'a> Inbox<'a> {
     /// The payload of the oldest frame from `peer`, which [`Mux::poll`] must have found.
     #[inline]
-    pub fn payload(self, channel: Channel, peer: usize) -> &'a [u8] {
+    pub fn payload(self, stream: Stream, peer: usize) -> &'a [u8] {
         let peer = self.0[peer].as_ref().expect("a polled link is open");
-        match peer.flows[channel.slot].set_aside.front() {
+        match peer.flows[stream.slot].set_aside.front() {
             Some((_, payload)) => payload,
             None => peer.receiver.frame().1,
         }
     }
 }
 
-/// All of one rank's links, shared between channels. Peers are ranks of the world, this one too.
+/// All of one rank's links, shared between streams. Peers are ranks of the world, this one too.
 pub struct Mux {
     transport: Arc<dyn Transport>,
     // Apart from `peers`, so that a slot and received frames can be borrowed together.
     senders: Vec<Option<Box<dyn Sender>>>,
-    peers: Vec<Option<Peer>>,
+    peers: Vec<Option<PeerLink>>,
     slots: HashMap<u64, usize>,
     free_slots: Vec<usize>,
     closed: VecDeque<u64>,
@@ -151,52 +151,52 @@ impl Mux {
         }
     }
 
-    /// The channel that all ranks know as `id`. Frames that came early are waiting in it.
-    pub fn channel(&mut self, id: u64) -> Channel {
+    /// The stream that all ranks know as `id`. Frames that came early are waiting in it.
+    pub fn stream(&mut self, id: u64) -> Stream {
         let unused = self.slots.len();
         let slot = *self.slots.entry(id).or_insert_with(|| self.free_slots.pop().unwrap_or(unused));
-        Channel { id, slot }
+        Stream { id, slot }
     }
 
-    /// Forgets `channel` and its unread frames, those still on their way too.
-    pub fn close(&mut self, channel: Channel) {
+    /// Forgets `stream` and its unread frames, those still on their way too.
+    pub fn close(&mut self, stream: Stream) {
         for peer in self.peers.iter_mut().flatten() {
-            if peer.head.is_some_and(|head| head.slot == channel.slot) {
+            if peer.head.is_some_and(|head| head.slot == stream.slot) {
                 peer.set_head_aside();
             }
-            *peer.flow(channel.slot) = Flow::default();
+            *peer.flow(stream.slot) = Flow::default();
         }
-        self.slots.remove(&channel.id);
-        self.free_slots.push(channel.slot);
-        self.closed.truncate(CLOSED_CHANNELS - 1);
-        self.closed.push_front(channel.id);
+        self.slots.remove(&stream.id);
+        self.free_slots.push(stream.slot);
+        self.closed.truncate(CLOSED_STREAMS - 1);
+        self.closed.push_front(stream.id);
     }
 
-    /// The label and the length of the oldest frame from `peer`, if one has come.
+    /// The info and the length of the oldest frame from `peer`, if one has come.
     #[inline(always)]
-    pub fn poll(&mut self, channel: Channel, peer: usize) -> Result<Option<(&Label, usize)>> {
+    pub fn poll(&mut self, stream: Stream, peer: usize) -> Result<Option<(&FrameInfo, usize)>> {
         loop {
             let link = self.peer(peer)?;
-            if !link.flow(channel.slot).set_aside.is_empty() {
+            if !link.flow(stream.slot).set_aside.is_empty() {
                 break;
             }
             match &link.head {
-                Some(head) if head.slot == channel.slot => break,
+                Some(head) if head.slot == stream.slot => break,
                 Some(_) => link.set_head_aside(),
                 None => {}
             }
             if !link.receiver.poll()? {
                 // The peer may be waiting for credit that found the link full.
-                self.return_credit(channel, peer);
+                self.return_credit(stream, peer);
                 return Ok(None);
             }
-            if self.look_at_next(channel, peer) {
+            if self.look_at_next(stream, peer) {
                 break;
             }
         }
         let link = self.peers[peer].as_ref().expect("the link was just opened");
-        let set_aside = link.flows[channel.slot].set_aside.front().map(|(label, bytes)| (label, bytes.len()));
-        Ok(set_aside.or(link.head.as_ref().map(|head| (&head.label, head.len))))
+        let set_aside = link.flows[stream.slot].set_aside.front().map(|(info, bytes)| (info, bytes.len()));
+        Ok(set_aside.or(link.head.as_ref().map(|head| (&head.info, head.len))))
     }
 
     /// The frames that have been found.
@@ -207,15 +207,15 @@ impl Mux {
 
     /// Drops the frame that [`Mux::poll`] found, whose payload has `len` bytes.
     #[inline(always)]
-    pub fn release(&mut self, channel: Channel, peer: usize, len: usize) {
+    pub fn release(&mut self, stream: Stream, peer: usize, len: usize) {
         let link = self.peers[peer].as_mut().expect("a polled link is open");
-        let flow = &mut link.flows[channel.slot];
+        let flow = &mut link.flows[stream.slot];
         flow.consumed = flow.consumed.wrapping_add(len as u32 + FRAME_COST);
         if flow.set_aside.pop_front().is_none() {
             link.head = None;
             link.receiver.release();
         }
-        self.return_credit(channel, peer);
+        self.return_credit(stream, peer);
     }
 
     /// The largest payload that the link to `peer` takes.
@@ -236,11 +236,11 @@ impl Mux {
     #[inline]
     pub fn reserve(
         &mut self,
-        channel: Channel,
+        stream: Stream,
         peer: usize,
         len: usize,
     ) -> Result<Option<(&mut [u8], Inbox<'_>)>> {
-        if len > 0 && !self.has_credit(channel, peer)? {
+        if len > 0 && !self.has_credit(stream, peer)? {
             return Ok(None);
         }
         self.peer(peer)?;
@@ -250,27 +250,27 @@ impl Mux {
 
     /// Sends the slot of `len` bytes that [`Mux::reserve`] has just lent.
     #[inline]
-    pub fn commit(&mut self, channel: Channel, peer: usize, label: Label, len: usize) -> Result<()> {
-        self.send_with(channel, peer, label, len, |sender, header| sender.commit(header).map(|()| true))
+    pub fn commit(&mut self, stream: Stream, peer: usize, info: FrameInfo, len: usize) -> Result<()> {
+        self.send_with(stream, peer, info, len, |sender, header| sender.commit(header).map(|()| true))
             .map(drop)
     }
 
     /// Sends `payload` as one frame, and tells whether there was room.
     #[inline(always)]
-    pub fn try_send(&mut self, channel: Channel, peer: usize, label: Label, payload: &[u8]) -> Result<bool> {
-        if !payload.is_empty() && !self.has_credit(channel, peer)? {
+    pub fn try_send(&mut self, stream: Stream, peer: usize, info: FrameInfo, payload: &[u8]) -> Result<bool> {
+        if !payload.is_empty() && !self.has_credit(stream, peer)? {
             return Ok(false);
         }
-        self.send_with(channel, peer, label, payload.len(), |sender, header| sender.send(header, payload))
+        self.send_with(stream, peer, info, payload.len(), |sender, header| sender.send(header, payload))
     }
 
     /// Gives `send` the header of a frame of `len` bytes, and counts the frame if it went.
     #[inline(always)]
     fn send_with(
         &mut self,
-        channel: Channel,
+        stream: Stream,
         peer: usize,
-        label: Label,
+        info: FrameInfo,
         len: usize,
         send: impl FnOnce(&mut dyn Sender, &Header) -> Result<bool>,
     ) -> Result<bool> {
@@ -278,90 +278,90 @@ impl Mux {
         let (Some(link), Some(sender)) = (&mut self.peers[peer], &mut self.senders[peer]) else {
             unreachable!("the link was just opened")
         };
-        let flow = link.flow(channel.slot);
-        let envelope = Envelope { channel: channel.id, consumed: flow.consumed, label };
+        let flow = link.flow(stream.slot);
+        let envelope = Envelope { stream: stream.id, consumed: flow.consumed, info };
         if !send(&mut **sender, bytemuck::cast_ref(&envelope))? {
             return Ok(false);
         }
         flow.reported = flow.consumed;
-        if !is_credit_only(&label) {
+        if !is_credit_only(&info) {
             flow.sent = flow.sent.wrapping_add(len as u32 + FRAME_COST);
         }
         Ok(true)
     }
 
     #[inline(always)]
-    fn has_credit(&mut self, channel: Channel, peer: usize) -> Result<bool> {
-        Ok(self.peer(peer)?.has_credit(channel.slot) || self.look_for_credit(channel, peer)?)
+    fn has_credit(&mut self, stream: Stream, peer: usize) -> Result<bool> {
+        Ok(self.peer(peer)?.has_credit(stream.slot) || self.look_for_credit(stream, peer)?)
     }
 
     #[cold]
-    fn look_for_credit(&mut self, channel: Channel, peer: usize) -> Result<bool> {
+    fn look_for_credit(&mut self, stream: Stream, peer: usize) -> Result<bool> {
         loop {
             let link = self.peer(peer)?;
-            if link.has_credit(channel.slot) {
+            if link.has_credit(stream.slot) {
                 return Ok(true);
             }
             link.set_head_aside();
             if !link.receiver.poll()? {
-                self.return_credit(channel, peer);
+                self.return_credit(stream, peer);
                 return Ok(false);
             }
-            self.look_at_next(channel, peer);
+            self.look_at_next(stream, peer);
         }
     }
 
     /// Reads the header of the frame that the link has found, and tells whether it is now the head
     /// and for `wanted`.
     #[inline(always)]
-    fn look_at_next(&mut self, wanted: Channel, peer: usize) -> bool {
+    fn look_at_next(&mut self, wanted: Stream, peer: usize) -> bool {
         let link = self.peers[peer].as_mut().expect("a polled link is open");
         let (header, payload) = link.receiver.frame();
         let (envelope, len): (Envelope, _) = (bytemuck::cast(*header), payload.len());
-        if envelope.channel != wanted.id || is_credit_only(&envelope.label) {
+        if envelope.stream != wanted.id || is_credit_only(&envelope.info) {
             self.sort_unwanted(peer, envelope, len);
             return false;
         }
         link.flow(wanted.slot).acknowledged = envelope.consumed;
-        link.head = Some(Head { slot: wanted.slot, label: envelope.label, len });
+        link.head = Some(Head { slot: wanted.slot, info: envelope.info, len });
         true
     }
 
     #[inline(never)]
-    fn sort_unwanted(&mut self, peer: usize, Envelope { channel, consumed, label }: Envelope, len: usize) {
-        let has_news = !is_credit_only(&label);
-        // Neither credit nor a late frame may bring a closed channel back.
-        let slot = self.slots.get(&channel).copied();
-        let slot = slot
-            .or_else(|| (has_news && !self.closed.contains(&channel)).then(|| self.channel(channel).slot));
+    fn sort_unwanted(&mut self, peer: usize, Envelope { stream, consumed, info }: Envelope, len: usize) {
+        let has_data = !is_credit_only(&info);
+        // Neither credit nor a late frame may bring a closed stream back.
+        let slot = self.slots.get(&stream).copied();
+        let slot =
+            slot.or_else(|| (has_data && !self.closed.contains(&stream)).then(|| self.stream(stream).slot));
         let link = self.peers[peer].as_mut().expect("a polled link is open");
         if let Some(slot) = slot {
             link.flow(slot).acknowledged = consumed;
         }
         match slot {
-            Some(slot) if has_news => link.head = Some(Head { slot, label, len }),
+            Some(slot) if has_data => link.head = Some(Head { slot, info, len }),
             _ => link.receiver.release(),
         }
     }
 
     /// Sends credit by itself, once much is owed and no frame of ours has carried it.
     #[inline]
-    fn return_credit(&mut self, channel: Channel, peer: usize) {
+    fn return_credit(&mut self, stream: Stream, peer: usize) {
         let Some(link) = &self.peers[peer] else { return };
-        let flow = &link.flows[channel.slot];
+        let flow = &link.flows[stream.slot];
         if flow.consumed.wrapping_sub(flow.reported) >= link.max_debt {
-            self.send_credit(channel, peer);
+            self.send_credit(stream, peer);
         }
     }
 
     #[cold]
-    fn send_credit(&mut self, channel: Channel, peer: usize) {
+    fn send_credit(&mut self, stream: Stream, peer: usize) {
         // A peer that has gone needs no credit, and what it sent before is still good.
-        let _ = self.try_send(channel, peer, CREDIT_ONLY, &[]);
+        let _ = self.try_send(stream, peer, CREDIT_ONLY, &[]);
     }
 
     #[inline(always)]
-    fn peer(&mut self, peer: usize) -> Result<&mut Peer> {
+    fn peer(&mut self, peer: usize) -> Result<&mut PeerLink> {
         if self.peers[peer].is_none() {
             self.open(peer)?;
         }
@@ -380,7 +380,7 @@ impl Mux {
         let window = link.window.clamp(FRAME_COST as usize, 1 << 30) as u32;
         let max_payload = link.max_payload.min(1 << 30);
         self.senders[peer] = Some(link.sender);
-        self.peers[peer] = Some(Peer {
+        self.peers[peer] = Some(PeerLink {
             receiver: link.receiver,
             max_payload,
             window,

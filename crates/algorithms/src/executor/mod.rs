@@ -5,36 +5,36 @@
 //! message and transfer overlaps reduction. A *batch* is one segment in every lane.
 //!
 //! A link is a queue, so both ends must order their messages alike. They go by batch, then by the
-//! message's place in the schedule, then by lane; that position is the message's *turn*. Since this
-//! only repeats each message of the schedule once a lane, a schedule that cannot deadlock with no
+//! message's place in the schedule, then by lane; that position is the message's *sequence number*.
+//! Since this only repeats each message of the schedule once a lane, a schedule that cannot deadlock with no
 //! buffering still cannot.
 //!
 //! The executor never blocks and reads no clock: its owner polls it.
 
-mod direct;
+mod fast_path;
+mod ipc;
 pub(crate) mod names;
 mod program;
 mod receive;
 mod run;
 mod send;
-mod shortcut;
 mod signature;
 
 use allfold_device::DeviceError;
 use allfold_transport::TransportError;
 
-pub use direct::DirectExecutor;
-pub(crate) use direct::sharing;
+pub use ipc::IpcExecutor;
+pub(crate) use ipc::sharing;
 pub use names::{Names, PeerLabel, digest};
 pub use program::Program;
-pub use run::{Executor, Run, Tally};
+pub use run::{Counters, Executor, Run};
 pub(crate) use send::{Outbox, memory, send_bytes};
 pub use signature::Signature;
 
 /// Whether a poll got anywhere.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
-    /// Nothing could be done until a link has news.
+    /// Nothing could be done until a link has a frame or room.
     Stalled,
     /// Nothing could be done until the device completes work, which rings no doorbell.
     DeviceBusy,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use allfold_device::Area;
 
-use super::shortcut::Move;
+use super::fast_path::Move;
 use crate::{Call, Chunk, Counts, Layout, Place, Plan, Round, Source, Step};
 
 /// Scratch slots start on cache lines, and on offsets that GPUs can bind.
@@ -20,21 +20,21 @@ pub(super) struct Extent {
 
 /// A message's link, and its place among one segment's messages in that direction.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Message {
-    pub port: usize,
+pub(super) struct MessageRef {
+    pub partner: usize,
     pub index: usize,
 }
 
 #[derive(Debug)]
 pub(super) struct SendStep {
-    pub message: Message,
+    pub message: MessageRef,
     pub from: Vec<Extent>,
 }
 
 #[derive(Debug)]
 pub(super) enum Input {
     Local(Vec<Extent>),
-    Remote(Message),
+    Remote(MessageRef),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +62,7 @@ pub(super) struct BoundRound {
 
 /// A peer that the program talks to.
 #[derive(Debug)]
-pub(super) struct Port {
+pub(super) struct Partner {
     pub rank: usize,
     /// Messages to it, for each segment.
     pub sends: usize,
@@ -78,7 +78,7 @@ pub struct Program {
     pub(super) rounds: Vec<BoundRound>,
     /// The same steps as a plain list, if they are all short.
     pub(super) moves: Option<Vec<Move>>,
-    pub(super) ports: Vec<Port>,
+    pub(super) partners: Vec<Partner>,
     pub(super) element_bytes: usize,
     pub(super) segment_bytes: usize,
     pub(super) segments: usize,
@@ -86,10 +86,10 @@ pub struct Program {
     pub(super) lane_scratch: usize,
     /// The most steps in a round.
     pub(super) widest_round: usize,
-    /// The ring successor's port, if the first round does not show it our signature anyway.
+    /// The ring successor, if the first round does not show it our signature anyway.
     pub(super) probe: Option<usize>,
     pub(super) successor: Option<usize>,
-    /// The port of the ring predecessor, whose signature is checked in every call.
+    /// The ring predecessor, whose signature is checked in every call.
     pub(super) predecessor: Option<usize>,
     scales: bool,
 }
@@ -129,25 +129,28 @@ impl Program {
             members,
             element_bytes,
             slot_offsets: slot_offsets.collect(),
-            ports: Vec::new(),
-            port_of: HashMap::new(),
+            partners: Vec::new(),
+            partner_of: HashMap::new(),
         };
         let mut rounds: Vec<_> = plan.schedule.rounds.iter().map(|round| binder.round(round)).collect();
         find_forwards(&mut rounds);
 
         let size = members.len();
-        let mut neighbour = |distance| (size > 1).then(|| binder.port((position + distance) % size));
+        let mut neighbour = |distance| (size > 1).then(|| binder.partner((position + distance) % size));
         let (successor, predecessor) = (neighbour(1), neighbour(size - 1));
         let first_sends = rounds.first().map_or(&[][..], |round| &round.sends);
         let segments = longest.div_ceil(segment).max(1);
         Self {
-            probe: successor.filter(|&port| first_sends.iter().all(|send| send.message.port != port)),
+            probe: successor
+                .filter(|&partner| first_sends.iter().all(|send| send.message.partner != partner)),
             successor,
             predecessor,
-            moves: (segments == 1).then(|| Move::list(&rounds, |port| binder.ports[port].rank)).flatten(),
+            moves: (segments == 1)
+                .then(|| Move::list(&rounds, |partner| binder.partners[partner].rank))
+                .flatten(),
             widest_round: plan.schedule.rounds.iter().map(Vec::len).max().unwrap_or(0),
             rounds,
-            ports: binder.ports,
+            partners: binder.partners,
             element_bytes,
             segment_bytes: segment.min(longest) * element_bytes,
             segments,
@@ -206,8 +209,8 @@ struct Binder<'a> {
     members: &'a [usize],
     element_bytes: usize,
     slot_offsets: Vec<usize>,
-    ports: Vec<Port>,
-    port_of: HashMap<usize, usize>,
+    partners: Vec<Partner>,
+    partner_of: HashMap<usize, usize>,
 }
 
 impl Binder<'_> {
@@ -216,9 +219,9 @@ impl Binder<'_> {
         for step in round {
             let (action, to, inputs) = match step {
                 Step::Send { peer, from } => {
-                    let port = self.port(*peer);
-                    let message = Message { port, index: self.ports[port].sends };
-                    self.ports[port].sends += 1;
+                    let partner = self.partner(*peer);
+                    let message = MessageRef { partner, index: self.partners[partner].sends };
+                    self.partners[partner].sends += 1;
                     bound.sends.push(SendStep { message, from: self.extents(from) });
                     bound.communicates = true;
                     continue;
@@ -240,10 +243,10 @@ impl Binder<'_> {
         match source {
             Source::Local(chunks) => Input::Local(self.extents(chunks)),
             Source::Peer(peer) => {
-                let port = self.port(*peer);
-                let index = self.ports[port].receives;
-                self.ports[port].receives += 1;
-                Input::Remote(Message { port, index })
+                let partner = self.partner(*peer);
+                let index = self.partners[partner].receives;
+                self.partners[partner].receives += 1;
+                Input::Remote(MessageRef { partner, index })
             }
         }
     }
@@ -261,14 +264,14 @@ impl Binder<'_> {
         extents.filter(|extent| extent.len > 0).collect()
     }
 
-    fn port(&mut self, position: usize) -> usize {
-        *self.port_of.entry(position).or_insert_with(|| {
+    fn partner(&mut self, position: usize) -> usize {
+        *self.partner_of.entry(position).or_insert_with(|| {
             let pair_counts = match self.counts {
                 Counts::PerPair { send, receive } => Some((send[position] as u64, receive[position] as u64)),
                 _ => None,
             };
-            self.ports.push(Port { rank: self.members[position], sends: 0, receives: 0, pair_counts });
-            self.ports.len() - 1
+            self.partners.push(Partner { rank: self.members[position], sends: 0, receives: 0, pair_counts });
+            self.partners.len() - 1
         })
     }
 }

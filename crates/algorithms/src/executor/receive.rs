@@ -1,18 +1,18 @@
 //! From links and the device's memory into the device's memory.
 
 use allfold_device::{Operand, Operands, Queue};
-use allfold_transport::mux::{Inbox, Label, Mux};
+use allfold_transport::mux::{FrameInfo, Inbox, Mux};
 
 use super::{
     Executor, Fault, PeerLabel, Run, Signature, names,
-    program::{Action, Input, Message, WriteStep},
+    program::{Action, Input, MessageRef, WriteStep},
     run::{Cursor, Lane},
-    signature::{DATA, INEXACT, PROBE, ROLL_CALL},
+    signature::{DATA, INEXACT, NEGOTIATION, PROBE},
 };
 
 impl WriteStep {
     #[inline]
-    pub(super) fn messages(&self) -> impl Iterator<Item = Message> {
+    pub(super) fn messages(&self) -> impl Iterator<Item = MessageRef> {
         self.inputs.iter().filter_map(|input| match input {
             Input::Remote(message) => Some(*message),
             Input::Local(_) => None,
@@ -34,16 +34,16 @@ impl Executor {
         let round = &program.rounds[state.round];
         let first_cursor = lane * program.widest_round + round.sends.len();
         for (cursor, write) in (first_cursor..).zip(&round.writes) {
-            let has_turn = |message: Message| {
-                self.ports[message.port].receive_turn
-                    == state.turn(program, message, program.ports[message.port].receives)
+            let is_next = |message: MessageRef| {
+                self.partners[message.partner].next_receive
+                    == state.sequence(program, message, program.partners[message.partner].receives)
             };
             if !self.cursors[cursor].done
-                && write.messages().all(has_turn)
+                && write.messages().all(is_next)
                 && self.write(run, mux, queue, &state, write, cursor)?
             {
                 self.cursors[cursor].done = true;
-                write.messages().for_each(|message| self.ports[message.port].receive_turn += 1);
+                write.messages().for_each(|message| self.partners[message.partner].next_receive += 1);
                 self.lanes[lane].open_writes -= 1;
                 self.advanced = true;
             }
@@ -81,12 +81,12 @@ impl Executor {
                 self.cursors[index] = cursor;
             }
             for message in write.messages() {
-                let port = &mut self.ports[message.port];
-                port.frame_used += len;
-                self.tally.bytes_received += len as u64;
-                if port.frame_len == Some(port.frame_used) {
-                    mux.release(run.channel, run.program.ports[message.port].rank, port.frame_used);
-                    (port.frame_len, port.frame_used) = (None, 0);
+                let partner = &mut self.partners[message.partner];
+                partner.frame_used += len;
+                self.counters.bytes_received += len as u64;
+                if partner.frame_len == Some(partner.frame_used) {
+                    mux.release(run.stream, run.program.partners[message.partner].rank, partner.frame_used);
+                    (partner.frame_len, partner.frame_used) = (None, 0);
                 }
             }
             self.advanced = true;
@@ -106,45 +106,46 @@ impl Executor {
         bytes_left: usize,
     ) -> Result<Option<usize>, Fault> {
         let mut arrived = bytes_left;
-        for Message { port, .. } in write.messages() {
-            let Some(frame_len) = self.next_frame(run, mux, port)? else { return Ok(None) };
-            let unused = frame_len - self.ports[port].frame_used;
+        for MessageRef { partner, .. } in write.messages() {
+            let Some(frame_len) = self.next_frame(run, mux, partner)? else { return Ok(None) };
+            let unused = frame_len - self.partners[partner].frame_used;
             let is_whole = frame_len.is_multiple_of(run.program.element_bytes);
             if !is_whole || unused > bytes_left || (unused == 0 && bytes_left > 0) {
-                return Err(Fault::Malformed(run.program.ports[port].rank));
+                return Err(Fault::Malformed(run.program.partners[partner].rank));
             }
             arrived = arrived.min(unused);
         }
         Ok(Some(arrived))
     }
 
-    /// The length of this call's next frame of data from `port`, once its signature has been checked.
+    /// The length of this call's next frame of data from `partner`, once its signature has been checked.
     #[inline(always)]
     pub(super) fn next_frame(
         &mut self,
         run: &Run,
         mux: &mut Mux,
-        port: usize,
+        partner: usize,
     ) -> Result<Option<usize>, Fault> {
-        if let Some(len) = self.ports[port].frame_len {
+        if let Some(len) = self.partners[partner].frame_len {
             return Ok(Some(len));
         }
-        let (peer, pair_counts) = (run.program.ports[port].rank, run.program.ports[port].pair_counts);
-        let Some((label, len)) = mux.poll(run.channel, peer)? else { return Ok(None) };
-        let ours = run.signature.label(pair_counts.map(|(_, received)| received), 0);
-        let Some(marks) = Signature::marks_if_equal(label, &ours) else {
-            let theirs = *label;
+        let (peer, pair_counts) =
+            (run.program.partners[partner].rank, run.program.partners[partner].pair_counts);
+        let Some((info, len)) = mux.poll(run.stream, peer)? else { return Ok(None) };
+        let ours = run.signature.info(pair_counts.map(|(_, received)| received), 0);
+        let Some(marks) = Signature::marks_if_equal(info, &ours) else {
+            let theirs = *info;
             return judge(run, mux, peer, ours, theirs).map(|()| None);
         };
         // The sender of a token has yet to start the program, and will show its signature again.
-        self.unchecked.take_if(|unchecked| *unchecked == port && marks & ROLL_CALL == 0);
+        self.unchecked.take_if(|unchecked| *unchecked == partner && marks & NEGOTIATION == 0);
         self.marks |= marks & INEXACT;
         self.advanced = true;
         if marks & PROBE != 0 {
             run.take_probe(mux, peer, len);
             return Ok(None);
         }
-        self.ports[port].frame_len = Some(len);
+        self.partners[partner].frame_len = Some(len);
         Ok(Some(len))
     }
 
@@ -159,7 +160,7 @@ impl Executor {
         write: &WriteStep,
         (cursor, mut limit): (&Cursor, usize),
     ) -> Result<usize, Fault> {
-        if !run.joints.is_empty() {
+        if !run.output_ends.is_empty() {
             for input in &write.inputs {
                 if let Input::Local(extents) = input {
                     limit = lane.span(run, extents, cursor, limit).len;
@@ -172,7 +173,7 @@ impl Executor {
             (Action::Reduce { completes }, _) => run.divisor.filter(|_| completes),
             (Action::Scale, Input::Local(from)) => {
                 queue.scale(to, lane.span(run, from, cursor, to.len), run.factor)?;
-                self.tally.kernel_launches += 1;
+                self.counters.kernel_launches += 1;
                 return Ok(to.len);
             }
             _ => {
@@ -185,25 +186,25 @@ impl Executor {
         let is_whole = cursor.extent == 0 && cursor.offset == 0 && to.len == cursor.bytes_left;
         if let Some(forward) = write.forward.filter(|_| is_whole && !self.staged) {
             let message = run.program.rounds[lane.round + 1].sends[forward].message;
-            let peer = run.program.ports[message.port].rank;
+            let peer = run.program.partners[message.partner].rank;
             if self.may_send(run, lane, message)
                 && to.len <= mux.max_payload(peer)?
-                && let Some((slot, inbox)) = mux.reserve(run.channel, peer, to.len)?
+                && let Some((slot, inbox)) = mux.reserve(run.stream, peer, to.len)?
             {
                 let operand = |index| reader.operand(inbox, index);
                 queue.reduce_and_forward(to, Operands::new(write.inputs.len(), &operand), divisor, slot)?;
-                mux.commit(run.channel, peer, self.label(run, message.port, DATA), to.len)?;
-                self.ports[message.port].send_turn += 1;
+                mux.commit(run.stream, peer, self.info(run, message.partner, DATA), to.len)?;
+                self.partners[message.partner].next_send += 1;
                 self.lanes[lane.index].forwarded = Some(forward);
-                self.tally.bytes_sent += to.len as u64;
-                self.tally.kernel_launches += 1;
+                self.counters.bytes_sent += to.len as u64;
+                self.counters.kernel_launches += 1;
                 return Ok(to.len);
             }
         }
         let inbox = mux.inbox();
         let operand = |index| reader.operand(inbox, index);
         queue.reduce(to, Operands::new(write.inputs.len(), &operand), divisor)?;
-        self.tally.kernel_launches += 1;
+        self.counters.kernel_launches += 1;
         Ok(to.len)
     }
 }
@@ -213,14 +214,20 @@ impl Executor {
 /// With another number, the peer took another way through some call. A rank's ring check finds
 /// where, and says so. It does for another label too, whose text only a probe carries.
 #[cold]
-pub(super) fn judge(run: &Run, mux: &Mux, peer: usize, ours: Label, theirs: Label) -> Result<(), Fault> {
+pub(super) fn judge(
+    run: &Run,
+    mux: &Mux,
+    peer: usize,
+    ours: FrameInfo,
+    theirs: FrameInfo,
+) -> Result<(), Fault> {
     let [ours, theirs]: [Signature; 2] = bytemuck::cast([ours, theirs]);
     let their_label = if theirs.number != ours.number {
         return Ok(());
     } else if theirs.flags & Signature::LABELLED == 0 {
         PeerLabel::default()
     } else if theirs.marks & PROBE != 0 {
-        names::decode(mux.inbox().payload(run.channel, peer)).0
+        names::decode(mux.inbox().payload(run.stream, peer)).0
     } else if let Some(names) = run.names.filter(|_| theirs.digest == ours.digest) {
         names.into()
     } else {
@@ -244,9 +251,9 @@ impl Reader<'_> {
     fn operand<'a>(&self, inbox: Inbox<'a>, index: usize) -> Operand<'a> {
         match &self.write.inputs[index] {
             Input::Local(extents) => Operand::Local(self.lane.span(self.run, extents, self.cursor, self.len)),
-            Input::Remote(Message { port, .. }) => {
-                let payload = inbox.payload(self.run.channel, self.run.program.ports[*port].rank);
-                Operand::Remote(&payload[self.executor.ports[*port].frame_used..][..self.len])
+            Input::Remote(MessageRef { partner, .. }) => {
+                let payload = inbox.payload(self.run.stream, self.run.program.partners[*partner].rank);
+                Operand::Remote(&payload[self.executor.partners[*partner].frame_used..][..self.len])
             }
         }
     }

@@ -1,12 +1,12 @@
-//! Lanes, rounds and turns: which step may move next.
+//! Lanes, rounds and sequence numbers: which step may move next.
 
 use allfold_device::{Area, Queue, Span};
-use allfold_transport::mux::{Channel, Label, Mux};
+use allfold_transport::mux::{FrameInfo, Mux, Stream};
 
 use super::{
     Fault, Names, Outbox, Program, Progress, Signature,
-    program::{Extent, Message},
-    shortcut::Walk,
+    fast_path::Walk,
+    program::{Extent, MessageRef},
     signature::{INEXACT, PROBE},
 };
 
@@ -15,8 +15,8 @@ use super::{
 pub struct Run<'a> {
     /// What to do.
     pub program: &'a Program,
-    /// The group's channel for collectives.
-    pub channel: Channel,
+    /// The group's stream for collectives.
+    pub stream: Stream,
     /// What every rank's frames must say.
     pub signature: Signature,
     /// The call's label and type name, if it has either.
@@ -26,33 +26,33 @@ pub struct Run<'a> {
     /// What a completing reduction divides by.
     pub divisor: Option<f64>,
     /// Where each output buffer ends, in bytes, when several stand in for one. Otherwise empty.
-    pub joints: &'a [usize],
+    pub output_ends: &'a [usize],
 }
 
 impl Run<'_> {
     /// Sends a frame with the call's names in place of data, and tells whether there was room.
     #[inline]
-    pub(super) fn send_probe(&self, mux: &mut Mux, port: usize, label: Label) -> Result<bool, Fault> {
-        let peer = self.program.ports[port].rank;
-        let Some(names) = self.names else { return Ok(mux.try_send(self.channel, peer, label, &[])?) };
+    pub(super) fn send_probe(&self, mux: &mut Mux, partner: usize, info: FrameInfo) -> Result<bool, Fault> {
+        let peer = self.program.partners[partner].rank;
+        let Some(names) = self.names else { return Ok(mux.try_send(self.stream, peer, info, &[])?) };
         let mut payload = names.encode();
         payload.truncate(mux.max_payload(peer)?);
-        Ok(mux.try_send(self.channel, peer, label, &payload)?)
+        Ok(mux.try_send(self.stream, peer, info, &payload)?)
     }
 
     /// Drops the probe of `len` bytes that has come from `peer`, after a look at its names.
     #[inline]
     pub(super) fn take_probe(&self, mux: &mut Mux, peer: usize, len: usize) {
         if let Some(names) = self.names.filter(|_| len > 0) {
-            names.compare_types(peer, mux.inbox().payload(self.channel, peer));
+            names.compare_types(peer, mux.inbox().payload(self.stream, peer));
         }
-        mux.release(self.channel, peer, len);
+        mux.release(self.stream, peer, len);
     }
 }
 
 /// What a run did, counted as it happened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct Counters {
     /// Rounds in which the first segment sent or received.
     pub steps: u64,
     /// Payload bytes sent.
@@ -63,7 +63,7 @@ pub struct Tally {
     pub kernel_launches: u64,
 }
 
-impl std::ops::AddAssign for Tally {
+impl std::ops::AddAssign for Counters {
     #[inline]
     fn add_assign(&mut self, other: Self) {
         self.steps += other.steps;
@@ -79,13 +79,13 @@ pub struct Executor {
     pub(super) lanes: Vec<Lane>,
     /// For each lane, its round's sends and then its writes.
     pub(super) cursors: Vec<Cursor>,
-    pub(super) ports: Vec<PortState>,
-    pub(super) tally: Tally,
-    /// The port that is still owed a probe.
+    pub(super) partners: Vec<PartnerState>,
+    pub(super) counters: Counters,
+    /// The partner that is still owed a probe.
     pub(super) probe: Option<usize>,
     /// The last type name that the successor was told.
     element_name: &'static str,
-    /// The predecessor's port, until its signature has been seen.
+    /// The ring predecessor, until its signature has been seen.
     pub(super) unchecked: Option<usize>,
     /// Whether the device's memory is reached through staging buffers.
     pub(super) staged: bool,
@@ -122,9 +122,9 @@ pub(super) struct Cursor {
 }
 
 #[derive(Default)]
-pub(super) struct PortState {
-    pub send_turn: usize,
-    pub receive_turn: usize,
+pub(super) struct PartnerState {
+    pub next_send: usize,
+    pub next_receive: usize,
     /// The length of the checked frame at the head of the link.
     pub frame_len: Option<usize>,
     /// The bytes of that frame that have been used.
@@ -140,13 +140,14 @@ impl Executor {
     #[inline]
     pub fn start(&mut self, run: &Run, queue: &dyn Queue, spins: u32) {
         let program = run.program;
-        if self.ports.len() < program.ports.len() {
-            self.ports.resize_with(program.ports.len(), PortState::default);
+        if self.partners.len() < program.partners.len() {
+            self.partners.resize_with(program.partners.len(), PartnerState::default);
         }
-        for port in &mut self.ports[..program.ports.len()] {
-            (port.send_turn, port.receive_turn, port.frame_len, port.frame_used) = (0, 0, None, 0);
+        for partner in &mut self.partners[..program.partners.len()] {
+            (partner.next_send, partner.next_receive, partner.frame_len, partner.frame_used) =
+                (0, 0, None, 0);
         }
-        self.tally = Tally::default();
+        self.counters = Counters::default();
         (self.probe, self.unchecked) = (program.probe, program.predecessor);
         if let Some(names) = run.names {
             // If types come to differ, some rank whose type has changed has a successor with another.
@@ -158,7 +159,7 @@ impl Executor {
         self.staged = queue.is_staged();
         self.marks = if queue.is_exact() { 0 } else { INEXACT };
         (self.walking, self.moves_made, self.spins) = (true, 0, spins);
-        if program.moves.is_none() || self.staged || !run.joints.is_empty() {
+        if program.moves.is_none() || self.staged || !run.output_ends.is_empty() {
             self.start_lanes(program, 0);
         }
     }
@@ -178,8 +179,8 @@ impl Executor {
     /// Does what can be done without waiting, up to about a segment in each lane.
     pub fn poll(&mut self, run: &Run, mux: &mut Mux, queue: &mut dyn Queue) -> Result<Progress, Fault> {
         (self.advanced, self.device_busy) = (false, false);
-        if let Some(port) = self.probe {
-            if run.send_probe(mux, port, self.label(run, port, PROBE))? {
+        if let Some(partner) = self.probe {
+            if run.send_probe(mux, partner, self.info(run, partner, PROBE))? {
                 (self.probe, self.advanced) = (None, true);
             } else if self.walking {
                 self.start_lanes(run.program, 0);
@@ -194,8 +195,8 @@ impl Executor {
             Walk::Waiting => false,
             Walk::HandedOver => self.poll_lanes(run, mux, queue)?,
         };
-        if let Some(port) = self.unchecked {
-            self.check_predecessor(run, mux, port)?;
+        if let Some(partner) = self.unchecked {
+            self.check_predecessor(run, mux, partner)?;
         }
         Ok(if ended && self.probe.is_none() && self.unchecked.is_none() {
             Progress::Finished
@@ -209,8 +210,8 @@ impl Executor {
     }
 
     #[inline(never)]
-    fn check_predecessor(&mut self, run: &Run, mux: &mut Mux, port: usize) -> Result<(), Fault> {
-        while self.next_frame(run, mux, port)?.is_none() && self.unchecked.is_some() && self.spin() {}
+    fn check_predecessor(&mut self, run: &Run, mux: &mut Mux, partner: usize) -> Result<(), Fault> {
+        while self.next_frame(run, mux, partner)?.is_none() && self.unchecked.is_some() && self.spin() {}
         Ok(())
     }
 
@@ -240,8 +241,8 @@ impl Executor {
 
     /// What the run has done.
     #[inline]
-    pub fn tally(&self) -> Tally {
-        self.tally
+    pub fn counters(&self) -> Counters {
+        self.counters
     }
 
     /// Whether a rank whose data reached this one has a device that rounds in its own way.
@@ -267,7 +268,7 @@ impl Executor {
                 break;
             }
             self.advanced = true;
-            self.tally.steps += u64::from(state.segment == 0 && program.rounds[state.round].communicates);
+            self.counters.steps += u64::from(state.segment == 0 && program.rounds[state.round].communicates);
             state.round += 1;
             let segment_ended = state.round == program.rounds.len();
             if segment_ended {
@@ -309,17 +310,17 @@ impl Executor {
         }
     }
 
-    /// The label of this rank's frames to `port`.
+    /// The info of this rank's frames to `partner`.
     #[inline]
-    pub(super) fn label(&self, run: &Run, port: usize, kind: u8) -> Label {
-        run.signature.label(run.program.ports[port].pair_counts.map(|(sent, _)| sent), kind | self.marks)
+    pub(super) fn info(&self, run: &Run, partner: usize, kind: u8) -> FrameInfo {
+        run.signature.info(run.program.partners[partner].pair_counts.map(|(sent, _)| sent), kind | self.marks)
     }
 }
 
 impl Lane {
-    /// The turn of `message` in this lane's segment, on a link with `per_segment` messages.
+    /// The sequence number of `message` in this lane's segment, on a link with `per_segment` messages.
     #[inline]
-    pub(super) fn turn(&self, program: &Program, message: Message, per_segment: usize) -> usize {
+    pub(super) fn sequence(&self, program: &Program, message: MessageRef, per_segment: usize) -> usize {
         let batch_start = self.segment - self.index;
         let batch_width = program.lanes.min(program.segments - batch_start);
         batch_start * per_segment + message.index * batch_width + self.index
@@ -348,15 +349,15 @@ impl Lane {
             _ => self.segment * program.segment_bytes,
         };
         let offset = start + extent.offset + cursor.offset;
-        if run.joints.is_empty() || extent.area != Area::Output(0) {
+        if run.output_ends.is_empty() || extent.area != Area::Output(0) {
             return Span { area: extent.area, offset, len };
         }
-        let buffer = run.joints.partition_point(|&end| end <= offset);
-        let buffer_start = buffer.checked_sub(1).map_or(0, |before| run.joints[before]);
+        let buffer = run.output_ends.partition_point(|&end| end <= offset);
+        let buffer_start = buffer.checked_sub(1).map_or(0, |before| run.output_ends[before]);
         Span {
             area: Area::Output(buffer),
             offset: offset - buffer_start,
-            len: len.min(run.joints[buffer] - offset),
+            len: len.min(run.output_ends[buffer] - offset),
         }
     }
 }

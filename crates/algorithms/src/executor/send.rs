@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 
 use allfold_device::{BULK_BYTES, DeviceError, DeviceErrorKind, Download, Queue, Span, copy_bytes};
-use allfold_transport::mux::{Channel, Label, Mux};
+use allfold_transport::mux::{FrameInfo, Mux, Stream};
 
 use super::{
     Executor, Fault, Run,
-    program::{Message, SendStep},
+    program::{MessageRef, SendStep},
     run::Lane,
     signature::DATA,
 };
@@ -28,17 +28,17 @@ pub(crate) fn memory(queue: &dyn Queue, span: Span) -> Result<&[u8], DeviceError
 #[inline(always)]
 pub(crate) fn send_bytes(
     mux: &mut Mux,
-    channel: Channel,
+    stream: Stream,
     peer: usize,
-    label: Label,
+    info: FrameInfo,
     payload: &[u8],
 ) -> Result<bool, Fault> {
     if payload.len() < BULK_BYTES {
-        return Ok(mux.try_send(channel, peer, label, payload)?);
+        return Ok(mux.try_send(stream, peer, info, payload)?);
     }
-    let Some((slot, _)) = mux.reserve(channel, peer, payload.len())? else { return Ok(false) };
+    let Some((slot, _)) = mux.reserve(stream, peer, payload.len())? else { return Ok(false) };
     copy_bytes(slot, payload);
-    mux.commit(channel, peer, label, payload.len())?;
+    mux.commit(stream, peer, info, payload.len())?;
     Ok(true)
 }
 
@@ -65,8 +65,8 @@ impl Outbox {
         &mut self,
         mux: &mut Mux,
         queue: &mut dyn Queue,
-        (channel, peer): (Channel, usize),
-        label: Label,
+        (stream, peer): (Stream, usize),
+        info: FrameInfo,
         device_busy: &mut bool,
     ) -> Result<bool, Fault> {
         let Some(&download) = self.0.front() else { return Ok(false) };
@@ -75,7 +75,7 @@ impl Outbox {
             *device_busy = true;
             return Ok(false);
         };
-        if !mux.try_send(channel, peer, label, payload)? {
+        if !mux.try_send(stream, peer, info, payload)? {
             return Ok(false);
         }
         if let Some(download) = download {
@@ -122,7 +122,7 @@ impl Executor {
                 && self.send(run, mux, queue, &state, send, cursor)?
             {
                 self.cursors[cursor].done = true;
-                self.ports[send.message.port].send_turn += 1;
+                self.partners[send.message.partner].next_send += 1;
                 self.lanes[lane].open_sends -= 1;
                 self.advanced = true;
             }
@@ -130,11 +130,11 @@ impl Executor {
         Ok(())
     }
 
-    /// Whether it is the turn of `message`.
+    /// Whether `message` is the next for its partner.
     #[inline]
-    pub(super) fn may_send(&self, run: &Run, lane: &Lane, message: Message) -> bool {
-        let turn = lane.turn(run.program, message, run.program.ports[message.port].sends);
-        self.ports[message.port].send_turn == turn && self.probe != Some(message.port)
+    pub(super) fn may_send(&self, run: &Run, lane: &Lane, message: MessageRef) -> bool {
+        let sequence = lane.sequence(run.program, message, run.program.partners[message.partner].sends);
+        self.partners[message.partner].next_send == sequence && self.probe != Some(message.partner)
     }
 
     /// Sends as much of a message as fits, and tells whether that was the rest.
@@ -148,8 +148,8 @@ impl Executor {
         send: &SendStep,
         cursor: usize,
     ) -> Result<bool, Fault> {
-        let port = send.message.port;
-        let (peer, label) = (run.program.ports[port].rank, self.label(run, port, DATA));
+        let partner = send.message.partner;
+        let (peer, info) = (run.program.partners[partner].rank, self.info(run, partner, DATA));
         let cursor = &mut self.cursors[cursor];
         // An empty message is a signal, which only the first segment needs.
         if cursor.bytes_left == 0 && lane.segment > 0 {
@@ -169,7 +169,7 @@ impl Executor {
                 span
             };
             if self.staged {
-                let outbox = &mut self.ports[port].outbox;
+                let outbox = &mut self.partners[partner].outbox;
                 if outbox.is_full() {
                     return Ok(false);
                 }
@@ -177,21 +177,21 @@ impl Executor {
                 len = span.map_or(0, |span| span.len);
                 outbox.push(queue, span)?;
             } else if let Some(span) = whole {
-                if !mux.try_send(run.channel, peer, label, memory(queue, span)?)? {
+                if !mux.try_send(run.stream, peer, info, memory(queue, span)?)? {
                     return Ok(false);
                 }
                 cursor.advance(len);
             } else {
-                let Some((slot, _)) = mux.reserve(run.channel, peer, len)? else { return Ok(false) };
+                let Some((slot, _)) = mux.reserve(run.stream, peer, len)? else { return Ok(false) };
                 let mut filled = 0;
                 while filled < len {
                     let span = next_span(len - filled);
                     copy_bytes(&mut slot[filled..][..span.len], memory(queue, span)?);
                     filled += span.len;
                 }
-                mux.commit(run.channel, peer, label, len)?;
+                mux.commit(run.stream, peer, info, len)?;
             }
-            self.tally.bytes_sent += len as u64;
+            self.counters.bytes_sent += len as u64;
             self.advanced = true;
             if cursor.bytes_left == 0 {
                 return Ok(true);
@@ -207,10 +207,10 @@ impl Executor {
         queue: &mut dyn Queue,
     ) -> Result<bool, Fault> {
         let mut delivered = true;
-        for (index, port) in run.program.ports.iter().enumerate() {
-            let label = self.label(run, index, DATA);
-            let outbox = &mut self.ports[index].outbox;
-            while outbox.deliver(mux, queue, (run.channel, port.rank), label, &mut self.device_busy)? {
+        for (index, partner) in run.program.partners.iter().enumerate() {
+            let info = self.info(run, index, DATA);
+            let outbox = &mut self.partners[index].outbox;
+            while outbox.deliver(mux, queue, (run.stream, partner.rank), info, &mut self.device_busy)? {
                 self.advanced = true;
             }
             delivered &= outbox.is_empty();

@@ -1,6 +1,6 @@
 //! What every frame says about its call.
 
-use allfold_transport::mux::Label;
+use allfold_transport::mux::FrameInfo;
 use bytemuck::{Pod, Zeroable};
 
 /// A call as ranks compare it. The executor checks that all of it is equal, and gives meaning only
@@ -39,12 +39,12 @@ pub(crate) const PROBE: u8 = 2;
 /// Marks a frame whose sender is, or has heard of, a device that rounds in its own way.
 pub(crate) const INEXACT: u8 = 4;
 /// Marks a probe that asks whether all ranks can run the call from device to device.
-pub(crate) const ROLL_CALL: u8 = 128;
+pub(crate) const NEGOTIATION: u8 = 128;
 
-/// The bits of a label's first word that hold the marks. Whole words are much quicker than fields.
+/// The bits of a frame info's first word that hold the marks. Whole words are much quicker than fields.
 const MARKS: u32 = u32::from_ne_bytes([u8::MAX, 0, 0, 0]);
 
-/// The first of a label's two words that hold the count.
+/// The first of a frame info's two words that hold the count.
 const COUNT: usize = std::mem::offset_of!(Signature, count) / size_of::<u32>();
 
 impl Signature {
@@ -55,19 +55,19 @@ impl Signature {
 
     /// This signature with `marks`, and with `pair_count` for its count if there is one.
     #[inline]
-    pub(crate) fn label(&self, pair_count: Option<u64>, marks: u8) -> Label {
-        let mut label: Label = *bytemuck::cast_ref(self);
+    pub(crate) fn info(&self, pair_count: Option<u64>, marks: u8) -> FrameInfo {
+        let mut info: FrameInfo = *bytemuck::cast_ref(self);
         if let Some(count) = pair_count {
-            [label[COUNT], label[COUNT + 1]] = bytemuck::cast(count);
+            [info[COUNT], info[COUNT + 1]] = bytemuck::cast(count);
         }
-        label[0] |= u32::from_ne_bytes([marks, 0, 0, 0]);
-        label
+        info[0] |= u32::from_ne_bytes([marks, 0, 0, 0]);
+        info
     }
 
-    /// The marks of `label`, if the rest of it equals `unmarked`.
+    /// The marks of `info`, if the rest of it equals `unmarked`.
     #[inline(always)]
-    pub(crate) fn marks_if_equal(label: &Label, unmarked: &Label) -> Option<u8> {
-        let rest = label[1..].iter().zip(&unmarked[1..]).fold(0, |bits, (a, b)| bits | (a ^ b));
-        (rest | ((label[0] & !MARKS) ^ unmarked[0]) == 0).then(|| (label[0] & MARKS).to_ne_bytes()[0])
+    pub(crate) fn marks_if_equal(info: &FrameInfo, unmarked: &FrameInfo) -> Option<u8> {
+        let rest = info[1..].iter().zip(&unmarked[1..]).fold(0, |bits, (a, b)| bits | (a ^ b));
+        (rest | ((info[0] & !MARKS) ^ unmarked[0]) == 0).then(|| (info[0] & MARKS).to_ne_bytes()[0])
     }
 }

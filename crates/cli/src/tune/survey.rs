@@ -8,7 +8,7 @@ use allfold::{
 };
 use allfold_algorithms::{Call, Counts, Method};
 use allfold_planner::{
-    ByteSize, Cluster, Fit, Form, Planner, Profile, Rules, Sample, Topology, Tuning, Wishes, fit,
+    ByteSize, Cluster, Fit, Form, Overrides, Planner, Profile, Rules, Sample, Topology, Tuning, fit,
 };
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -116,9 +116,10 @@ impl Survey {
         let (topology, _) = group.surroundings();
         let largest = self.sizes[self.sizes.len() - 1];
         let (call, _) = equal_call(AllReduce, largest, ELEMENT_BYTES, group.world_size());
-        let choose =
-            |profile, wishes| Planner::new(topology.clone(), profile).choose(&call, ELEMENT_BYTES, wishes);
-        let form = choose(Profile::default(), Wishes::default())?.method.into();
+        let choose = |profile, overrides| {
+            Planner::new(topology.clone(), profile).choose(&call, ELEMENT_BYTES, overrides)
+        };
+        let form = choose(Profile::default(), Overrides::default())?.method.into();
         let class = topology.slowest();
 
         let mut ways = vec![Way { form, profile: self.profile }];

@@ -7,7 +7,7 @@ use allfold_algorithms::Collective::{
 };
 use allfold_device::{Element, RankDevice};
 
-use super::{CollectiveStats, DeviceCollective, NonBlocking, execute::Request};
+use super::{CollectiveStats, DeviceCollective, NonBlocking, execute::Operation};
 use crate::{Reduction, Result, Work, runtime::Shape};
 
 /// Declares each collective once, for its blocking and its non-blocking form.
@@ -16,31 +16,31 @@ use crate::{Reduction, Result, Work, runtime::Shape};
 macro_rules! collectives {
     ($(
         $(#[$doc:meta])*
-        fn $name:ident([$($buffers:ident),+] $(by $op:ident)? $(, $argument:ident: $type:ty)*) = $request:expr;
+        fn $name:ident([$($buffers:ident),+] $(by $op:ident)? $(, $argument:ident: $type:ty)*) = $operation:expr;
     )*) => {
         impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
-            $(collectives!(@blocking $(#[$doc])* $name ($($buffers)+) ($($op)?) ($($argument: $type),*) $request);)*
+            $(collectives!(@blocking $(#[$doc])* $name ($($buffers)+) ($($op)?) ($($argument: $type),*) $operation);)*
         }
 
         impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
             $(collectives!(
                 @non_blocking #[doc = concat!("Starts [`DeviceCollective::", stringify!($name), "`].")]
-                $name ($($buffers)+) ($($op)?) ($($argument: $type),*) $request
+                $name ($($buffers)+) ($($op)?) ($($argument: $type),*) $operation
             );)*
         }
     };
 
-    (@blocking $(#[$doc:meta])* $name:ident ($buffer:ident) ($($op:ident)?) ($($argument:ident: $type:ty),*) $request:expr) => {
+    (@blocking $(#[$doc:meta])* $name:ident ($buffer:ident) ($($op:ident)?) ($($argument:ident: $type:ty),*) $operation:expr) => {
         $(#[$doc])*
         #[inline]
         #[allow(clippy::extra_unused_lifetimes)]
         pub fn $name<'r>(
             &self, $buffer: &mut D::Buffer, $($op: impl Into<Reduction<'r, T, D>>,)? $($argument: $type),*
         ) -> Result<CollectiveStats> {
-            self.execute_now(&$request, self.bind(None, Some($buffer)))
+            self.execute_now(&$operation, self.bind(None, Some($buffer)))
         }
     };
-    (@blocking $(#[$doc:meta])* $name:ident ($input:ident $output:ident) ($($op:ident)?) ($($argument:ident: $type:ty),*) $request:expr) => {
+    (@blocking $(#[$doc:meta])* $name:ident ($input:ident $output:ident) ($($op:ident)?) ($($argument:ident: $type:ty),*) $operation:expr) => {
         $(#[$doc])*
         #[inline]
         #[allow(clippy::extra_unused_lifetimes)]
@@ -48,11 +48,11 @@ macro_rules! collectives {
             &self, $input: &D::Buffer, $output: &mut D::Buffer,
             $($op: impl Into<Reduction<'r, T, D>>,)? $($argument: $type),*
         ) -> Result<CollectiveStats> {
-            self.execute_now(&$request, self.bind(Some($input), Some($output)))
+            self.execute_now(&$operation, self.bind(Some($input), Some($output)))
         }
     };
 
-    (@non_blocking $(#[$doc:meta])* $name:ident ($buffer:ident) ($($op:ident)?) ($($argument:ident: $type:ty),*) $request:expr) => {
+    (@non_blocking $(#[$doc:meta])* $name:ident ($buffer:ident) ($($op:ident)?) ($($argument:ident: $type:ty),*) $operation:expr) => {
         $(#[$doc])*
         pub fn $name<B>(
             &self, $buffer: B, $($op: impl Into<Reduction<'static, T, D>>,)? $($argument: $type),*
@@ -60,10 +60,10 @@ macro_rules! collectives {
         where
             B: BorrowMut<D::Buffer> + Send + 'static,
         {
-            self.start_in_place($request.into_static(), $buffer)
+            self.start_in_place($operation.into_static(), $buffer)
         }
     };
-    (@non_blocking $(#[$doc:meta])* $name:ident ($input:ident $output:ident) ($($op:ident)?) ($($argument:ident: $type:ty),*) $request:expr) => {
+    (@non_blocking $(#[$doc:meta])* $name:ident ($input:ident $output:ident) ($($op:ident)?) ($($argument:ident: $type:ty),*) $operation:expr) => {
         $(#[$doc])*
         pub fn $name<I, O>(
             &self, $input: I, $output: O, $($op: impl Into<Reduction<'static, T, D>>,)? $($argument: $type),*
@@ -72,68 +72,68 @@ macro_rules! collectives {
             I: Borrow<D::Buffer> + Send + 'static,
             O: BorrowMut<D::Buffer> + Send + 'static,
         {
-            self.start_into($request.into_static(), $input, $output)
+            self.start_into($operation.into_static(), $input, $output)
         }
     };
 }
 
 collectives! {
     /// Replaces `buffer` with the reduction of all ranks' buffers. Every rank gets the same bits.
-    fn all_reduce([buffer] by op) = Request::reducing(Shape::of(AllReduce), op);
+    fn all_reduce([buffer] by op) = Operation::reducing(Shape::of(AllReduce), op);
     /// Fills `output` with the reduction of all ranks' inputs.
-    fn all_reduce_into([input, output] by op) = Request::reducing(Shape::of(AllReduce), op);
+    fn all_reduce_into([input, output] by op) = Operation::reducing(Shape::of(AllReduce), op);
 
     /// Replaces the root's `buffer` with the reduction of all ranks' buffers. The others' stay.
-    fn reduce([buffer] by op, root: usize) = Request::reducing(Shape::of(Reduce).root(root), op);
+    fn reduce([buffer] by op, root: usize) = Operation::reducing(Shape::of(Reduce).root(root), op);
     /// Fills the root's `output` with the reduction of all ranks' inputs. The others' may be empty.
-    fn reduce_into([input, output] by op, root: usize) = Request::reducing(Shape::of(Reduce).root(root), op);
+    fn reduce_into([input, output] by op, root: usize) = Operation::reducing(Shape::of(Reduce).root(root), op);
 
     /// Replaces this rank's block of `buffer`, which has an equal block for each rank, with the
     /// reduction of that block over all ranks.
-    fn reduce_scatter([buffer] by op) = Request::reducing(Shape::of(ReduceScatter), op);
+    fn reduce_scatter([buffer] by op) = Operation::reducing(Shape::of(ReduceScatter), op);
     /// Fills `output` with this rank's block of the reduction of all ranks' inputs.
-    fn reduce_scatter_into([input, output] by op) = Request::reducing(Shape::of(ReduceScatter), op);
+    fn reduce_scatter_into([input, output] by op) = Operation::reducing(Shape::of(ReduceScatter), op);
     /// [`reduce_scatter`](Self::reduce_scatter), where rank `r`'s block has `counts[r]` elements.
     fn reduce_scatter_v([buffer] by op, counts: &[usize]) =
-        Request::reducing(Shape::of(ReduceScatter).counts(counts), op);
+        Operation::reducing(Shape::of(ReduceScatter).counts(counts), op);
     /// [`reduce_scatter_into`](Self::reduce_scatter_into), where rank `r`'s block has `counts[r]` elements.
     fn reduce_scatter_v_into([input, output] by op, counts: &[usize]) =
-        Request::reducing(Shape::of(ReduceScatter).counts(counts), op);
+        Operation::reducing(Shape::of(ReduceScatter).counts(counts), op);
 
     /// Copies the root's `buffer` to every other rank's.
-    fn broadcast([buffer], root: usize) = Request::moving(Shape::of(Broadcast).root(root));
+    fn broadcast([buffer], root: usize) = Operation::moving(Shape::of(Broadcast).root(root));
     /// Copies the root's `input` to every rank's `output`. The others' inputs may be empty.
-    fn broadcast_into([input, output], root: usize) = Request::moving(Shape::of(Broadcast).root(root));
+    fn broadcast_into([input, output], root: usize) = Operation::moving(Shape::of(Broadcast).root(root));
 
     /// Fills every other block of `buffer`, which has an equal block for each rank, from its rank.
-    fn all_gather([buffer]) = Request::moving(Shape::of(AllGather));
+    fn all_gather([buffer]) = Operation::moving(Shape::of(AllGather));
     /// Fills `output` with all ranks' inputs.
-    fn all_gather_into([input, output]) = Request::moving(Shape::of(AllGather));
+    fn all_gather_into([input, output]) = Operation::moving(Shape::of(AllGather));
     /// [`all_gather`](Self::all_gather), where rank `r`'s block has `counts[r]` elements.
-    fn all_gather_v([buffer], counts: &[usize]) = Request::moving(Shape::of(AllGatherV).counts(counts));
+    fn all_gather_v([buffer], counts: &[usize]) = Operation::moving(Shape::of(AllGatherV).counts(counts));
     /// [`all_gather_into`](Self::all_gather_into), where rank `r`'s input has `counts[r]` elements.
-    fn all_gather_v_into([input, output], counts: &[usize]) = Request::moving(Shape::of(AllGatherV).counts(counts));
+    fn all_gather_v_into([input, output], counts: &[usize]) = Operation::moving(Shape::of(AllGatherV).counts(counts));
 
     /// Fills the root's `buffer`, which has an equal block for each rank with its own in place, from
     /// the others' buffers, which hold one block.
-    fn gather([buffer], root: usize) = Request::moving(Shape::of(Gather).root(root));
+    fn gather([buffer], root: usize) = Operation::moving(Shape::of(Gather).root(root));
     /// Fills the root's `output` with all ranks' inputs. The others' outputs may be empty.
-    fn gather_into([input, output], root: usize) = Request::moving(Shape::of(Gather).root(root));
+    fn gather_into([input, output], root: usize) = Operation::moving(Shape::of(Gather).root(root));
 
     /// Fills each other rank's `buffer` with its block of the root's, which has one for each rank.
-    fn scatter([buffer], root: usize) = Request::moving(Shape::of(Scatter).root(root));
+    fn scatter([buffer], root: usize) = Operation::moving(Shape::of(Scatter).root(root));
     /// Fills `output` with this rank's block of the root's `input`. The others' inputs may be empty.
-    fn scatter_into([input, output], root: usize) = Request::moving(Shape::of(Scatter).root(root));
+    fn scatter_into([input, output], root: usize) = Operation::moving(Shape::of(Scatter).root(root));
 
     /// Swaps block `r` of `buffer`, which has an equal block for each rank, with this rank's block
     /// of rank `r`'s.
-    fn all_to_all([buffer]) = Request::moving(Shape::of(AllToAll));
+    fn all_to_all([buffer]) = Operation::moving(Shape::of(AllToAll));
     /// Sends block `r` of `input` to rank `r`, and fills block `r` of `output` from it.
-    fn all_to_all_into([input, output]) = Request::moving(Shape::of(AllToAll));
+    fn all_to_all_into([input, output]) = Operation::moving(Shape::of(AllToAll));
     /// [`all_to_all_into`](Self::all_to_all_into) with `send_counts[r]` elements for rank `r`, and
     /// `receive_counts[r]` from it.
     fn all_to_all_v_into([input, output], send_counts: &[usize], receive_counts: &[usize]) =
-        Request::moving(Shape::of(AllToAll).pair_counts(send_counts, receive_counts));
+        Operation::moving(Shape::of(AllToAll).pair_counts(send_counts, receive_counts));
 }
 
 impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
@@ -143,13 +143,13 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         buffers: &mut [&mut D::Buffer],
         op: impl Into<Reduction<'r, T, D>>,
     ) -> Result<CollectiveStats> {
-        let request = Request::reducing(Shape::of(AllReduce), op);
-        self.execute_now(&request, self.bind(None, buffers.iter_mut().map(|buffer| &mut **buffer)))
+        let operation = Operation::reducing(Shape::of(AllReduce), op);
+        self.execute_now(&operation, self.bind(None, buffers.iter_mut().map(|buffer| &mut **buffer)))
     }
 
     /// Returns once every rank has called it, and its device has done the work given to it before.
     pub fn barrier(&self) -> Result<CollectiveStats> {
-        self.untyped().execute_now(&Request::moving(Shape::of(Barrier)), self.bind(None, None))
+        self.untyped().execute_now(&Operation::moving(Shape::of(Barrier)), self.bind(None, None))
     }
 
     /// Ranks that name different types are still at the same barrier.
@@ -170,12 +170,12 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     where
         B: BorrowMut<D::Buffer> + Send + 'static,
     {
-        let request = Request::reducing(Shape::of(AllReduce), op);
+        let operation = Operation::reducing(Shape::of(AllReduce), op);
         self.start(buffers, move |on, buffers| {
             let outputs: Vec<&mut D::Buffer> = buffers.iter_mut().map(B::borrow_mut).collect();
             Box::pin(async move {
                 let bindings = on.bind(None, outputs.into_iter().map(|buffer| &mut *buffer));
-                on.execute(&request, bindings).await
+                on.execute(&operation, bindings).await
             })
         })
     }
@@ -184,29 +184,34 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     pub fn barrier(&self) -> Work<()> {
         self.start((), |on, ()| {
             Box::pin(async move {
-                on.untyped().execute(&Request::moving(Shape::of(Barrier)), on.bind(None, None)).await
+                on.untyped().execute(&Operation::moving(Shape::of(Barrier)), on.bind(None, None)).await
             })
         })
     }
 
-    fn start_in_place<B>(&self, request: Request<'static, 'static, T, D>, buffer: B) -> Work<B>
+    fn start_in_place<B>(&self, operation: Operation<'static, 'static, T, D>, buffer: B) -> Work<B>
     where
         B: BorrowMut<D::Buffer> + Send + 'static,
     {
         self.start(buffer, move |on, buffer| {
             let buffer = B::borrow_mut(buffer);
-            Box::pin(async move { on.execute(&request, on.bind(None, Some(buffer))).await })
+            Box::pin(async move { on.execute(&operation, on.bind(None, Some(buffer))).await })
         })
     }
 
-    fn start_into<I, O>(&self, request: Request<'static, 'static, T, D>, input: I, output: O) -> Work<(I, O)>
+    fn start_into<I, O>(
+        &self,
+        operation: Operation<'static, 'static, T, D>,
+        input: I,
+        output: O,
+    ) -> Work<(I, O)>
     where
         I: Borrow<D::Buffer> + Send + 'static,
         O: BorrowMut<D::Buffer> + Send + 'static,
     {
         self.start((input, output), move |on, (input, output)| {
             let (input, output) = (I::borrow(input), O::borrow_mut(output));
-            Box::pin(async move { on.execute(&request, on.bind(Some(input), Some(output))).await })
+            Box::pin(async move { on.execute(&operation, on.bind(Some(input), Some(output))).await })
         })
     }
 }

@@ -8,19 +8,19 @@ use allfold_device::{Bindings, Element, Queue, RankDevice};
 use super::{CollectiveStats, DeviceCollective, Options};
 use crate::{
     Error, ErrorKind, Reduction, Result,
-    runtime::{CallOptions, Group, Job, Order, Particulars, Reducer, Shape, Turn},
+    runtime::{ActiveCall, CachedPlan, CallArguments, CallOptions, Group, PlanKey, Reducer, Shape},
 };
 
 /// The largest element, which is what a frame of every built-in link can carry.
 const MAX_ELEMENT_BYTES: usize = 16 << 10;
 
 /// A collective, apart from its buffers.
-pub(super) struct Request<'a, 'r, T: Element, D: RankDevice<T>> {
+pub(super) struct Operation<'a, 'r, T: Element, D: RankDevice<T>> {
     pub shape: Shape<'a>,
     pub reduction: Option<Reduction<'r, T, D>>,
 }
 
-impl<'a, 'r, T: Element, D: RankDevice<T>> Request<'a, 'r, T, D> {
+impl<'a, 'r, T: Element, D: RankDevice<T>> Operation<'a, 'r, T, D> {
     #[inline]
     pub fn moving(shape: Shape<'a>) -> Self {
         Self { shape, reduction: None }
@@ -31,15 +31,15 @@ impl<'a, 'r, T: Element, D: RankDevice<T>> Request<'a, 'r, T, D> {
         Self { shape, reduction: Some(reduction.into()) }
     }
 
-    pub fn into_static(self) -> Request<'static, 'r, T, D> {
-        Request { shape: self.shape.to_static(), reduction: self.reduction }
+    pub fn into_static(self) -> Operation<'static, 'r, T, D> {
+        Operation { shape: self.shape.to_static(), reduction: self.reduction }
     }
 }
 
 /// A collective that is ready to run.
 struct Checked {
-    job: Arc<Job>,
-    particulars: Particulars,
+    plan: Arc<CachedPlan>,
+    arguments: CallArguments,
 }
 
 impl Checked {
@@ -51,9 +51,9 @@ impl Checked {
         queue: &mut dyn Queue,
     ) -> Result<CollectiveStats> {
         self.check_exactness(queue)?;
-        let mut turn = Turn::enter(group, self.job.signature, options);
-        self.job.run(&mut turn, self.job.signature, &self.particulars, queue).await?;
-        Ok(CollectiveStats::new(self.job.algorithm, turn.finish()))
+        let mut active = ActiveCall::enter(group, self.plan.signature, options);
+        self.plan.run(&mut active, self.plan.signature, &self.arguments, queue).await?;
+        Ok(CollectiveStats::new(self.plan.algorithm, active.finish()))
     }
 
     fn run_now(
@@ -66,14 +66,14 @@ impl Checked {
             return group.block_on(self.run(group, options, queue));
         }
         self.check_exactness(queue)?;
-        let mut turn = Turn::enter(group, self.job.signature, options);
-        self.job.run_now(&mut turn, &self.particulars, queue)?;
-        Ok(CollectiveStats::new(self.job.algorithm, turn.finish()))
+        let mut active = ActiveCall::enter(group, self.plan.signature, options);
+        self.plan.run_now(&mut active, &self.arguments, queue)?;
+        Ok(CollectiveStats::new(self.plan.algorithm, active.finish()))
     }
 
     #[inline]
     fn check_exactness(&self, queue: &dyn Queue) -> Result<()> {
-        let Signature { flags, op, .. } = self.job.signature;
+        let Signature { flags, op, .. } = self.plan.signature;
         // A user's kernel has no host result to equal: it only has to be applied in rank order.
         if flags & Signature::REPRODUCIBLE != 0 && op != Reducer::KERNEL.0 && !queue.is_exact() {
             let reason = "reproducible mode needs a device that rounds as the host does";
@@ -131,41 +131,41 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     #[inline(always)]
     fn check<'b>(
         &self,
-        request: &'b Request<'_, '_, T, D>,
+        operation: &'b Operation<'_, '_, T, D>,
         bindings: &mut Bindings<'b, D::Buffer, D::Kernel>,
     ) -> Result<Checked> {
-        let Options { element, reproducible, wishes, .. } = self.options;
-        let (mut output, mut particulars) = (0, Particulars::default());
+        let Options { element, reproducible, overrides, .. } = self.options;
+        let (mut output, mut arguments) = (0, CallArguments::default());
         for buffer in bindings.outputs.iter() {
             output += self.count(buffer)?;
             if bindings.outputs.len() > 1 {
-                particulars.joints.push(output * element.size());
+                arguments.output_ends.push(output * element.size());
             }
         }
         let input = bindings.input.map(|input| self.count(input)).transpose()?;
-        let reducer = request.reduction.as_ref().map_or(Reducer::NONE, Reduction::reducer);
-        let job = self
+        let reducer = operation.reduction.as_ref().map_or(Reducer::NONE, Reduction::reducer);
+        let plan = self
             .group
-            .job(&request.shape, &Order { input, output, element, reducer, reproducible, wishes })?;
-        bindings.scratch_bytes = job.scratch_bytes;
-        if let Some(reduction) = &request.reduction {
+            .plan(&operation.shape, &PlanKey { input, output, element, reducer, reproducible, overrides })?;
+        bindings.scratch_bytes = plan.scratch_bytes;
+        if let Some(reduction) = &operation.reduction {
             (bindings.combine, bindings.factor) = (reduction.combine(), reduction.factor());
-            particulars.factor = reduction.scalar_factor();
+            arguments.factor = reduction.scalar_factor();
         }
         if let Some(factor) = bindings.factor {
-            request.shape.expect("factor", self.count(factor)?, Some(1))?;
+            operation.shape.expect("factor", self.count(factor)?, Some(1))?;
         }
-        Ok(Checked { job, particulars })
+        Ok(Checked { plan, arguments })
     }
 
     /// Checks one collective, and runs it on this thread.
     #[inline]
     pub(super) fn execute_now<'b>(
         &'b self,
-        request: &'b Request<'_, '_, T, D>,
+        operation: &'b Operation<'_, '_, T, D>,
         mut bindings: Bindings<'b, D::Buffer, D::Kernel>,
     ) -> Result<CollectiveStats> {
-        let checked = self.check(request, &mut bindings)?;
+        let checked = self.check(operation, &mut bindings)?;
         // Borrowed where it lies: `?` would copy it.
         match self.device.begin(bindings) {
             Ok(ref mut queue) => checked.run_now(self.group, &self.options.call, queue),
@@ -176,52 +176,52 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     /// [`Self::execute_now`], where an average divides by `shares` if there are any.
     pub(super) fn execute_shares_now<'b>(
         &'b self,
-        request: &'b Request<'_, '_, T, D>,
+        operation: &'b Operation<'_, '_, T, D>,
         mut bindings: Bindings<'b, D::Buffer, D::Kernel>,
         shares: Option<f64>,
     ) -> Result<CollectiveStats> {
-        let mut checked = self.check(request, &mut bindings)?;
-        checked.particulars.shares = shares;
+        let mut checked = self.check(operation, &mut bindings)?;
+        checked.arguments.shares = shares;
         checked.run_now(self.group, &self.options.call, &mut self.device.begin(bindings)?)
     }
 
     /// Fails if the checks or the device would refuse the collective. Nothing is sent or changed.
-    pub(super) fn vet<'b>(
+    pub(super) fn dry_run<'b>(
         &'b self,
-        request: &'b Request<'_, '_, T, D>,
+        operation: &'b Operation<'_, '_, T, D>,
         mut bindings: Bindings<'b, D::Buffer, D::Kernel>,
     ) -> Result<()> {
-        self.check(request, &mut bindings)?;
+        self.check(operation, &mut bindings)?;
         Ok(self.device.begin(bindings).map(drop)?)
     }
 
     /// Checks and runs one collective.
     pub(super) async fn execute<'b>(
         &'b self,
-        request: &'b Request<'_, '_, T, D>,
+        operation: &'b Operation<'_, '_, T, D>,
         mut bindings: Bindings<'b, D::Buffer, D::Kernel>,
     ) -> Result<CollectiveStats> {
-        let checked = self.check(request, &mut bindings)?;
+        let checked = self.check(operation, &mut bindings)?;
         checked.run(self.group, &self.options.call, &mut self.device.begin(bindings)?).await
     }
 
-    /// Runs one collective as a phase of `turn`, which shows ranks `headline` if they disagree.
+    /// Runs one collective as a phase of `active`, which shows ranks `call_signature` if they disagree.
     pub(super) async fn phase(
         &self,
-        turn: &mut Turn<'_>,
-        headline: Signature,
+        active: &mut ActiveCall<'_>,
+        call_signature: Signature,
         shape: Shape<'_>,
         input: &D::Buffer,
         output: &mut D::Buffer,
     ) -> Result<Algorithm> {
-        let request = Request::moving(shape);
+        let operation = Operation::moving(shape);
         let mut bindings = self.bind(Some(input), Some(output));
-        let Checked { job, particulars } = turn.require(self.check(&request, &mut bindings))?;
-        let mut queue = turn.require(self.device.begin(bindings))?;
-        let mut signature = headline;
-        (signature.algorithm, signature.digest) = (job.signature.algorithm, job.signature.digest);
-        job.run(turn, signature, &particulars, &mut queue).await?;
-        Ok(job.algorithm)
+        let Checked { plan, arguments } = active.require(self.check(&operation, &mut bindings))?;
+        let mut queue = active.require(self.device.begin(bindings))?;
+        let mut signature = call_signature;
+        (signature.algorithm, signature.digest) = (plan.signature.algorithm, plan.signature.digest);
+        plan.run(active, signature, &arguments, &mut queue).await?;
+        Ok(plan.algorithm)
     }
 
     /// Runs `call` on this thread.

@@ -9,7 +9,7 @@ use allfold_algorithms::Collective;
 use allfold_device::{DType, Element, Factor, Host, LocalCall, LocalCollective, LocalDevice, ReduceOp};
 use allfold_transport::DEFAULT_TIMEOUT;
 
-use super::{CollectiveStats, execute::Request};
+use super::{CollectiveStats, execute::Operation};
 use crate::{Communicator, Error, Reduction, Result, runtime::Shape};
 
 /// Equally long buffers of one process, each with the device that it is on: one GPU or several.
@@ -102,9 +102,9 @@ impl<'a, T: Element, D: LocalDevice<T>> Local<'a, T, D> {
             Some(ReduceOp::PremulSum(_)) => ReduceOp::Sum.into(),
             _ => reduction.clone(),
         };
-        let request = Request::reducing(Shape::of(Collective::AllReduce), across);
+        let operation = Operation::reducing(Shape::of(Collective::AllReduce), across);
         // A refusal must come before the local step changes the first buffer.
-        on.vet(&request, on.bind(None, [&mut *self.buffers[0].1]))?;
+        on.dry_run(&operation, on.bind(None, [&mut *self.buffers[0].1]))?;
 
         let (mut divisor, mut shares) = (self.divisor_of(&reduction), None);
         if reduction.op() == Some(ReduceOp::Avg) && world.world_size() > 1 {
@@ -121,7 +121,7 @@ impl<'a, T: Element, D: LocalDevice<T>> Local<'a, T, D> {
         }
         self.run(LocalCollective::Reduce, Some((&reduction, divisor)), 0, time_left())?;
         let (on, first) = (on.timeout(time_left()), &mut *self.buffers[0].1);
-        let stats = on.execute_shares_now(&request, on.bind(None, [first]), shares)?;
+        let stats = on.execute_shares_now(&operation, on.bind(None, [first]), shares)?;
         self.run(LocalCollective::Broadcast, None, 0, time_left())?;
         Ok(stats)
     }

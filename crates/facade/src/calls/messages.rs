@@ -2,13 +2,13 @@
 
 use std::borrow::{Borrow, BorrowMut};
 
-use allfold_algorithms::{Algorithm, post::Contents};
+use allfold_algorithms::{Algorithm, p2p::Contents};
 use allfold_device::{Bindings, Element, RankDevice};
 
 use super::{CollectiveStats, DeviceCollective, NonBlocking};
 use crate::{
     Error, Result, Work,
-    runtime::{Parcel, element_code},
+    runtime::{Request, element_code},
 };
 
 /// One send or receive of a [`batch`](DeviceCollective::batch).
@@ -36,13 +36,18 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     /// It may wait for its receive, and does when it is over 16 KiB. So two ranks that send to each
     /// other first need a [`batch`](Self::batch), or non-blocking calls.
     pub fn send(&self, buffer: &D::Buffer, to: usize, tag: u64) -> Result<CollectiveStats> {
-        self.block_on(self.post(&mut [self.outgoing(buffer, to, tag)?]))
+        self.block_on(self.transfer(&mut [self.outgoing(buffer, to, tag)?]))
     }
 
     /// Fills `buffer` with the next message from rank `from` that has `tag`. Tags can be taken in
     /// any order. A message of another type or length is an error.
     pub fn receive(&self, buffer: &mut D::Buffer, from: usize, tag: u64) -> Result<CollectiveStats> {
-        self.block_on(self.post(&mut [self.incoming(buffer, Some(from), tag, self.group.transfer_id())?]))
+        self.block_on(self.transfer(&mut [self.incoming(
+            buffer,
+            Some(from),
+            tag,
+            self.group.transfer_id(),
+        )?]))
     }
 
     /// [`receive`](Self::receive) from any rank, which it returns.
@@ -61,24 +66,27 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         let receives = receives.iter_mut().map(|receive| {
             self.incoming(receive.buffer, Some(receive.peer), receive.tag, self.group.transfer_id())
         });
-        self.block_on(self.post(&mut receives.chain(sends).collect::<Result<Vec<_>>>()?))
+        self.block_on(self.transfer(&mut receives.chain(sends).collect::<Result<Vec<_>>>()?))
     }
 
     async fn take_any(&self, buffer: &mut D::Buffer, tag: u64, id: u64) -> Result<(usize, CollectiveStats)> {
-        let mut parcels = [self.incoming(buffer, None, tag, id)?];
-        let stats = self.post(&mut parcels).await?;
-        let sender = self.group.health.members.iter().position(|&rank| Some(rank) == parcels[0].peer());
+        let mut requests = [self.incoming(buffer, None, tag, id)?];
+        let stats = self.transfer(&mut requests).await?;
+        let sender = self.group.health.members.iter().position(|&rank| Some(rank) == requests[0].peer());
         Ok((sender.expect("messages come from members"), stats))
     }
 
-    async fn post<Q: allfold_device::Queue>(&self, parcels: &mut [Parcel<Q>]) -> Result<CollectiveStats> {
-        Ok(CollectiveStats::new(Algorithm::Direct, self.group.transfer(parcels, &self.options.call).await?))
+    async fn transfer<Q: allfold_device::Queue>(
+        &self,
+        requests: &mut [Request<Q>],
+    ) -> Result<CollectiveStats> {
+        Ok(CollectiveStats::new(Algorithm::Direct, self.group.transfer(requests, &self.options.call).await?))
     }
 
-    fn outgoing<'b>(&'b self, buffer: &'b D::Buffer, to: usize, tag: u64) -> Result<Parcel<D::Queue<'b>>> {
+    fn outgoing<'b>(&'b self, buffer: &'b D::Buffer, to: usize, tag: u64) -> Result<Request<D::Queue<'b>>> {
         let (peer, contents) = (self.member("send", to)?, self.contents(buffer)?);
         let queue = self.device.begin(Bindings::new(self.options.element, Some(buffer), None))?;
-        Ok(Parcel::new(queue, self.group.transfer_id(), true, Some(peer), tag, contents))
+        Ok(Request::new(queue, self.group.transfer_id(), true, Some(peer), tag, contents))
     }
 
     fn incoming<'b>(
@@ -87,11 +95,11 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         from: Option<usize>,
         tag: u64,
         id: u64,
-    ) -> Result<Parcel<D::Queue<'b>>> {
+    ) -> Result<Request<D::Queue<'b>>> {
         let (peer, contents) =
             (from.map(|from| self.member("receive", from)).transpose()?, self.contents(buffer)?);
         let queue = self.device.begin(Bindings::new(self.options.element, None, Some(buffer)))?;
-        Ok(Parcel::new(queue, id, false, peer, tag, contents))
+        Ok(Request::new(queue, id, false, peer, tag, contents))
     }
 
     fn contents(&self, buffer: &D::Buffer) -> Result<Contents> {
@@ -118,7 +126,7 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     {
         self.start(buffer, move |on, buffer| {
             let buffer = I::borrow(buffer);
-            Box::pin(async move { on.post(&mut [on.outgoing(buffer, to, tag)?]).await })
+            Box::pin(async move { on.transfer(&mut [on.outgoing(buffer, to, tag)?]).await })
         })
     }
 
@@ -130,7 +138,7 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
         let id = self.0.group.transfer_id();
         self.start(buffer, move |on, buffer| {
             let buffer = O::borrow_mut(buffer);
-            Box::pin(async move { on.post(&mut [on.incoming(buffer, Some(from), tag, id)?]).await })
+            Box::pin(async move { on.transfer(&mut [on.incoming(buffer, Some(from), tag, id)?]).await })
         })
         .of_receive(self.0.group, id)
     }
@@ -156,9 +164,9 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     {
         self.start((sends, receives), |on, (sends, receives)| {
             Box::pin(async move {
-                let mut parcels = Vec::new();
+                let mut requests = Vec::new();
                 for Message { buffer, peer, tag } in receives {
-                    parcels.push(on.incoming(
+                    requests.push(on.incoming(
                         O::borrow_mut(buffer),
                         Some(*peer),
                         *tag,
@@ -166,9 +174,9 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
                     )?);
                 }
                 for Message { buffer, peer, tag } in sends {
-                    parcels.push(on.outgoing(I::borrow(buffer), *peer, *tag)?);
+                    requests.push(on.outgoing(I::borrow(buffer), *peer, *tag)?);
                 }
-                on.post(&mut parcels).await
+                on.transfer(&mut requests).await
             })
         })
     }

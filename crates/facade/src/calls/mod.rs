@@ -12,10 +12,10 @@ use std::{marker::PhantomData, sync::Arc, time::Duration};
 
 use allfold_algorithms::{
     Algorithm,
-    executor::{Names, Tally},
+    executor::{Counters, Names},
 };
 use allfold_device::{Element, ElementType, RankDevice};
-use allfold_planner::Wishes;
+use allfold_planner::Overrides;
 
 pub use local::Local;
 pub use messages::Message;
@@ -59,7 +59,7 @@ struct Options<'a> {
     element: ElementType,
     call: CallOptions<'a>,
     reproducible: bool,
-    wishes: Wishes,
+    overrides: Overrides,
 }
 
 /// What one rank did in one call, counted as it happened.
@@ -82,7 +82,7 @@ impl CollectiveStats {
     #[inline]
     fn new(
         algorithm: Algorithm,
-        Tally { steps, bytes_sent, bytes_received, kernel_launches }: Tally,
+        Counters { steps, bytes_sent, bytes_received, kernel_launches }: Counters,
     ) -> Self {
         Self { algorithm, steps, bytes_sent, bytes_received, kernel_launches }
     }
@@ -103,7 +103,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
         let (timeout, reproducible) = (settings.timeout, settings.reproducible);
         let element = if matches!(T::TYPE, ElementType::Plain(_)) { std::any::type_name::<T>() } else { "" };
         let call = CallOptions { timeout, names: Names { label: "", element }, is_blocking: true };
-        let options = Options { element: T::TYPE, call, reproducible, wishes: Wishes::default() };
+        let options = Options { element: T::TYPE, call, reproducible, overrides: Overrides::default() };
         Self { group, device, options, element: PhantomData }
     }
 
@@ -130,19 +130,19 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
 
     /// Overrides the planner. If `algorithm` does not apply to a call, the error lists those that do.
     pub fn algorithm(mut self, algorithm: Algorithm) -> Self {
-        self.options.wishes.algorithm = Some(algorithm);
+        self.options.overrides.algorithm = Some(algorithm);
         self
     }
 
     /// Sets how many rings, each in another order, share the data of the ring algorithm.
     pub fn channels(mut self, channels: usize) -> Self {
-        self.options.wishes.channels = Some(channels);
+        self.options.overrides.channels = Some(channels);
         self
     }
 
     /// Sets how many bytes of each block are worked on at a time; one element at least.
     pub fn segment_bytes(mut self, bytes: usize) -> Self {
-        self.options.wishes.segment_bytes = Some(bytes);
+        self.options.overrides.segment_bytes = Some(bytes);
         self
     }
 

@@ -57,7 +57,7 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
             return work;
         }
         let (group, device) = (self.0.group.clone(), self.0.device.clone());
-        let Options { element, call: CallOptions { timeout, names, .. }, reproducible, wishes } =
+        let Options { element, call: CallOptions { timeout, names, .. }, reproducible, overrides } =
             self.0.options;
         let (label, element_name) = (names.label.to_owned(), names.element);
         group.in_flight.enter();
@@ -67,7 +67,7 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
                 element,
                 call: CallOptions { timeout, names, is_blocking: false },
                 reproducible,
-                wishes,
+                overrides,
             };
             let on = DeviceCollective { group: &group, device: &device, options, element: PhantomData };
             let result = survive_panic(pin!(async { call(on, &mut buffers).await })).await;

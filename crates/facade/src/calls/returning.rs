@@ -7,12 +7,12 @@ use std::{
 
 use allfold_algorithms::{Collective, Counts, executor::Signature};
 use allfold_device::{Element, Host, RankDevice};
-use allfold_planner::Wishes;
+use allfold_planner::Overrides;
 
-use super::{CollectiveStats, DeviceCollective, NonBlocking, Options, execute::Request};
+use super::{CollectiveStats, DeviceCollective, NonBlocking, Options, execute::Operation};
 use crate::{
     Reduction, Result, Work,
-    runtime::{CallName, Order, Shape, Turn, signature},
+    runtime::{ActiveCall, CallName, PlanKey, Shape, signature},
 };
 
 /// Blocks from every rank, whose lengths were not known before the call.
@@ -36,7 +36,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
         root: usize,
     ) -> Result<(D::Owned, CollectiveStats)> {
         self.block_on(
-            self.reduce_to_new(Request::reducing(Shape::of(Collective::Reduce).root(root), op), input),
+            self.reduce_to_new(Operation::reducing(Shape::of(Collective::Reduce).root(root), op), input),
         )
     }
 
@@ -46,7 +46,9 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
         input: &D::Buffer,
         op: impl Into<Reduction<'r, T, D>>,
     ) -> Result<(D::Owned, CollectiveStats)> {
-        self.block_on(self.reduce_to_new(Request::reducing(Shape::of(Collective::ReduceScatter), op), input))
+        self.block_on(
+            self.reduce_to_new(Operation::reducing(Shape::of(Collective::ReduceScatter), op), input),
+        )
     }
 
     /// [`reduce_scatter_v_into`](Self::reduce_scatter_v_into) a new buffer.
@@ -56,12 +58,10 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
         op: impl Into<Reduction<'r, T, D>>,
         counts: &[usize],
     ) -> Result<(D::Owned, CollectiveStats)> {
-        self.block_on(
-            self.reduce_to_new(
-                Request::reducing(Shape::of(Collective::ReduceScatter).counts(counts), op),
-                input,
-            ),
-        )
+        self.block_on(self.reduce_to_new(
+            Operation::reducing(Shape::of(Collective::ReduceScatter).counts(counts), op),
+            input,
+        ))
     }
 
     /// Returns all ranks' inputs, of any lengths, after exchanging those.
@@ -76,10 +76,10 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
 
     async fn reduce_to_new(
         &self,
-        request: Request<'_, '_, T, D>,
+        operation: Operation<'_, '_, T, D>,
         input: &D::Buffer,
     ) -> Result<(D::Owned, CollectiveStats)> {
-        let (shape, len) = (&request.shape, self.count(input)?);
+        let (shape, len) = (&operation.shape, self.count(input)?);
         let (position, size) = (self.group.position(), self.group.size());
         let count = match &shape.counts {
             Some(Counts::PerRank(counts)) => {
@@ -91,7 +91,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
             _ => 0,
         };
         let mut output = self.allocate(Some(count))?;
-        let stats = self.execute(&request, self.bind(Some(input), Some(output.borrow_mut()))).await?;
+        let stats = self.execute(&operation, self.bind(Some(input), Some(output.borrow_mut()))).await?;
         Ok((output, stats))
     }
 
@@ -109,29 +109,30 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
         if let Some(counts) = send_counts {
             shape.expect("input", len, Some(shape.total(counts, size)?))?;
         }
-        self.check_wishes(shape.collective)?;
-        let headline = signature(name, self.options.element, 0);
-        let mut turn = Turn::enter(self.group, headline, &self.options.call);
-        let counts = self.exchange(&mut turn, headline, exchange, send_counts.unwrap_or(&[len])).await?;
+        self.check_overrides(shape.collective)?;
+        let call_signature = signature(name, self.options.element, 0);
+        let mut active = ActiveCall::enter(self.group, call_signature, &self.options.call);
+        let counts =
+            self.exchange(&mut active, call_signature, exchange, send_counts.unwrap_or(&[len])).await?;
 
         let mut buffer =
-            turn.require(shape.total(&counts, size).and_then(|total| self.allocate(Some(total))))?;
+            active.require(shape.total(&counts, size).and_then(|total| self.allocate(Some(total))))?;
         let shape = match send_counts {
             Some(send_counts) => shape.pair_counts(send_counts, &counts),
             None => shape.counts(&counts),
         };
-        let algorithm = self.phase(&mut turn, headline, shape, input, buffer.borrow_mut()).await?;
+        let algorithm = self.phase(&mut active, call_signature, shape, input, buffer.borrow_mut()).await?;
         let ends = counts.iter().scan(0, |end, count| {
             *end += count;
             Some(*end)
         });
         let offsets = [0].into_iter().chain(ends).collect();
-        Ok(Gathered { buffer, offsets, stats: CollectiveStats::new(algorithm, turn.finish()) })
+        Ok(Gathered { buffer, offsets, stats: CollectiveStats::new(algorithm, active.finish()) })
     }
 
     /// Refuses a forced algorithm before counts are exchanged, if it cannot move such blocks.
-    pub(super) fn check_wishes(&self, collective: Collective) -> Result<()> {
-        if self.options.wishes == Wishes::default() {
+    pub(super) fn check_overrides(&self, collective: Collective) -> Result<()> {
+        if self.options.overrides == Overrides::default() {
             return Ok(());
         }
         let (zeros, shape) = (vec![0; self.group.size()], Shape::of(collective));
@@ -141,38 +142,39 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
             shape.counts(&zeros)
         };
         self.group
-            .job(&shape, &Order::moving(Some(0), 0, self.options.element, self.options.wishes))
+            .plan(&shape, &PlanKey::moving(Some(0), 0, self.options.element, self.options.overrides))
             .map(drop)
     }
 
     /// The same group and timeout, for this library's own numbers in host memory.
     pub(super) fn on_host(&self) -> DeviceCollective<'a, u64, Host> {
-        let options = Options { element: u64::TYPE, wishes: Wishes::default(), ..self.options };
+        let options = Options { element: u64::TYPE, overrides: Overrides::default(), ..self.options };
         DeviceCollective { group: self.group, device: &Host, options, element: PhantomData }
     }
 
-    /// An all-gather or an all-to-all of `numbers`, as a phase of `turn`.
+    /// An all-gather or an all-to-all of `numbers`, as a phase of `active`.
     pub(super) async fn exchange(
         &self,
-        turn: &mut Turn<'_>,
-        headline: Signature,
+        active: &mut ActiveCall<'_>,
+        call_signature: Signature,
         collective: Collective,
         numbers: &[usize],
     ) -> Result<Vec<usize>> {
         let copies = if collective == Collective::AllGather { self.group.size() } else { 1 };
         let input: Vec<u64> = numbers.iter().map(|&number| number as u64).collect();
         let mut output = vec![0; input.len() * copies];
-        self.on_host().phase(turn, headline, Shape::of(collective), &input, &mut output).await?;
+        self.on_host().phase(active, call_signature, Shape::of(collective), &input, &mut output).await?;
         Ok(output.into_iter().map(|number| usize::try_from(number).unwrap_or(usize::MAX)).collect())
     }
 
     /// Every rank's `numbers` for a split, and the number of that call.
     pub(crate) fn exchange_for_split(&self, numbers: &[usize]) -> Result<(Vec<usize>, u64)> {
-        let headline = signature(CallName::Split, self.options.element, 0);
-        let mut turn = Turn::enter(self.group, headline, &self.options.call);
-        let all = self.block_on(self.exchange(&mut turn, headline, Collective::AllGather, numbers))?;
-        let number = turn.number();
-        turn.finish();
+        let call_signature = signature(CallName::Split, self.options.element, 0);
+        let mut active = ActiveCall::enter(self.group, call_signature, &self.options.call);
+        let all =
+            self.block_on(self.exchange(&mut active, call_signature, Collective::AllGather, numbers))?;
+        let number = active.number();
+        active.finish();
         Ok((all, number))
     }
 }
@@ -188,7 +190,7 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     where
         I: Borrow<D::Buffer> + Send + 'static,
     {
-        self.start_reduce_to_new(Request::reducing(Shape::of(Collective::Reduce).root(root), op), input)
+        self.start_reduce_to_new(Operation::reducing(Shape::of(Collective::Reduce).root(root), op), input)
     }
 
     /// Starts [`DeviceCollective::reduce_scatter_new`].
@@ -200,7 +202,7 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     where
         I: Borrow<D::Buffer> + Send + 'static,
     {
-        self.start_reduce_to_new(Request::reducing(Shape::of(Collective::ReduceScatter), op), input)
+        self.start_reduce_to_new(Operation::reducing(Shape::of(Collective::ReduceScatter), op), input)
     }
 
     /// Starts [`DeviceCollective::reduce_scatter_v_new`].
@@ -213,8 +215,8 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     where
         I: Borrow<D::Buffer> + Send + 'static,
     {
-        let request = Request::reducing(Shape::of(Collective::ReduceScatter).counts(counts), op);
-        self.start_reduce_to_new(request.into_static(), input)
+        let operation = Operation::reducing(Shape::of(Collective::ReduceScatter).counts(counts), op);
+        self.start_reduce_to_new(operation.into_static(), input)
     }
 
     /// Starts [`DeviceCollective::all_gather_v_new`].
@@ -235,7 +237,7 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
 
     fn start_reduce_to_new<I>(
         &self,
-        request: Request<'static, 'static, T, D>,
+        operation: Operation<'static, 'static, T, D>,
         input: I,
     ) -> Work<I, (D::Owned, CollectiveStats)>
     where
@@ -243,7 +245,7 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     {
         self.start(input, move |on, input| {
             let input = I::borrow(input);
-            Box::pin(async move { on.reduce_to_new(request, input).await })
+            Box::pin(async move { on.reduce_to_new(operation, input).await })
         })
     }
 

@@ -10,7 +10,7 @@ use allfold_device::{
 use super::{CollectiveStats, DeviceCollective, NonBlocking};
 use crate::{
     Error, Result, Work,
-    runtime::{CallName, Shape, Turn, signature},
+    runtime::{ActiveCall, CallName, Shape, signature},
 };
 
 /// The sum of all ranks' sparse arrays.
@@ -51,41 +51,45 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
                 "all_reduce_sparse: the buffer has {len} elements, not {shape}"
             )));
         }
-        self.check_wishes(Collective::AllGatherV)?;
-        let headline = signature(CallName::Sparse, self.options.element, row_len);
-        let mut turn = Turn::enter(self.group, headline, &self.options.call);
+        self.check_overrides(Collective::AllGatherV)?;
+        let call_signature = signature(CallName::Sparse, self.options.element, row_len);
+        let mut active = ActiveCall::enter(self.group, call_signature, &self.options.call);
         let shape = || Shape::of(Collective::AllGatherV);
 
-        let counts = self.exchange(&mut turn, headline, Collective::AllGather, &[indices.len()]).await?;
-        let total = turn.require(shape().total(&counts, self.group.size()))?;
+        let counts =
+            self.exchange(&mut active, call_signature, Collective::AllGather, &[indices.len()]).await?;
+        let total = active.require(shape().total(&counts, self.group.size()))?;
         let on_host = self.on_host();
-        let mut all_indices = turn.require(on_host.allocate(Some(total)))?;
-        on_host.phase(&mut turn, headline, shape().counts(&counts), indices, &mut all_indices).await?;
+        let mut all_indices = active.require(on_host.allocate(Some(total)))?;
+        on_host
+            .phase(&mut active, call_signature, shape().counts(&counts), indices, &mut all_indices)
+            .await?;
 
-        let mut all_rows = turn.require(self.allocate(total.checked_mul(row_len)))?;
+        let mut all_rows = active.require(self.allocate(total.checked_mul(row_len)))?;
         let lens: Vec<usize> = counts.iter().map(|count| count * row_len).collect();
-        let algorithm =
-            self.phase(&mut turn, headline, shape().counts(&lens), rows, all_rows.borrow_mut()).await?;
+        let algorithm = self
+            .phase(&mut active, call_signature, shape().counts(&lens), rows, all_rows.borrow_mut())
+            .await?;
 
         let mut order: Vec<(u64, usize)> = all_indices.into_iter().zip(0..).collect();
         order.sort_unstable();
         let mut indices: Vec<u64> = order.iter().map(|(index, _)| *index).collect();
         indices.dedup();
-        let mut rows = turn.require(self.allocate(Some(indices.len() * row_len)))?;
+        let mut rows = active.require(self.allocate(Some(indices.len() * row_len)))?;
         let (mut queue, kernel_launches);
         {
             let element = self.options.element;
             let mut bindings =
                 Bindings::new(element, Some(D::Owned::borrow(&all_rows)), Some(rows.borrow_mut()));
             bindings.combine = Some(Combine::Op(ReduceOp::Sum));
-            queue = turn.require(self.device.begin(bindings))?;
-            kernel_launches = turn.require(merge(&mut queue, &order, row_len * element.size()))?;
+            queue = active.require(self.device.begin(bindings))?;
+            kernel_launches = active.require(merge(&mut queue, &order, row_len * element.size()))?;
         }
-        turn.settle(&mut queue).await?;
+        active.settle(&mut queue).await?;
         drop(queue);
-        let mut tally = turn.finish();
-        tally.kernel_launches += kernel_launches;
-        Ok(Sparse { indices, rows, stats: CollectiveStats::new(algorithm, tally) })
+        let mut counters = active.finish();
+        counters.kernel_launches += kernel_launches;
+        Ok(Sparse { indices, rows, stats: CollectiveStats::new(algorithm, counters) })
     }
 }
 

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::{
     Group,
-    notices::{Directory, News, Notice},
+    control::{ControlMessage, GroupEvent, Registry},
     progress::ProgressThread,
 };
 
@@ -49,7 +49,7 @@ pub trait SimulatedClock: Send + Sync {
     /// The time since the simulation began.
     fn now(&self) -> Duration;
 
-    /// Lets the other ranks run, for `longest` or until this one has news.
+    /// Lets the other ranks run, for `longest` or until this one is woken.
     fn pause(&self, longest: Duration);
 }
 
@@ -72,7 +72,7 @@ pub(crate) struct Engine {
     pub sites: Vec<Site>,
     pub progress: ProgressThread,
     pub(super) mux: Mutex<Mux>,
-    pub(super) directory: Arc<Directory>,
+    pub(super) registry: Arc<Registry>,
     pub(super) doorbell: Doorbell,
     epoch: Instant,
     /// Nanoseconds since `epoch`, as last read by a waiting thread. A quick call never reads the clock.
@@ -93,7 +93,7 @@ impl Engine {
     pub fn new(transport: Arc<dyn Transport>, settings: Settings, sites: Vec<Site>) -> Self {
         Self {
             mux: Mutex::new(Mux::new(transport.clone())),
-            directory: Directory::listening_to(&transport),
+            registry: Registry::listening_to(&transport),
             doorbell: transport.doorbell().clone(),
             progress: ProgressThread::default(),
             epoch: Instant::now(),
@@ -109,14 +109,16 @@ impl Engine {
         }
     }
 
-    /// Ends the threads and says goodbye, which may take `patience`.
-    pub fn close(&self, patience: Duration) {
+    /// Ends the threads and says goodbye, which may take `timeout`.
+    pub fn close(&self, timeout: Duration) {
         self.progress.stop();
-        let (transport, notice) =
-            (&*self.transport, Notice { group: 0, news: News::Closed { panicked: thread::panicking() } });
+        let (transport, message) = (
+            &*self.transport,
+            ControlMessage { group: 0, event: GroupEvent::Closed { panicked: thread::panicking() } },
+        );
         let peers = (0..transport.world_size()).filter(|&peer| peer != transport.rank());
-        peers.for_each(|peer| notice.send(transport, peer));
-        transport.close(patience);
+        peers.for_each(|peer| message.send(transport, peer));
+        transport.close(timeout);
     }
 
     /// Polls with the links. Another call may hold them in a user's kernel, which must not keep this

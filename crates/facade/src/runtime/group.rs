@@ -1,4 +1,4 @@
-//! One rank's state in one group, from its making to its goodbye.
+//! One rank's state in one group, from its creation to its departure.
 
 use std::{
     pin::pin,
@@ -11,17 +11,17 @@ use std::{
 };
 
 use allfold_algorithms::{
-    executor::{DirectExecutor, Executor},
-    post::PostOffice,
+    executor::{Executor, IpcExecutor},
+    p2p::TagMatcher,
 };
-use allfold_transport::mux::Channel;
+use allfold_transport::mux::Stream;
 use parking_lot::Mutex;
 
 use super::{
-    Engine, Job, Order, Shape,
+    CachedPlan, Engine, PlanKey, Shape,
+    control::{ControlMessage, GroupEvent},
     health::{Departure, Failure, Health},
-    jobs::Jobs,
-    notices::{News, Notice},
+    plan_cache::PlanCache,
     progress::InFlight,
 };
 use crate::{Error, ErrorKind, Result, error::Cause};
@@ -38,24 +38,24 @@ pub(crate) struct Group {
     /// Counts this rank's aborts, which end a shrink although the group has failed already.
     pub(super) aborts: AtomicU64,
     pub(super) has_shrunk: AtomicBool,
-    pub(super) channel: Channel,
+    pub(super) stream: Stream,
     /// Counts this rank's sends and receives.
     pub(super) transfers: AtomicU64,
     // Each of these is locked before the engine's `mux`.
     pub(super) executor: Mutex<Executor>,
-    pub(super) direct_executor: Mutex<DirectExecutor>,
-    pub(super) office: Mutex<PostOffice>,
-    pub jobs: Jobs,
+    pub(super) ipc_executor: Mutex<IpcExecutor>,
+    pub(super) matcher: Mutex<TagMatcher>,
+    pub plans: PlanCache,
 }
 
 impl Group {
     /// The group that its `members`, this rank at `position`, all know as `id`.
     pub fn new(engine: Arc<Engine>, id: u64, name: &str, members: Vec<usize>, position: usize) -> Self {
-        let jobs = Jobs::new(members.iter().map(|&rank| engine.sites[rank]), &engine.settings.tuning);
+        let plans = PlanCache::new(members.iter().map(|&rank| engine.sites[rank]), &engine.settings.tuning);
         let health = Arc::new(Health::new(id, name.to_owned(), members, position));
-        engine.directory.add(&*engine.transport, &health);
+        engine.registry.add(&*engine.transport, &health);
         let mut mux = engine.mux.lock();
-        let (channel, office) = (mux.channel(id), PostOffice::new(mux.channel(!id)));
+        let (stream, matcher) = (mux.stream(id), TagMatcher::new(mux.stream(!id)));
         drop(mux);
         Self {
             engine,
@@ -64,12 +64,12 @@ impl Group {
             serving: AtomicU64::new(0),
             aborts: AtomicU64::new(0),
             has_shrunk: AtomicBool::new(false),
-            channel,
+            stream,
             transfers: AtomicU64::new(0),
             executor: Mutex::default(),
-            direct_executor: Mutex::default(),
-            office: Mutex::new(office),
-            jobs,
+            ipc_executor: Mutex::default(),
+            matcher: Mutex::new(matcher),
+            plans,
         }
     }
 
@@ -84,8 +84,8 @@ impl Group {
     }
 
     #[inline(always)]
-    pub fn job(&self, shape: &Shape, order: &Order) -> Result<Arc<Job>> {
-        self.jobs.get(self, shape, order)
+    pub fn plan(&self, shape: &Shape, key: &PlanKey) -> Result<Arc<CachedPlan>> {
+        self.plans.get(self, shape, key)
     }
 
     /// Runs `call` on this thread.
@@ -125,40 +125,40 @@ impl Group {
         self.health.failure().is_some()
     }
 
-    /// Lets the calls in flight end within `patience`, and tells the members that this rank is gone.
-    pub fn leave(&self, patience: Duration, panicked: bool) {
+    /// Lets the calls in flight end within `timeout`, and tells the members that this rank is gone.
+    pub fn leave(&self, timeout: Duration, panicked: bool) {
         // A failed group's earlier calls could still complete, but not quickly.
-        if self.has_failed() || !self.in_flight.wait(patience) {
+        if self.has_failed() || !self.in_flight.wait(timeout) {
             let how = if panicked { "it panicked" } else { "its communicator was dropped" };
             self.abort(&format!("{how} with a call in flight"));
             self.in_flight.wait(UNWIND);
         }
         let (health, transport) = (&self.health, &*self.engine.transport);
-        // Repeating the cause keeps this rank's going from being taken for it.
+        // Send the cause first, or a peer could report this departure as the cause.
         if let Some(failure) = health.failure() {
-            health.tell_all(transport, &News::Failed(failure));
-            // A call that is stuck in a device holds the office, and no receive needs the counts now.
+            health.tell_all(transport, &GroupEvent::Failed(failure));
+            // A call that is stuck in a device holds the matcher, and no receive needs the counts now.
             return health.tell_all(
                 transport,
-                &News::Left(Departure { calls: health.calls(), messages: 0, panicked }),
+                &GroupEvent::Left(Departure { calls: health.calls(), messages: 0, panicked }),
             );
         }
         for peer in health.peers() {
             let departure = Departure {
                 calls: health.calls(),
-                messages: self.office.lock().messages_sent(peer),
+                messages: self.matcher.lock().messages_sent(peer),
                 panicked,
             };
-            Notice { group: health.id, news: News::Left(departure) }.send(transport, peer);
+            ControlMessage { group: health.id, event: GroupEvent::Left(departure) }.send(transport, peer);
         }
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.engine.directory.remove(self.health.id);
+        self.engine.registry.remove(self.health.id);
         let mut mux = self.engine.mux.lock();
-        mux.close(self.channel);
-        mux.close(self.office.get_mut().channel());
+        mux.close(self.stream);
+        mux.close(self.matcher.get_mut().stream());
     }
 }

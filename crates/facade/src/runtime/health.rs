@@ -1,4 +1,4 @@
-//! What a rank knows of a group's fate: the first cause of failure, and who has left.
+//! What a rank knows of a group: the first cause of failure, and who has left.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    control::{ControlMessage, GroupEvent},
     describe,
-    notices::{News, Notice},
     shrink::Ballot,
 };
 use crate::{Error, ErrorKind, error::Cause};
@@ -20,7 +20,7 @@ use crate::{Error, ErrorKind, error::Cause};
 /// How many calls a rank remembers in each group.
 const HISTORY: usize = 16;
 
-/// A cause has to fit a notice, and may quote an abort's reason or a panic of any length.
+/// A cause has to fit a control message, and may quote an abort's reason or a panic of any length.
 const MAX_CAUSE_BYTES: usize = 8 << 10;
 
 /// The first cause of a group's failure.
@@ -41,7 +41,7 @@ pub(super) struct Departure {
     pub panicked: bool,
 }
 
-/// The part of a group that notices reach, on any thread.
+/// The part of a group that control messages reach, on any thread.
 pub(crate) struct Health {
     pub id: u64,
     pub name: String,
@@ -49,7 +49,7 @@ pub(crate) struct Health {
     pub members: Vec<usize>,
     pub position: usize,
     /// The first collective that a failure or a departure rules out.
-    doomed_from: AtomicU64,
+    ruled_out_from: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -61,7 +61,7 @@ struct State {
     history: VecDeque<Signature>,
     failure: Option<Failure>,
     departures: HashMap<usize, Departure>,
-    /// How many collectives each member has entered, by its answer to the last inquiry.
+    /// How many collectives each member has entered, by its answer to the last query.
     answers: HashMap<usize, u64>,
     ballots: HashMap<usize, Ballot>,
 }
@@ -69,7 +69,7 @@ struct State {
 impl Health {
     pub(super) fn new(id: u64, name: String, members: Vec<usize>, position: usize) -> Self {
         let state = Mutex::new(State { history: VecDeque::with_capacity(HISTORY), ..State::default() });
-        Self { id, name, members, position, doomed_from: AtomicU64::new(u64::MAX), state }
+        Self { id, name, members, position, ruled_out_from: AtomicU64::new(u64::MAX), state }
     }
 
     /// This rank's number in the world.
@@ -119,18 +119,18 @@ impl Health {
 
     /// Whether collective `number` is ruled out.
     #[inline]
-    pub(super) fn is_doomed(&self, number: u64) -> bool {
-        number >= self.doomed_from.load(Ordering::Acquire)
+    pub(super) fn is_ruled_out(&self, number: u64) -> bool {
+        number >= self.ruled_out_from.load(Ordering::Acquire)
     }
 
     /// Whether the group has failed, or a member has left.
     #[inline]
-    pub(super) fn has_news(&self) -> bool {
-        self.is_doomed(u64::MAX - 1)
+    pub(super) fn is_disturbed(&self) -> bool {
+        self.is_ruled_out(u64::MAX - 1)
     }
 
-    /// What rules out the earliest collective, once [`Health::is_doomed`].
-    pub(super) fn doom(&self) -> Option<Cause> {
+    /// What rules out the earliest collective, once [`Health::is_ruled_out`].
+    pub(super) fn first_cause(&self) -> Option<Cause> {
         let state = self.state.lock();
         let first_to_leave =
             state.departures.iter().min_by_key(|(rank, departure)| (departure.calls, **rank));
@@ -160,9 +160,9 @@ impl Health {
     pub(super) fn fail(&self, transport: &dyn Transport, mut failure: Failure) -> Error {
         let message = &mut failure.cause.message;
         message.truncate(message.floor_char_boundary(MAX_CAUSE_BYTES));
-        let (first, is_news) = self.record(failure);
-        if is_news {
-            self.tell_all(transport, &News::Failed(first.clone()));
+        let (first, has_changed) = self.record(failure);
+        if has_changed {
+            self.tell_all(transport, &GroupEvent::Failed(first.clone()));
         }
         transport.doorbell().ring();
         Error::after(first.cause, self.recent_calls())
@@ -172,27 +172,27 @@ impl Health {
     pub(super) fn record(&self, failure: Failure) -> (Failure, bool) {
         let mut state = self.state.lock();
         let (from_call, is_first) = (failure.from_call, state.failure.is_none());
-        let is_news = state.failure.as_ref().is_none_or(|known| from_call < known.from_call);
+        let has_changed = state.failure.as_ref().is_none_or(|known| from_call < known.from_call);
         let known = state.failure.get_or_insert(failure);
         known.from_call = known.from_call.min(from_call);
-        self.doomed_from.fetch_min(from_call.min(u64::MAX - 1), Ordering::Release);
+        self.ruled_out_from.fetch_min(from_call.min(u64::MAX - 1), Ordering::Release);
         let known = known.clone();
         drop(state);
         if is_first {
             tracing::warn!(target: "allfold", rank = self.own_rank(), "{}", known.cause.message);
         }
-        (known, is_news)
+        (known, has_changed)
     }
 
     pub(super) fn record_departure(&self, rank: usize, departure: Departure) {
         self.state.lock().departures.insert(rank, departure);
-        self.doomed_from.fetch_min(departure.calls, Ordering::Release);
+        self.ruled_out_from.fetch_min(departure.calls, Ordering::Release);
     }
 
     /// Asks every member how many collectives it has entered.
-    pub(super) fn inquire(&self, transport: &dyn Transport) {
+    pub(super) fn query_progress(&self, transport: &dyn Transport) {
         self.state.lock().answers.clear();
-        self.tell_all(transport, &News::Inquiry);
+        self.tell_all(transport, &GroupEvent::ProgressQuery);
     }
 
     pub(super) fn record_answer(&self, rank: usize, calls: u64) {
@@ -215,9 +215,9 @@ impl Health {
         self.state.lock().ballots.clone()
     }
 
-    pub(super) fn tell_all(&self, transport: &dyn Transport, news: &News) {
-        let notice = Notice { group: self.id, news: news.clone() };
-        self.peers().for_each(|peer| notice.send(transport, peer));
+    pub(super) fn tell_all(&self, transport: &dyn Transport, event: &GroupEvent) {
+        let message = ControlMessage { group: self.id, event: event.clone() };
+        self.peers().for_each(|peer| message.send(transport, peer));
     }
 }
 

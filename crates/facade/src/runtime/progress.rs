@@ -14,7 +14,7 @@ use parking_lot::{Condvar, Mutex};
 use super::Engine;
 use crate::{Error, ErrorKind, Result};
 
-type Job = Pin<Box<dyn Future<Output = ()> + Send>>;
+type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// Started by the first non-blocking call. It sleeps while there is none.
 #[derive(Default)]
@@ -25,14 +25,14 @@ pub(crate) struct ProgressThread {
 
 #[derive(Default)]
 struct State {
-    new_jobs: Vec<Job>,
+    new_tasks: Vec<Task>,
     thread: Option<JoinHandle<()>>,
     stopping: bool,
 }
 
-/// A job ends by running the user's waker and destructors. A panic there must spare the other jobs.
-fn is_pending(job: &mut Job) -> bool {
-    let poll = || job.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+/// A task ends by running the user's waker and destructors. A panic there must spare the other tasks.
+fn is_pending(task: &mut Task) -> bool {
+    let poll = || task.as_mut().poll(&mut Context::from_waker(Waker::noop()));
     catch_unwind(AssertUnwindSafe(poll)).is_ok_and(|poll| poll.is_pending())
 }
 
@@ -71,11 +71,11 @@ impl Engine {
         Ok(())
     }
 
-    /// Polls `job` once here, which gives it its place among the caller's calls and after the
+    /// Polls `task` once here, which gives it its place among the caller's calls and after the
     /// caller's work on the device, and leaves the rest to the progress thread.
-    pub fn submit(&self, mut job: Job) {
-        if is_pending(&mut job) {
-            self.progress.state.lock().new_jobs.push(job);
+    pub fn submit(&self, mut task: Task) {
+        if is_pending(&mut task) {
+            self.progress.state.lock().new_tasks.push(task);
             self.progress.changed.notify_all();
             self.doorbell.ring();
         }
@@ -84,18 +84,18 @@ impl Engine {
 
 fn run(engine: &Engine) {
     let progress = &engine.progress;
-    let mut jobs = Vec::new();
+    let mut tasks = Vec::new();
     loop {
         let mut state = progress.state.lock();
-        progress.changed.wait_while(&mut state, |state| state.new_jobs.is_empty() && !state.stopping);
-        if state.new_jobs.is_empty() {
+        progress.changed.wait_while(&mut state, |state| state.new_tasks.is_empty() && !state.stopping);
+        if state.new_tasks.is_empty() {
             return;
         }
         drop(state);
         engine.wait_until(None, &mut || {
-            jobs.append(&mut progress.state.lock().new_jobs);
-            jobs.retain_mut(is_pending);
-            jobs.is_empty()
+            tasks.append(&mut progress.state.lock().new_tasks);
+            tasks.retain_mut(is_pending);
+            tasks.is_empty()
         });
     }
 }
@@ -117,10 +117,10 @@ impl InFlight {
         self.emptied.notify_all();
     }
 
-    /// Tells whether all calls ended within `patience`.
-    pub(super) fn wait(&self, patience: Duration) -> bool {
+    /// Tells whether all calls ended within `timeout`.
+    pub(super) fn wait(&self, timeout: Duration) -> bool {
         let mut count = self.count.lock();
-        self.emptied.wait_while_for(&mut count, |count| *count > 0, patience);
+        self.emptied.wait_while_for(&mut count, |count| *count > 0, timeout);
         *count == 0
     }
 }

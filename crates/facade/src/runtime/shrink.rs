@@ -19,10 +19,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Group, describe, digest,
+    Group,
+    control::{ControlMessage, GroupEvent},
+    deadline::Deadline,
+    describe, digest,
     health::Departure,
-    notices::{News, Notice},
-    watch::Countdown,
 };
 use crate::{Error, ErrorKind, Result, error::Cause};
 
@@ -64,10 +65,10 @@ impl Group {
             aborts,
             proposals: Vec::new(),
             missed: Suspects::new(),
-            laggards: timeout.map_or(Vec::new(), |cause| cause.ranks),
-            laggards_deadline: Countdown::new(settings.liveness),
-            entry_deadline: Countdown::new(settings.timeout),
-            deadline: Countdown::new(settings.timeout.saturating_add(settings.liveness)),
+            stragglers: timeout.map_or(Vec::new(), |cause| cause.ranks),
+            stragglers_deadline: Deadline::new(settings.liveness),
+            entry_deadline: Deadline::new(settings.timeout),
+            deadline: Deadline::new(settings.timeout.saturating_add(settings.liveness)),
         };
         let outcome = self.block_on(poll_fn(|_| election.poll()));
         election.announce(outcome.as_ref().ok());
@@ -96,11 +97,11 @@ struct Election<'a> {
     /// The ranks without which too few are left, once that is so.
     missed: Suspects,
     /// The ranks that made the group time out, and so have had a whole deadline already.
-    laggards: Vec<usize>,
-    laggards_deadline: Countdown,
+    stragglers: Vec<usize>,
+    stragglers_deadline: Deadline,
     /// When a member that has not called `shrink` is left behind.
-    entry_deadline: Countdown,
-    deadline: Countdown,
+    entry_deadline: Deadline,
+    deadline: Deadline,
 }
 
 impl Election<'_> {
@@ -111,7 +112,7 @@ impl Election<'_> {
             return Poll::Ready(Err(Cause::new(ErrorKind::Aborted, format!("rank {rank} aborted"), [rank])));
         }
         // Before the ballots, so that a decision is seen if the goodbye that followed it is.
-        let mut gone = engine.directory.lost();
+        let mut gone = engine.registry.lost();
         gone.extend(health.peers().filter(|&peer| health.departure(peer).is_some()));
         let (ballots, now) = (health.ballots(), engine.now());
         let mut suspects = self.proposals.last().cloned().unwrap_or_default();
@@ -137,7 +138,7 @@ impl Election<'_> {
         if self.proposals.last() != Some(&suspects) {
             self.check_quorum(&suspects, &ballots)?;
             self.proposals.push(suspects.clone());
-            health.tell_all(&*engine.transport, &News::Ballot(Ballot::Proposal(suspects.clone())));
+            health.tell_all(&*engine.transport, &GroupEvent::Ballot(Ballot::Proposal(suspects.clone())));
         }
         let agrees =
             |peer: &usize| matches!(ballots.get(peer), Some(Ballot::Proposal(theirs)) if *theirs == suspects);
@@ -171,9 +172,9 @@ impl Election<'_> {
 
     /// The members whose time to call `shrink` is up.
     fn overdue(&mut self, now: Duration) -> Vec<usize> {
-        match (self.entry_deadline.has_ended(now), self.laggards_deadline.has_ended(now)) {
+        match (self.entry_deadline.has_ended(now), self.stragglers_deadline.has_ended(now)) {
             (true, _) => self.group.health.peers().collect(),
-            (_, true) => self.laggards.clone(),
+            (_, true) => self.stragglers.clone(),
             _ => Vec::new(),
         }
     }
@@ -209,13 +210,13 @@ impl Election<'_> {
         let (health, transport) = (&self.group.health, &*self.group.engine.transport);
         let ballot =
             decision.cloned().map_or_else(|| Ballot::Withdrawal(self.missed.clone()), Ballot::Decision);
-        health.tell_all(transport, &News::Ballot(ballot));
+        health.tell_all(transport, &GroupEvent::Ballot(ballot));
         let stays_with = |peer: &usize| decision.is_some_and(|suspects| !suspects.contains(peer));
         for proposal in &self.proposals {
-            let news = News::Left(Departure { calls: 0, messages: 0, panicked: false });
-            let notice = Notice { group: self.group.without(proposal).id, news };
+            let event = GroupEvent::Left(Departure { calls: 0, messages: 0, panicked: false });
+            let message = ControlMessage { group: self.group.without(proposal).id, event };
             for peer in health.peers().filter(|peer| !proposal.contains(peer) && !stays_with(peer)) {
-                notice.send(transport, peer);
+                message.send(transport, peer);
             }
         }
     }

@@ -2,14 +2,14 @@
 
 use allfold_device::{Operand, Operands, Queue};
 
-use super::{DirectExecutor, Stage, sharing, wire::Wire};
+use super::{IpcExecutor, Stage, sharing, wire::Wire};
 use crate::executor::{
     Fault, Program, Run,
     program::{Action, Extent, Input, SendStep, WriteStep},
     run::{Cursor, Lane},
 };
 
-impl DirectExecutor {
+impl IpcExecutor {
     pub(super) fn start_steps(&mut self, run: &Run) {
         let program = run.program;
         let segment = if program.rounds.is_empty() { program.segments } else { 0 };
@@ -22,14 +22,14 @@ impl DirectExecutor {
         let (program, segment) = (wire.run.program, self.lane.segment);
         while self.lane.segment == segment && segment < program.segments && self.advance_round(wire, queue)? {
             wire.advanced = true;
-            self.tally.steps += u64::from(segment == 0 && program.rounds[self.lane.round].communicates);
+            self.counters.steps += u64::from(segment == 0 && program.rounds[self.lane.round].communicates);
             self.lane.round = (self.lane.round + 1) % program.rounds.len();
             self.lane.segment += usize::from(self.lane.round == 0);
             self.enter_round(program);
         }
         let mut settled = self.lane.segment == program.segments;
-        for (port, route) in self.routes.iter_mut().enumerate().take(program.ports.len()) {
-            settled &= route.settle(wire, port, queue)?;
+        for (partner, route) in self.routes.iter_mut().enumerate().take(program.partners.len()) {
+            settled &= route.settle(wire, partner, queue)?;
         }
         if !settled {
             return Ok(false);
@@ -42,7 +42,7 @@ impl DirectExecutor {
     fn enter_round(&mut self, program: &Program) {
         let Some(round) = program.rounds.get(self.lane.round) else { return };
         if self.lane.round == 0 {
-            self.routes.iter_mut().for_each(|route| (route.send_turn, route.receive_turn) = (0, 0));
+            self.routes.iter_mut().for_each(|route| (route.next_send, route.next_receive) = (0, 0));
         }
         let start = |extents: &Vec<Extent>| {
             let bytes_left = extents.iter().map(|extent| self.lane.bytes_of(program, extent)).sum();
@@ -77,12 +77,12 @@ impl DirectExecutor {
         send: &SendStep,
         cursor: &mut Cursor,
     ) -> Result<bool, Fault> {
-        let (run, lane, route) = (wire.run, self.lane, &mut self.routes[send.message.port]);
-        if route.send_turn != send.message.index {
+        let (run, lane, route) = (wire.run, self.lane, &mut self.routes[send.message.partner]);
+        if route.next_send != send.message.index {
             return Ok(false);
         }
         while cursor.bytes_left > 0 {
-            let sent = route.send(wire, send.message.port, queue, cursor.bytes_left, |limit| {
+            let sent = route.send(wire, send.message.partner, queue, cursor.bytes_left, |limit| {
                 lane.seek(run.program, &send.from, cursor);
                 let span = lane.span(run, &send.from, cursor, limit);
                 cursor.advance(span.len);
@@ -91,10 +91,10 @@ impl DirectExecutor {
             if sent == 0 {
                 return Ok(false);
             }
-            self.tally.bytes_sent += sent as u64;
+            self.counters.bytes_sent += sent as u64;
             wire.advanced = true;
         }
-        route.send_turn += 1;
+        route.next_send += 1;
         Ok(true)
     }
 
@@ -106,15 +106,15 @@ impl DirectExecutor {
         write: &WriteStep,
         cursor: &mut Cursor,
     ) -> Result<bool, Fault> {
-        if write.messages().any(|message| self.routes[message.port].receive_turn != message.index) {
+        if write.messages().any(|message| self.routes[message.partner].next_receive != message.index) {
             return Ok(false);
         }
         while cursor.bytes_left > 0 {
             let mut len = cursor.bytes_left;
-            for port in write.messages().map(|message| message.port) {
-                match self.routes[port].bytes_arrived(wire, port)? {
+            for partner in write.messages().map(|message| message.partner) {
+                match self.routes[partner].bytes_arrived(wire, partner)? {
                     Some(arrived) if arrived <= cursor.bytes_left => len = len.min(arrived),
-                    Some(_) => return Err(Fault::Malformed(wire.peer(port))),
+                    Some(_) => return Err(Fault::Malformed(wire.peer(partner))),
                     None => return Ok(false),
                 }
             }
@@ -125,13 +125,13 @@ impl DirectExecutor {
             self.lane.seek(wire.run.program, &write.to, cursor);
             let len = self.apply(wire, queue, write, cursor, len)?;
             cursor.advance(len);
-            for port in write.messages().map(|message| message.port) {
-                self.routes[port].consume(wire, port, queue, len)?;
-                self.tally.bytes_received += len as u64;
+            for partner in write.messages().map(|message| message.partner) {
+                self.routes[partner].consume(wire, partner, queue, len)?;
+                self.counters.bytes_received += len as u64;
             }
             wire.advanced = true;
         }
-        write.messages().for_each(|message| self.routes[message.port].receive_turn += 1);
+        write.messages().for_each(|message| self.routes[message.partner].next_receive += 1);
         Ok(true)
     }
 
@@ -153,7 +153,7 @@ impl DirectExecutor {
         let to = span(&write.to, limit);
         let operand = |index: usize| match &write.inputs[index] {
             Input::Local(extents) => Operand::Local(span(extents, to.len)),
-            Input::Remote(message) => self.routes[message.port].operand(wire, message.port, to.len),
+            Input::Remote(message) => self.routes[message.partner].operand(wire, message.partner, to.len),
         };
         match (write.action, operand(0)) {
             (Action::Reduce { completes }, _) => {
@@ -166,7 +166,7 @@ impl DirectExecutor {
             (Action::Scale, Operand::Local(from)) => queue.scale(to, from, run.factor)?,
             (_, from) => queue.copy(to, from)?,
         }
-        self.tally.kernel_launches += u64::from(write.action != Action::Copy);
+        self.counters.kernel_launches += u64::from(write.action != Action::Copy);
         Ok(to.len)
     }
 }

@@ -5,18 +5,18 @@ use std::{
     sync::Arc,
 };
 
-use allfold_transport::mux::{Channel, Mux};
+use allfold_transport::mux::{Mux, Stream};
 
 use super::{
-    ACCEPT, ALLOWANCE, DATA, EAGER, EAGER_BYTES, MESSAGE_COST, NAMES, OFFER, PIECES_READ, PIECES_WRITTEN,
-    REFUND, Stamp,
+    CLEAR_TO_SEND, CREDIT, DATA, EAGER, EAGER_BYTES, EAGER_CREDIT, MESSAGE_COST, MessageHeader, NAMES,
+    PIECES_READ, PIECES_WRITTEN, REQUEST_TO_SEND,
 };
 use crate::executor::Fault;
 
-/// A small message, or the offer of a large one.
+/// A small message, or the request to send a large one.
 pub(super) struct Arrival {
     pub peer: usize,
-    pub stamp: Stamp,
+    pub header: MessageHeader,
     pub payload: Vec<u8>,
     pub names: Option<Arc<[u8]>>,
 }
@@ -30,18 +30,18 @@ struct Posted {
 
 impl Posted {
     fn takes(&self, arrival: &Arrival) -> bool {
-        self.tag == { arrival.stamp.tag } && self.peer.is_none_or(|peer| peer == arrival.peer)
+        self.tag == { arrival.header.tag } && self.peer.is_none_or(|peer| peer == arrival.peer)
     }
 }
 
 /// The state of this rank's dealings with one peer.
 #[derive(Default)]
-pub(super) struct Account {
+pub(super) struct PeerState {
     /// The ids and tags of sends that the peer has not heard of, in the order of their calls.
     pub unannounced: VecDeque<(u64, u64)>,
-    /// How much of the allowance this rank has used.
+    /// How much of the eager credit this rank has used.
     pub spent: u64,
-    /// The allowance that the peer is due.
+    /// The eager credit that the peer is due.
     pub owed: u64,
     /// The encoded names of the messages now being sent, and of those now arriving.
     pub names_sent: Vec<u8>,
@@ -53,55 +53,55 @@ pub(super) struct Account {
 }
 
 /// One rank's sends and receives in one group. Peers are ranks of the world.
-pub struct PostOffice {
-    pub(super) channel: Channel,
-    pub(super) accounts: HashMap<usize, Account>,
+pub struct TagMatcher {
+    pub(super) stream: Stream,
+    pub(super) peers: HashMap<usize, PeerState>,
     /// What each receive was matched with, until it comes to collect it.
     pub(super) matched: HashMap<u64, Arrival>,
-    /// Sends whose offer has been accepted, until they notice.
-    pub(super) accepted: HashSet<u64>,
+    /// Sends that are clear to send, until they notice.
+    pub(super) cleared: HashSet<u64>,
     /// Receives that have been cancelled, until they notice.
     cancelled: HashSet<u64>,
-    /// The latest count of each relay's other end: by peer, id and kind of frame.
+    /// The latest count of each IPC transfer's other end: by peer, id and kind of frame.
     pub(super) pieces: HashMap<(usize, u64, u8), u64>,
     pub(super) spare_payloads: Vec<Vec<u8>>,
     posted: VecDeque<Posted>,
-    early: VecDeque<Arrival>,
+    unexpected: VecDeque<Arrival>,
 }
 
-impl PostOffice {
-    /// An office that has `channel` to itself.
-    pub fn new(channel: Channel) -> Self {
+impl TagMatcher {
+    /// A matcher that has `stream` to itself.
+    pub fn new(stream: Stream) -> Self {
         Self {
-            channel,
-            accounts: HashMap::new(),
+            stream,
+            peers: HashMap::new(),
             matched: HashMap::new(),
-            accepted: HashSet::new(),
+            cleared: HashSet::new(),
             pieces: HashMap::new(),
             spare_payloads: Vec::new(),
             posted: VecDeque::new(),
-            early: VecDeque::new(),
+            unexpected: VecDeque::new(),
             cancelled: HashSet::new(),
         }
     }
 
-    /// The office's channel.
-    pub fn channel(&self) -> Channel {
-        self.channel
+    /// The matcher's stream.
+    pub fn stream(&self) -> Stream {
+        self.stream
     }
 
-    /// How many messages this rank has sent or offered to `peer`.
+    /// How many messages this rank has announced to `peer`.
     pub fn messages_sent(&self, peer: usize) -> u64 {
-        self.accounts.get(&peer).map_or(0, |account| account.messages_sent)
+        self.peers.get(&peer).map_or(0, |peer_state| peer_state.messages_sent)
     }
 
-    /// How many messages and offers have come from `peer`.
+    /// How many announcements of messages have come from `peer`.
     pub fn messages_seen(&self, peer: usize) -> u64 {
-        self.accounts.get(&peer).map_or(0, |account| account.messages_seen)
+        self.peers.get(&peer).map_or(0, |peer_state| peer_state.messages_seen)
     }
 
-    pub(super) fn account(&mut self, peer: usize) -> &mut Account {
-        self.accounts.entry(peer).or_default()
+    pub(super) fn peer_state(&mut self, peer: usize) -> &mut PeerState {
+        self.peers.entry(peer).or_default()
     }
 
     /// Withdraws receive `id` unless a message has matched it, and tells whether it did.
@@ -116,12 +116,16 @@ impl PostOffice {
     }
 
     pub(super) fn post_send(&mut self, id: u64, peer: usize, tag: u64) {
-        self.account(peer).unannounced.push_back((id, tag));
+        self.peer_state(peer).unannounced.push_back((id, tag));
     }
 
     pub(super) fn post_receive(&mut self, id: u64, peer: Option<usize>, tag: u64) {
         let posted = Posted { id, peer, tag };
-        match self.early.iter().position(|arrival| posted.takes(arrival)).and_then(|at| self.early.remove(at))
+        match self
+            .unexpected
+            .iter()
+            .position(|arrival| posted.takes(arrival))
+            .and_then(|at| self.unexpected.remove(at))
         {
             Some(arrival) => drop(self.matched.insert(posted.id, arrival)),
             None => self.posted.push_back(posted),
@@ -137,36 +141,36 @@ impl PostOffice {
         peer: usize,
         advanced: &mut bool,
     ) -> Result<Option<u64>, Fault> {
-        while let Some((&label, len)) = mux.poll(self.channel, peer)? {
-            let stamp: Stamp = bytemuck::cast(label);
-            let payload = mux.inbox().payload(self.channel, peer);
-            match stamp.kind {
-                DATA => return Ok(Some(stamp.id)),
-                ACCEPT => drop(self.accepted.insert(stamp.id)),
+        while let Some((&info, len)) = mux.poll(self.stream, peer)? {
+            let header: MessageHeader = bytemuck::cast(info);
+            let payload = mux.inbox().payload(self.stream, peer);
+            match header.kind {
+                DATA => return Ok(Some(header.id)),
+                CLEAR_TO_SEND => drop(self.cleared.insert(header.id)),
                 PIECES_WRITTEN | PIECES_READ => {
-                    self.pieces.insert((peer, stamp.id, stamp.kind), stamp.count);
+                    self.pieces.insert((peer, header.id, header.kind), header.count);
                 }
-                REFUND => {
-                    let account = self.account(peer);
-                    account.spent = account.spent.saturating_sub(stamp.count);
+                CREDIT => {
+                    let peer_state = self.peer_state(peer);
+                    peer_state.spent = peer_state.spent.saturating_sub(header.count);
                 }
-                EAGER | OFFER if len <= EAGER_BYTES => {
+                EAGER | REQUEST_TO_SEND if len <= EAGER_BYTES => {
                     let mut copy = self.spare_payloads.pop().unwrap_or_default();
                     payload.clone_into(&mut copy);
-                    let names = self.account(peer).names_seen.clone();
-                    self.arrive(Arrival { peer, stamp, payload: copy, names });
+                    let names = self.peer_state(peer).names_seen.clone();
+                    self.arrive(Arrival { peer, header, payload: copy, names });
                 }
-                NAMES => self.account(peer).names_seen = (len > 0).then(|| payload.into()),
+                NAMES => self.peer_state(peer).names_seen = (len > 0).then(|| payload.into()),
                 _ => return Err(Fault::Malformed(peer)),
             }
-            mux.release(self.channel, peer, len);
+            mux.release(self.stream, peer, len);
             *advanced = true;
         }
         Ok(None)
     }
 
     fn arrive(&mut self, arrival: Arrival) {
-        self.account(arrival.peer).messages_seen += 1;
+        self.peer_state(arrival.peer).messages_seen += 1;
         match self
             .posted
             .iter()
@@ -174,21 +178,21 @@ impl PostOffice {
             .and_then(|at| self.posted.remove(at))
         {
             Some(posted) => drop(self.matched.insert(posted.id, arrival)),
-            None => self.early.push_back(arrival),
+            None => self.unexpected.push_back(arrival),
         }
     }
 
-    /// Frees a small message that has been received, and gives the allowance back in instalments.
+    /// Frees a small message that has been received, and gives the eager credit back in instalments.
     pub(super) fn settle(&mut self, mux: &mut Mux, arrival: Arrival) {
-        let channel = self.channel;
-        let account = self.account(arrival.peer);
-        account.owed += arrival.payload.len() as u64 + MESSAGE_COST;
-        let refund = Stamp { kind: REFUND, count: account.owed, ..Stamp::default() };
-        // A refund that cannot go now only makes the peer offer its messages for a while.
-        if account.owed >= ALLOWANCE / 4
-            && matches!(mux.try_send(channel, arrival.peer, refund.label(), &[]), Ok(true))
+        let stream = self.stream;
+        let peer_state = self.peer_state(arrival.peer);
+        peer_state.owed += arrival.payload.len() as u64 + MESSAGE_COST;
+        let refund = MessageHeader { kind: CREDIT, count: peer_state.owed, ..MessageHeader::default() };
+        // If credit cannot go now, the peer only uses requests to send for a while.
+        if peer_state.owed >= EAGER_CREDIT / 4
+            && matches!(mux.try_send(stream, arrival.peer, refund.info(), &[]), Ok(true))
         {
-            account.owed = 0;
+            peer_state.owed = 0;
         }
         if self.spare_payloads.len() < 16 {
             self.spare_payloads.push(arrival.payload);

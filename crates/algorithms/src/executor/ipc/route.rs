@@ -1,6 +1,6 @@
 //! The way to and from one peer: through each other's pools, or staged through the link.
 //!
-//! On a direct route the sender copies a *piece* into a slot of its pool. Once the device has done
+//! On an IPC route the sender copies a *piece* into a slot of its pool. Once the device has done
 //! that, a note tells the receiver where. The receiver's device reads the piece in place, and once
 //! it has, an empty frame frees the slot. So no device ever waits for a peer.
 
@@ -23,12 +23,12 @@ type Note = [u64; 2];
 
 #[derive(Default)]
 pub(super) struct Route {
-    /// The index of the message whose turn it is, within the segment.
-    pub send_turn: usize,
-    pub receive_turn: usize,
+    /// The index of the next message in each direction, within the segment.
+    pub next_send: usize,
+    pub next_receive: usize,
     /// How many of the handshake's two frames have gone, and have come.
-    greetings_sent: u8,
-    greetings_received: u8,
+    handshakes_sent: u8,
+    handshakes_received: u8,
     /// The peer's pool. After the handshake, only if the peer can read this rank's too.
     their_pool: Option<Span>,
     first_slot: Option<Span>,
@@ -47,40 +47,41 @@ pub(super) struct Route {
 impl Route {
     /// A run that finished has left the queues empty, and after any other the group is dead.
     pub fn reset(&mut self) {
-        (self.greetings_sent, self.greetings_received, self.their_pool, self.first_slot) = (0, 0, None, None);
+        (self.handshakes_sent, self.handshakes_received, self.their_pool, self.first_slot) =
+            (0, 0, None, None);
         (self.slots_filled, self.slots_freed) = (0, 0);
     }
 
-    pub fn is_direct(&self) -> bool {
+    pub fn is_ipc(&self) -> bool {
         self.their_pool.is_some()
     }
 
-    /// Each side sends its ticket, then whether the other's opened. Tells whether that is over.
+    /// Each side sends its IPC handle, then whether the other's opened. Tells whether that is over.
     pub fn shake_hands(
         &mut self,
         wire: &mut Wire,
-        port: usize,
+        partner: usize,
         device: &mut dyn Sharing,
     ) -> Result<bool, Fault> {
-        if self.greetings_sent == 0 {
-            let limit = wire.mux.max_payload(wire.peer(port))?;
-            let ticket = device.export().map(|(_, ticket)| ticket).filter(|ticket| ticket.len() <= limit);
-            self.greetings_sent += u8::from(wire.send(port, DATA, ticket.unwrap_or_default())?);
+        if self.handshakes_sent == 0 {
+            let limit = wire.mux.max_payload(wire.peer(partner))?;
+            let handle = device.export().map(|(_, handle)| handle).filter(|handle| handle.len() <= limit);
+            self.handshakes_sent += u8::from(wire.send(partner, DATA, handle.unwrap_or_default())?);
         }
-        if self.greetings_received == 0 && wire.peek(port)?.is_some() {
-            self.their_pool = device.import(wire.payload(port));
-            wire.release(port);
-            self.greetings_received = 1;
+        if self.handshakes_received == 0 && wire.peek(partner)?.is_some() {
+            self.their_pool = device.import(wire.payload(partner));
+            wire.release(partner);
+            self.handshakes_received = 1;
         }
-        if (self.greetings_sent, self.greetings_received) == (1, 1) {
-            self.greetings_sent += u8::from(wire.send(port, DATA, &[self.is_direct().into()])?);
+        if (self.handshakes_sent, self.handshakes_received) == (1, 1) {
+            self.handshakes_sent += u8::from(wire.send(partner, DATA, &[self.is_ipc().into()])?);
         }
-        if (self.greetings_sent, self.greetings_received) == (2, 1) && wire.peek(port)?.is_some() {
-            self.their_pool = self.their_pool.filter(|_| wire.payload(port) == [1]);
-            wire.release(port);
-            self.greetings_received = 2;
+        if (self.handshakes_sent, self.handshakes_received) == (2, 1) && wire.peek(partner)?.is_some() {
+            self.their_pool = self.their_pool.filter(|_| wire.payload(partner) == [1]);
+            wire.release(partner);
+            self.handshakes_received = 2;
         }
-        Ok(self.greetings_received == 2)
+        Ok(self.handshakes_received == 2)
     }
 
     /// Cuts this route's slots from the start of `share`, and tells how much of it they take.
@@ -95,12 +96,12 @@ impl Route {
     pub fn send(
         &mut self,
         wire: &mut Wire,
-        port: usize,
+        partner: usize,
         queue: &mut dyn Queue,
         bytes_left: usize,
         mut next_span: impl FnMut(usize) -> Span,
     ) -> Result<usize, Fault> {
-        let (peer, element_bytes) = (wire.peer(port), wire.run.program.element_bytes);
+        let (peer, element_bytes) = (wire.peer(partner), wire.run.program.element_bytes);
         let Some(slot) = self.first_slot else {
             if self.outbox.is_full() {
                 return Ok(0);
@@ -131,24 +132,24 @@ impl Route {
     }
 
     /// How many bytes are left of the oldest piece or frame from the peer, if there is one.
-    pub fn bytes_arrived(&mut self, wire: &mut Wire, port: usize) -> Result<Option<usize>, Fault> {
-        let len = if self.is_direct() {
-            while self.arrived.is_empty() && self.read_note(wire, port)? {}
+    pub fn bytes_arrived(&mut self, wire: &mut Wire, partner: usize) -> Result<Option<usize>, Fault> {
+        let len = if self.is_ipc() {
+            while self.arrived.is_empty() && self.read_note(wire, partner)? {}
             self.arrived.front().map(|piece| piece.len)
         } else {
-            wire.peek(port)?.map(|_| wire.payload(port).len())
+            wire.peek(partner)?.map(|_| wire.payload(partner).len())
         };
         if len.is_some_and(|len| len == 0 || !len.is_multiple_of(wire.run.program.element_bytes)) {
-            return Err(Fault::Malformed(wire.peer(port)));
+            return Err(Fault::Malformed(wire.peer(partner)));
         }
         Ok(len.map(|len| len - self.used))
     }
 
     /// The next `len` of the bytes that have arrived.
-    pub fn operand<'a>(&self, wire: &'a Wire, port: usize, len: usize) -> Operand<'a> {
+    pub fn operand<'a>(&self, wire: &'a Wire, partner: usize, len: usize) -> Operand<'a> {
         match self.arrived.front() {
             Some(&piece) => Operand::Local(Span { offset: piece.offset + self.used, len, ..piece }),
-            None => Operand::Remote(&wire.payload(port)[self.used..][..len]),
+            None => Operand::Remote(&wire.payload(partner)[self.used..][..len]),
         }
     }
 
@@ -156,7 +157,7 @@ impl Route {
     pub fn consume(
         &mut self,
         wire: &mut Wire,
-        port: usize,
+        partner: usize,
         queue: &mut dyn Queue,
         len: usize,
     ) -> Result<(), Fault> {
@@ -164,8 +165,8 @@ impl Route {
         if self.arrived.pop_front_if(|piece| piece.len == self.used).is_some() {
             self.unfreed.push_back(sharing(queue)?.mark()?);
             self.used = 0;
-        } else if !self.is_direct() && wire.payload(port).len() == self.used {
-            wire.release(port);
+        } else if !self.is_ipc() && wire.payload(partner).len() == self.used {
+            wire.release(partner);
             self.used = 0;
         }
         Ok(())
@@ -173,16 +174,16 @@ impl Route {
 
     /// Tells the peer what the device has completed, and hears which slots are free. Tells whether
     /// nothing is outstanding.
-    pub fn settle(&mut self, wire: &mut Wire, port: usize, queue: &mut dyn Queue) -> Result<bool, Fault> {
-        let (link, label) = ((wire.run.channel, wire.peer(port)), wire.label(port, DATA));
-        while self.outbox.deliver(wire.mux, queue, link, label, &mut wire.device_busy)? {
+    pub fn settle(&mut self, wire: &mut Wire, partner: usize, queue: &mut dyn Queue) -> Result<bool, Fault> {
+        let (link, info) = ((wire.run.stream, wire.peer(partner)), wire.info(partner, DATA));
+        while self.outbox.deliver(wire.mux, queue, link, info, &mut wire.device_busy)? {
             wire.advanced = true;
         }
         let device = sharing(queue)?;
         let mut tell_after = |mark, payload: &[u8]| {
             let has_passed = device.has_passed(mark)?;
             wire.device_busy |= !has_passed;
-            Ok::<_, Fault>(has_passed && wire.send(port, DATA, payload)?)
+            Ok::<_, Fault>(has_passed && wire.send(partner, DATA, payload)?)
         };
         while let Some((mark, note)) = self.unannounced.front()
             && tell_after(*mark, bytemuck::bytes_of(note))?
@@ -195,7 +196,7 @@ impl Route {
             self.unfreed.pop_front();
         }
         // A peer that owes nothing may have left, so its link is read only while it does.
-        while self.slots_lent() > 0 && self.read_note(wire, port)? {}
+        while self.slots_lent() > 0 && self.read_note(wire, partner)? {}
         Ok(self.outbox.is_empty() && self.unfreed.is_empty() && self.slots_freed == self.slots_filled)
     }
 
@@ -204,10 +205,10 @@ impl Route {
         self.slots_filled - self.slots_freed - self.unannounced.len()
     }
 
-    /// Takes the next frame of a direct route, and tells whether there was one.
-    fn read_note(&mut self, wire: &mut Wire, port: usize) -> Result<bool, Fault> {
-        let (Some(pool), Some(_)) = (self.their_pool, wire.peek(port)?) else { return Ok(false) };
-        let payload = wire.payload(port);
+    /// Takes the next frame of an IPC route, and tells whether there was one.
+    fn read_note(&mut self, wire: &mut Wire, partner: usize) -> Result<bool, Fault> {
+        let (Some(pool), Some(_)) = (self.their_pool, wire.peek(partner)?) else { return Ok(false) };
+        let payload = wire.payload(partner);
         match bytemuck::try_pod_read_unaligned::<Note>(payload) {
             Ok([offset, len])
                 if offset.saturating_add(len) <= pool.len as u64 && self.arrived.len() < SLOTS =>
@@ -215,9 +216,9 @@ impl Route {
                 self.arrived.push_back(Span { offset: offset as usize, len: len as usize, ..pool });
             }
             _ if payload.is_empty() && self.slots_lent() > 0 => self.slots_freed += 1,
-            _ => return Err(Fault::Malformed(wire.peer(port))),
+            _ => return Err(Fault::Malformed(wire.peer(partner))),
         }
-        wire.release(port);
+        wire.release(partner);
         Ok(true)
     }
 }

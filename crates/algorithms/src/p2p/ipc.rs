@@ -1,20 +1,20 @@
 //! A long message from device to device, in pieces that pass through the slots of the sender's pool.
 //!
-//! The offer carries the pool's ticket. Both ends cut the message alike, so each only tells the
-//! other how many pieces its device has copied. The receiver's first count, zero, accepts the offer.
+//! The request to send carries the pool's IPC handle. Both ends cut the message alike, so each tells the
+//! other how many pieces its device has copied. The receiver's first count, zero, is its clear to send.
 
 use std::collections::VecDeque;
 
 use allfold_device::{Area, Operand, Queue, Span};
 use allfold_transport::mux::Mux;
 
-use super::{PIECES_READ, PIECES_WRITTEN, PostOffice, Stamp};
+use super::{MessageHeader, PIECES_READ, PIECES_WRITTEN, TagMatcher};
 use crate::executor::{Fault, sharing};
 
 /// Long enough to hide a launch, and short enough for the two devices to overlap.
 const PIECE_BYTES: usize = 4 << 20;
 
-pub(super) struct Relay {
+pub(super) struct IpcTransfer {
     pool: Span,
     is_send: bool,
     peer: usize,
@@ -28,7 +28,7 @@ pub(super) struct Relay {
     told: Option<usize>,
 }
 
-impl Relay {
+impl IpcTransfer {
     /// One end of message `id`, of `bytes` in elements of `element_bytes`.
     pub fn new(
         pool: Span,
@@ -45,7 +45,7 @@ impl Relay {
     /// Does what can be done without waiting, and tells whether the message has passed.
     pub fn poll(
         &mut self,
-        office: &mut PostOffice,
+        matcher: &mut TagMatcher,
         mux: &mut Mux,
         queue: &mut dyn Queue,
         (advanced, device_busy): (&mut bool, &mut bool),
@@ -54,8 +54,8 @@ impl Relay {
         let (ours, theirs) =
             if self.is_send { (PIECES_WRITTEN, PIECES_READ) } else { (PIECES_READ, PIECES_WRITTEN) };
         let key = (self.peer, self.id, theirs);
-        let sorted = office.sort(mux, self.peer, advanced);
-        let heard = office.pieces.get(&key).map_or(0, |&count| count.min(pieces as u64) as usize);
+        let sorted = matcher.sort(mux, self.peer, advanced);
+        let heard = matcher.pieces.get(&key).map_or(0, |&count| count.min(pieces as u64) as usize);
         // A receiver may leave right after its last count.
         if heard < pieces {
             sorted?;
@@ -83,14 +83,15 @@ impl Relay {
         *device_busy |= !self.in_flight.is_empty();
 
         let copied = self.enqueued - self.in_flight.len();
-        let stamp = Stamp { kind: ours, id: self.id, count: copied as u64, ..Stamp::default() };
-        if self.told != Some(copied) && mux.try_send(office.channel, self.peer, stamp.label(), &[])? {
+        let header =
+            MessageHeader { kind: ours, id: self.id, count: copied as u64, ..MessageHeader::default() };
+        if self.told != Some(copied) && mux.try_send(matcher.stream, self.peer, header.info(), &[])? {
             (self.told, *advanced) = (Some(copied), true);
         }
         let has_passed = self.told == Some(pieces) && heard == pieces;
         if has_passed {
             sharing(queue)?.set_lent(false);
-            office.pieces.remove(&key);
+            matcher.pieces.remove(&key);
         }
         Ok(has_passed)
     }

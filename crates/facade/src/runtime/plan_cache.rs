@@ -1,4 +1,4 @@
-//! A group's jobs, checked and built once for each distinct call.
+//! A group's plans, checked and built once for each distinct call.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -7,29 +7,29 @@ use allfold_planner::{Planner, Topology, Tuning};
 use allfold_transport::Site;
 use parking_lot::Mutex;
 
-use super::{Group, Job, Order, Shape};
+use super::{CachedPlan, Group, PlanKey, Shape};
 use crate::{Result, profile};
 
 /// A program whose sizes never repeat must not grow without end.
-const CACHED_JOBS: usize = 512;
+const CACHED_PLANS: usize = 512;
 
-pub(crate) struct Jobs {
+pub(crate) struct PlanCache {
     cache: Mutex<Cache>,
 }
 
 struct Cache {
     /// Comparing with the last call is much quicker than hashing.
     last: Option<Last>,
-    all: HashMap<(Shape<'static>, Order), Arc<Job>>,
+    all: HashMap<(Shape<'static>, PlanKey), Arc<CachedPlan>>,
     planner: Planner,
 }
 
-/// A call with no list of counts, and its job.
+/// A call with no list of counts, and its plan.
 struct Last {
     collective: Collective,
     root: usize,
-    order: Order,
-    job: Arc<Job>,
+    key: PlanKey,
+    plan: Arc<CachedPlan>,
 }
 
 impl Cache {
@@ -38,49 +38,49 @@ impl Cache {
     }
 
     #[inline(never)]
-    fn look_up(&mut self, group: &Group, shape: &Shape, order: Order) -> Result<Arc<Job>> {
-        let all: &HashMap<(Shape, Order), _> = &self.all;
-        let job = match all.get(&(shape.borrowed(), order)) {
-            Some(job) => job.clone(),
+    fn look_up(&mut self, group: &Group, shape: &Shape, key: PlanKey) -> Result<Arc<CachedPlan>> {
+        let all: &HashMap<(Shape, PlanKey), _> = &self.all;
+        let plan = match all.get(&(shape.borrowed(), key)) {
+            Some(plan) => plan.clone(),
             None => {
-                let job = Arc::new(Job::new(group, &self.planner, shape, &order)?);
-                if self.all.len() == CACHED_JOBS {
+                let plan = Arc::new(CachedPlan::new(group, &self.planner, shape, &key)?);
+                if self.all.len() == CACHED_PLANS {
                     self.all.clear();
                 }
-                self.all.insert((shape.to_static(), order), job.clone());
-                job
+                self.all.insert((shape.to_static(), key), plan.clone());
+                plan
             }
         };
         if shape.counts.is_none() {
             self.last =
-                Some(Last { collective: shape.collective, root: shape.root, order, job: job.clone() });
+                Some(Last { collective: shape.collective, root: shape.root, key, plan: plan.clone() });
         }
-        Ok(job)
+        Ok(plan)
     }
 }
 
-impl Jobs {
+impl PlanCache {
     /// For a group whose members are at `sites`, by position.
     pub fn new(sites: impl Iterator<Item = Site>, tuning: &Tuning) -> Self {
         Self { cache: Mutex::new(Cache::new(profile::topology(sites), tuning)) }
     }
 
-    /// Forgets all jobs, and plans new ones by `tuning`.
+    /// Forgets all plans, and plans new ones by `tuning`.
     pub fn retune(&self, tuning: &Tuning) {
         let mut cache = self.cache.lock();
         *cache = Cache::new(cache.planner.topology().clone(), tuning);
     }
 
     #[inline(always)]
-    pub fn get(&self, group: &Group, shape: &Shape, order: &Order) -> Result<Arc<Job>> {
+    pub fn get(&self, group: &Group, shape: &Shape, key: &PlanKey) -> Result<Arc<CachedPlan>> {
         let mut cache = self.cache.lock();
         if let Some(last) = &cache.last
             && shape.counts.is_none()
             && (last.collective, last.root) == (shape.collective, shape.root)
-            && last.order == *order
+            && last.key == *key
         {
-            return Ok(last.job.clone());
+            return Ok(last.plan.clone());
         }
-        cache.look_up(group, shape, *order)
+        cache.look_up(group, shape, *key)
     }
 }

@@ -2,14 +2,15 @@
 
 use std::{future::poll_fn, sync::atomic::Ordering, task::Poll, time::Duration};
 
-use allfold_algorithms::executor::{Names, Progress, Run, Signature, Tally};
+use allfold_algorithms::executor::{Counters, Names, Progress, Run, Signature};
 use allfold_device::Queue;
 use allfold_transport::warn_once;
 
 use super::{
-    Group, describe,
+    Group,
+    deadline::{Deadline, GRACE, GracePeriod, contain, explain, local_cause},
+    describe,
     trace::CallSpan,
-    watch::{Countdown, GRACE, Patience, contain, explain, local_cause},
 };
 use crate::{Error, ErrorKind, Result, error::Cause};
 
@@ -26,17 +27,17 @@ pub(crate) struct CallOptions<'a> {
 }
 
 /// A collective call that has been entered. Later calls of its group wait until it is finished.
-pub(crate) struct Turn<'a> {
+pub(crate) struct ActiveCall<'a> {
     pub(super) group: &'a Group,
     pub(super) options: &'a CallOptions<'a>,
     number: u64,
-    headline: Signature,
+    call_signature: Signature,
     phases: u32,
-    deadline: Countdown,
+    deadline: Deadline,
     /// The wait for the members' answers, once the deadline has passed.
-    inquiry: Option<Countdown>,
-    patience: Patience,
-    tally: Tally,
+    query: Option<Deadline>,
+    grace: GracePeriod,
+    counters: Counters,
     ended: bool,
     _span: CallSpan,
 }
@@ -48,24 +49,24 @@ struct Phase {
     met_inexact_device: bool,
 }
 
-impl<'a> Turn<'a> {
+impl<'a> ActiveCall<'a> {
     #[inline(always)]
-    pub fn enter(group: &'a Group, headline: Signature, options: &'a CallOptions<'a>) -> Self {
-        let (number, occupied_until) = group.health.enter(headline);
+    pub fn enter(group: &'a Group, call_signature: Signature, options: &'a CallOptions<'a>) -> Self {
+        let (number, occupied_until) = group.health.enter(call_signature);
         if group.serving.load(Ordering::Acquire) < occupied_until {
             warn_of_race(group, options);
         }
         Self {
-            _span: CallSpan::open(&group.health, Some(number), move || describe::call(&headline)),
+            _span: CallSpan::open(&group.health, Some(number), move || describe::call(&call_signature)),
             group,
             options,
             number,
-            headline,
+            call_signature,
             phases: 0,
-            deadline: Countdown::new(options.timeout),
-            inquiry: None,
-            patience: Patience::default(),
-            tally: Tally::default(),
+            deadline: Deadline::new(options.timeout),
+            query: None,
+            grace: GracePeriod::default(),
+            counters: Counters::default(),
             ended: false,
         }
     }
@@ -82,7 +83,7 @@ impl<'a> Turn<'a> {
         Ok(phase.met_inexact_device)
     }
 
-    /// [`Turn::run`] on this thread. A short call ends in its first poll, with no future around it.
+    /// [`ActiveCall::run`] on this thread. A short call ends in its first poll, with no future around it.
     #[inline(always)]
     pub(super) fn run_now(&mut self, run: &mut Run<'_>, queue: &mut dyn Queue) -> Result<bool> {
         let group = self.group;
@@ -104,31 +105,27 @@ impl<'a> Turn<'a> {
     #[inline(always)]
     fn advance(&mut self, phase: &mut Phase, run: &Run<'_>, queue: &mut dyn Queue) -> Poll<Result<()>> {
         let names = &self.options.names;
-        self.poll(|group, tally| {
+        self.poll(|group, counters| {
             let mut executor = group.executor.lock();
             if let Some(spins) = phase.unstarted.take() {
                 executor.start(run, queue, spins);
             }
             let progress = group.engine.with_links(|mux| executor.poll(run, mux, queue));
             if matches!(progress, Ok(Progress::Finished)) {
-                *tally += executor.tally();
+                *counters += executor.counters();
                 phase.met_inexact_device = executor.met_inexact_device();
             }
             progress.map_err(|fault| explain(group, names, fault))
         })
     }
 
-    /// [`Turn::run`] from device to device, or `None` if a rank has a device that cannot.
-    pub(super) async fn run_direct(
-        &mut self,
-        mut run: Run<'_>,
-        queue: &mut dyn Queue,
-    ) -> Result<Option<bool>> {
+    /// [`ActiveCall::run`] from device to device, or `None` if a rank has a device that cannot.
+    pub(super) async fn run_ipc(&mut self, mut run: Run<'_>, queue: &mut dyn Queue) -> Result<Option<bool>> {
         run.signature.number = (self.number as u32).wrapping_mul(PHASES) + self.phases;
         let (mut started, mut outcome, names) = (false, None, &self.options.names);
         poll_fn(|_| {
             self.poll(|group, _| {
-                let mut executor = group.direct_executor.lock();
+                let mut executor = group.ipc_executor.lock();
                 if !std::mem::replace(&mut started, true) {
                     executor.start(&run, &group.health.members, group.position(), queue);
                 }
@@ -138,9 +135,9 @@ impl<'a> Turn<'a> {
             })
         })
         .await?;
-        let Some((tally, met_inexact_device)) = outcome else { return Ok(None) };
+        let Some((counters, met_inexact_device)) = outcome else { return Ok(None) };
         self.phases += 1;
-        self.tally += tally;
+        self.counters += counters;
         Ok(Some(met_inexact_device))
     }
 
@@ -162,27 +159,30 @@ impl<'a> Turn<'a> {
 
     /// Lets the group's next call start, and returns what this one did.
     #[inline]
-    pub fn finish(&mut self) -> Tally {
+    pub fn finish(&mut self) -> Counters {
         self.ended = true;
         self.group.serving.store(self.number + 1, Ordering::Release);
         self.group.engine.wake_others();
-        self.tally
+        self.counters
     }
 
     #[inline(always)]
-    fn poll(&mut self, step: impl FnOnce(&Group, &mut Tally) -> Result<Progress, Cause>) -> Poll<Result<()>> {
+    fn poll(
+        &mut self,
+        step: impl FnOnce(&Group, &mut Counters) -> Result<Progress, Cause>,
+    ) -> Poll<Result<()>> {
         let (group, engine) = (self.group, &self.group.engine);
-        if group.health.is_doomed(self.number)
-            && let Some(cause) = group.health.doom()
+        if group.health.is_ruled_out(self.number)
+            && let Some(cause) = group.health.first_cause()
         {
             return Poll::Ready(Err(self.fail(cause)));
         }
         if group.serving.load(Ordering::Acquire) == self.number {
-            match contain(group, || step(group, &mut self.tally)) {
+            match contain(group, || step(group, &mut self.counters)) {
                 Ok(Progress::Finished) => return Poll::Ready(Ok(())),
                 Ok(progress) => engine.report(progress),
                 Err(cause) => {
-                    if let Some(cause) = self.patience.filter(cause, engine.now()) {
+                    if let Some(cause) = self.grace.filter(cause, engine.now()) {
                         return Poll::Ready(Err(self.fail(cause)));
                     }
                 }
@@ -198,15 +198,16 @@ impl<'a> Turn<'a> {
     #[cold]
     fn time_out(&mut self) -> Poll<Error> {
         let (health, engine) = (&self.group.health, &self.group.engine);
-        let inquiry = self.inquiry.get_or_insert_with(|| {
-            health.inquire(&*engine.transport);
-            Countdown::new(GRACE)
+        let query = self.query.get_or_insert_with(|| {
+            health.query_progress(&*engine.transport);
+            Deadline::new(GRACE)
         });
         let (absent, silent) = health.absentees(self.number);
-        if !inquiry.has_ended(engine.now()) && !silent.is_empty() {
+        if !query.has_ended(engine.now()) && !silent.is_empty() {
             return Poll::Pending;
         }
-        let call = describe::call(&self.headline) + &describe::labelled(self.options.names.shown_label());
+        let call =
+            describe::call(&self.call_signature) + &describe::labelled(self.options.names.shown_label());
         let mut message = self.deadline.timed_out(&call, self.group);
         for (ranks, finding) in [(&absent, "never entered it"), (&silent, "did not answer")] {
             if !ranks.is_empty() {
@@ -230,7 +231,7 @@ impl<'a> Turn<'a> {
 /// Two threads are inside calls of `group` at once, so chance decided which came first.
 #[cold]
 fn warn_of_race(group: &Group, options: &CallOptions) {
-    if options.names.label.is_empty() && group.size() > 1 && !group.health.has_news() {
+    if options.names.label.is_empty() && group.size() > 1 && !group.health.is_disturbed() {
         warn_once(&format!(
             "two threads called collectives of group {:?} at once, so ranks may pair the wrong calls. Give \
              each thread a group of its own, or each call a label",
@@ -239,7 +240,7 @@ fn warn_of_race(group: &Group, options: &CallOptions) {
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for ActiveCall<'_> {
     #[inline]
     fn drop(&mut self) {
         // Only a panic between two phases gets here. The others must not wait for the rest.

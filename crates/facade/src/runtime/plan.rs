@@ -2,44 +2,44 @@
 
 use allfold_algorithms::{
     Algorithm, Call, Collective, Counts, Scaling, build,
-    executor::{DirectExecutor, Program, Run, Signature},
+    executor::{IpcExecutor, Program, Run, Signature},
 };
 use allfold_device::{DType, ElementType, Queue, ReduceOp};
-use allfold_planner::{Choice, Planner, Wishes};
+use allfold_planner::{Choice, Overrides, Planner};
 
 use super::{
-    CallName, Group, Shape, Turn,
+    ActiveCall, CallName, Group, Shape,
     describe::{self, Reducer},
     digest,
 };
 use crate::{Result, error::not_applicable};
 
-/// All that a collective's job depends on beside its [`Shape`], as its caller gave it.
+/// All that a collective's plan depends on beside its [`Shape`], as its caller gave it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Order {
+pub(crate) struct PlanKey {
     /// The elements of the input, which an in-place call lacks.
     pub input: Option<usize>,
     pub output: usize,
     pub element: ElementType,
     pub reducer: Reducer,
     pub reproducible: bool,
-    pub wishes: Wishes,
+    pub overrides: Overrides,
 }
 
-impl Order {
-    /// An order that reduces nothing.
-    pub fn moving(input: Option<usize>, output: usize, element: ElementType, wishes: Wishes) -> Self {
-        Self { input, output, element, reducer: Reducer::NONE, reproducible: false, wishes }
+impl PlanKey {
+    /// The key of a call that reduces nothing.
+    pub fn moving(input: Option<usize>, output: usize, element: ElementType, overrides: Overrides) -> Self {
+        Self { input, output, element, reducer: Reducer::NONE, reproducible: false, overrides }
     }
 }
 
-pub(crate) struct Job {
+pub(crate) struct CachedPlan {
     pub algorithm: Algorithm,
     pub signature: Signature,
     pub scratch_bytes: usize,
     program: Program,
     /// The same in segments for GPUs, if the call is long enough to go from device to device.
-    direct_program: Option<Program>,
+    ipc_program: Option<Program>,
     /// What an average multiplies each share by, and divides the sum by.
     factor: Option<f64>,
     divisor: Option<f64>,
@@ -47,23 +47,23 @@ pub(crate) struct Job {
     may_diverge: bool,
 }
 
-/// What one run adds to a job that many share.
+/// What one run adds to a plan that many share.
 #[derive(Default)]
-pub(crate) struct Particulars {
+pub(crate) struct CallArguments {
     /// The factor of a pre-multiplied sum, unless it is on the device.
     pub factor: Option<f64>,
     /// What an average divides by in place of the number of ranks, if each holds a sum already.
     pub shares: Option<f64>,
     /// Where each output ends, in bytes, if there are several.
-    pub joints: Vec<usize>,
+    pub output_ends: Vec<usize>,
 }
 
-impl Job {
-    /// Checks `order`, and builds this rank's program for it.
-    pub(super) fn new(group: &Group, planner: &Planner, shape: &Shape, order: &Order) -> Result<Self> {
-        let (Order { input, output, reducer, .. }, collective) = (order, shape.collective);
+impl CachedPlan {
+    /// Checks `key`, and builds this rank's program for it.
+    pub(super) fn new(group: &Group, planner: &Planner, shape: &Shape, key: &PlanKey) -> Result<Self> {
+        let (PlanKey { input, output, reducer, .. }, collective) = (key, shape.collective);
         // Ranks that name different element types are still at the same barrier.
-        let element = if collective == Collective::Barrier { DType::U8.into() } else { order.element };
+        let element = if collective == Collective::Barrier { DType::U8.into() } else { key.element };
         let op = reducer.op();
         op.map_or(Ok(()), |op| op.check(element))?;
         let counts = shape.resolve(group.position(), group.size(), *input, *output)?;
@@ -80,7 +80,7 @@ impl Job {
             Some(ReduceOp::Avg) if element == DType::F16.into() => Scaling::IfPartial,
             _ => Scaling::Never,
         };
-        let (root, reproducible) = (shape.root, order.reproducible && order_matters);
+        let (root, reproducible) = (shape.root, key.reproducible && order_matters);
         let call = Call {
             collective,
             counts: counts.clone(),
@@ -90,19 +90,20 @@ impl Job {
             reproducible,
         };
 
-        let Choice { method, segment, lanes } = choose(group, planner, &call, element.size(), order.wishes)?;
-        let plan = build(&call, method, group.position(), planner.hosts()).map_err(not_applicable)?;
+        let Choice { method, segment, lanes } = choose(group, planner, &call, element.size(), key.overrides)?;
+        let schedule = build(&call, method, group.position(), planner.hosts()).map_err(not_applicable)?;
         let members = &group.health.members;
-        let program = Program::bind(&plan, &call, members, group.position(), element.size(), segment, lanes);
-        let wished_bytes = order.wishes.segment_bytes;
+        let program =
+            Program::bind(&schedule, &call, members, group.position(), element.size(), segment, lanes);
+        let forced_bytes = key.overrides.segment_bytes;
         let bytes = whole_array(collective, &counts, count, group.size()).saturating_mul(element.size());
-        let is_long = bytes >= wished_bytes.unwrap_or(usize::MAX).clamp(1, DirectExecutor::LEAST_CALL_BYTES);
+        let is_long = bytes >= forced_bytes.unwrap_or(usize::MAX).clamp(1, IpcExecutor::LEAST_CALL_BYTES);
         // Hosts are numbered from 0 with no gaps.
         let some_share_a_host = !planner.hosts().contains(&(group.size() - 1));
-        let direct_program = (is_long && some_share_a_host).then(|| {
+        let ipc_program = (is_long && some_share_a_host).then(|| {
             let segment =
-                wished_bytes.map_or(DirectExecutor::segment(group.size(), element.size()), |_| segment);
-            Program::bind(&plan, &call, members, group.position(), element.size(), segment, 1)
+                forced_bytes.map_or(IpcExecutor::segment(group.size(), element.size()), |_| segment);
+            Program::bind(&schedule, &call, members, group.position(), element.size(), segment, 1)
         });
 
         let ranks = group.size() as f64;
@@ -116,7 +117,7 @@ impl Job {
             _ => (None, None),
         };
         let settings =
-            [form, method.bulk.into(), method.channels, segment, lanes, wished_bytes.is_some().into()];
+            [form, method.bulk.into(), method.channels, segment, lanes, forced_bytes.is_some().into()];
         let hashed = settings.iter().chain(per_rank).chain(planner.hosts()).map(|&word| word as u64);
         let mut signature = describe::signature(CallName::Single(collective), element, count);
         (signature.op, signature.root, signature.digest) = (reducer.0, root as u32, digest(0, hashed) as u32);
@@ -127,50 +128,50 @@ impl Job {
             signature,
             scratch_bytes: program.scratch_bytes(),
             program,
-            direct_program,
+            ipc_program,
             factor,
             divisor,
-            may_diverge: plan.redundant && order_matters && collective == Collective::AllReduce,
+            may_diverge: schedule.redundant && order_matters && collective == Collective::AllReduce,
         })
     }
 
-    /// Runs the job within `turn`, whose frames show `signature`.
+    /// Runs the plan within the `active` call, whose frames show `signature`.
     pub async fn run(
         &self,
-        turn: &mut Turn<'_>,
+        active: &mut ActiveCall<'_>,
         signature: Signature,
-        particulars: &Particulars,
+        arguments: &CallArguments,
         queue: &mut dyn Queue,
     ) -> Result<()> {
-        let mut run = self.prepare(turn, signature, particulars);
+        let mut run = self.prepare(active, signature, arguments);
         if signature.name == CallName::Single(Collective::Barrier).code() && queue.is_staged() {
-            turn.settle(queue).await?;
+            active.settle(queue).await?;
         }
-        let met_inexact_device = if let Some(program) = &self.direct_program
+        let met_inexact_device = if let Some(program) = &self.ipc_program
             && queue.sharing().is_some()
-            && let Some(met) = turn.run_direct(Run { program, ..run }, queue).await?
+            && let Some(met) = active.run_ipc(Run { program, ..run }, queue).await?
         {
             met
         } else {
-            turn.run(&mut run, queue).await?
+            active.run(&mut run, queue).await?
         };
         if met_inexact_device && self.may_diverge {
-            converge(turn, run, queue).await?;
+            converge(active, run, queue).await?;
         }
         Ok(())
     }
 
-    /// [`Job::run`] on this thread, for a device that is not staged.
+    /// [`CachedPlan::run`] on this thread, for a device that is not staged.
     #[inline(always)]
     pub fn run_now(
         &self,
-        turn: &mut Turn<'_>,
-        particulars: &Particulars,
+        active: &mut ActiveCall<'_>,
+        arguments: &CallArguments,
         queue: &mut dyn Queue,
     ) -> Result<()> {
-        let mut run = self.prepare(turn, self.signature, particulars);
-        if turn.run_now(&mut run, queue)? && self.may_diverge {
-            turn.group.block_on(converge(turn, run, queue))?;
+        let mut run = self.prepare(active, self.signature, arguments);
+        if active.run_now(&mut run, queue)? && self.may_diverge {
+            active.group.block_on(converge(active, run, queue))?;
         }
         Ok(())
     }
@@ -178,40 +179,41 @@ impl Job {
     #[inline(always)]
     fn prepare<'a, 't: 'a>(
         &'a self,
-        turn: &Turn<'t>,
+        active: &ActiveCall<'t>,
         mut signature: Signature,
-        particulars: &'a Particulars,
+        arguments: &'a CallArguments,
     ) -> Run<'a> {
-        let Particulars { factor, shares, joints } = particulars;
-        if !joints.is_empty() {
-            signature.digest = digest(signature.digest.into(), joints.iter().map(|&end| end as u64)) as u32;
+        let CallArguments { factor, shares, output_ends } = arguments;
+        if !output_ends.is_empty() {
+            signature.digest =
+                digest(signature.digest.into(), output_ends.iter().map(|&end| end as u64)) as u32;
         }
-        let names = Some(&turn.options.names).filter(|names| !names.is_empty());
+        let names = Some(&active.options.names).filter(|names| !names.is_empty());
         if let Some(names) = names.filter(|names| !names.label.is_empty()) {
             signature.digest = digest(signature.digest.into(), [names.label_hash()]) as u32;
             signature.flags |= Signature::LABELLED;
         }
         Run {
             program: &self.program,
-            channel: turn.group.channel,
+            stream: active.group.stream,
             names,
             signature,
             factor: self.factor.or(*factor),
             divisor: shares.map(|shares| shares * self.factor.unwrap_or(1.0)).or(self.divisor),
-            joints,
+            output_ends,
         }
     }
 }
 
 /// Gives every rank the bits that the first one found in `run`.
-async fn converge(turn: &mut Turn<'_>, run: Run<'_>, queue: &mut dyn Queue) -> Result<()> {
+async fn converge(active: &mut ActiveCall<'_>, run: Run<'_>, queue: &mut dyn Queue) -> Result<()> {
     // A tree moves the output in place, and needs no scratch.
-    let wishes = Wishes { algorithm: Some(Algorithm::Tree), ..Wishes::default() };
+    let overrides = Overrides { algorithm: Some(Algorithm::Tree), ..Overrides::default() };
     let Signature { element, element_bytes, count, .. } = run.signature;
     let element = describe::element(element, element_bytes);
-    let order = Order::moving(None, count as usize, element, wishes);
-    let broadcast = turn.require(turn.group.job(&Shape::of(Collective::Broadcast), &order))?;
-    turn.run(&mut Run { program: &broadcast.program, ..run }, queue).await.map(drop)
+    let key = PlanKey::moving(None, count as usize, element, overrides);
+    let broadcast = active.require(active.group.plan(&Shape::of(Collective::Broadcast), &key))?;
+    active.run(&mut Run { program: &broadcast.program, ..run }, queue).await.map(drop)
 }
 
 /// The elements of the call's whole array, of which `count` are in its signature. Ranks whose own
@@ -224,15 +226,15 @@ fn whole_array(collective: Collective, counts: &Counts, count: usize, ranks: usi
     }
 }
 
-/// The call's own wish is an order. The communicator's holds only for calls that it can serve.
+/// The call's own algorithm is required. The communicator's holds only for calls that it applies to.
 fn choose(
     group: &Group,
     planner: &Planner,
     call: &Call,
     element_bytes: usize,
-    wishes: Wishes,
+    overrides: Overrides,
 ) -> Result<Choice> {
-    let algorithm = wishes.algorithm.or(group.engine.settings.algorithm);
-    let preferred = planner.choose(call, element_bytes, Wishes { algorithm, ..wishes });
-    preferred.or_else(|_| planner.choose(call, element_bytes, wishes)).map_err(not_applicable)
+    let algorithm = overrides.algorithm.or(group.engine.settings.algorithm);
+    let preferred = planner.choose(call, element_bytes, Overrides { algorithm, ..overrides });
+    preferred.or_else(|_| planner.choose(call, element_bytes, overrides)).map_err(not_applicable)
 }

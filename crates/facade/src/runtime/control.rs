@@ -1,4 +1,4 @@
-//! News that ranks send each other apart from data, and its delivery to the right group.
+//! Control messages, which ranks send each other apart from data, and their delivery to the right group.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -15,22 +15,22 @@ use super::{
 };
 use crate::{Error, error::Cause};
 
-/// How many notices are kept for groups that this rank has not made yet. Failures go last.
+/// How many control messages are kept for groups that this rank has not made yet. Failures go last.
 const UNCLAIMED: usize = 1 << 16;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Notice {
+pub(super) struct ControlMessage {
     pub group: u64,
-    pub news: News,
+    pub event: GroupEvent,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum News {
+pub(super) enum GroupEvent {
     Failed(Failure),
     Left(Departure),
     /// Asks how many collectives the receiver has entered.
-    Inquiry,
-    Answer(u64),
+    ProgressQuery,
+    Progress(u64),
     Ballot(Ballot),
     /// The sender has dropped its last communicator, and will make no more groups.
     Closed {
@@ -38,20 +38,20 @@ pub(super) enum News {
     },
 }
 
-impl Notice {
+impl ControlMessage {
     pub fn send(&self, transport: &dyn Transport, peer: usize) {
-        transport.notify(peer, &postcard::to_stdvec(self).expect("a notice is plain data"));
+        transport.notify(peer, &postcard::to_stdvec(self).expect("a message is plain data"));
     }
 }
 
 /// A rank's groups, by id.
 #[derive(Default)]
-pub(super) struct Directory(Mutex<Entries>);
+pub(super) struct Registry(Mutex<Entries>);
 
 #[derive(Default)]
 struct Entries {
     groups: BTreeMap<u64, Arc<Health>>,
-    unclaimed: VecDeque<(usize, Notice)>,
+    unclaimed: VecDeque<(usize, ControlMessage)>,
     lost: Vec<(usize, Cause)>,
     /// The ranks that have closed, and whether each panicked.
     closed: Vec<(usize, bool)>,
@@ -60,47 +60,51 @@ struct Entries {
 }
 
 impl Entries {
-    /// Keeps a notice for a group that this rank does not have, unless it has dropped that group.
-    fn keep(&mut self, sender: usize, notice: Notice) {
-        if let Some(staying) = self.dropped.get_mut(&notice.group) {
-            *staying -= usize::from(matches!(notice.news, News::Left(_)));
+    /// Keeps a message for a group that this rank does not have, unless it has dropped that group.
+    fn keep(&mut self, sender: usize, message: ControlMessage) {
+        if let Some(staying) = self.dropped.get_mut(&message.group) {
+            *staying -= usize::from(matches!(message.event, GroupEvent::Left(_)));
             if *staying == 0 {
-                self.dropped.remove(&notice.group);
+                self.dropped.remove(&message.group);
             }
             return;
         }
         if self.unclaimed.len() == UNCLAIMED {
-            let lesser = self.unclaimed.iter().position(|(_, kept)| !matches!(kept.news, News::Failed(_)));
+            let lesser =
+                self.unclaimed.iter().position(|(_, kept)| !matches!(kept.event, GroupEvent::Failed(_)));
             self.unclaimed.remove(lesser.unwrap_or(0));
         }
-        self.unclaimed.push_back((sender, notice));
+        self.unclaimed.push_back((sender, message));
     }
 }
 
-impl Directory {
+impl Registry {
     pub fn listening_to(transport: &Arc<dyn Transport>) -> Arc<Self> {
-        let directory = Arc::new(Self::default());
-        let (listener, weak_transport) = (directory.clone(), Arc::downgrade(transport));
+        let registry = Arc::new(Self::default());
+        let (listener, weak_transport) = (registry.clone(), Arc::downgrade(transport));
         transport.listen(Arc::new(move |event| {
             if let Some(transport) = weak_transport.upgrade() {
                 listener.hear(&*transport, event);
                 transport.doorbell().ring();
             }
         }));
-        directory
+        registry
     }
 
-    /// Adds a group, and gives it the news that came before it.
+    /// Adds a group, and gives it the events that came before it.
     pub fn add(&self, transport: &dyn Transport, health: &Arc<Health>) {
         let mut entries = self.0.lock();
         entries.groups.insert(health.id, health.clone());
-        entries.unclaimed.retain(|(sender, notice)| {
-            if notice.group == health.id {
-                record(health, *sender, notice.news.clone());
+        entries.unclaimed.retain(|(sender, message)| {
+            if message.group == health.id {
+                record(health, *sender, message.event.clone());
             }
-            notice.group != health.id
+            message.group != health.id
         });
-        entries.closed.iter().for_each(|&(rank, panicked)| record(health, rank, News::Closed { panicked }));
+        entries
+            .closed
+            .iter()
+            .for_each(|&(rank, panicked)| record(health, rank, GroupEvent::Closed { panicked }));
         let lost = entries.lost.iter().find(|(rank, _)| health.misses(*rank)).cloned();
         drop(entries);
         // The other members may still reach that rank, and so have to be told.
@@ -127,31 +131,31 @@ impl Directory {
         let mut entries = self.0.lock();
         match event {
             Event::Notice(sender, bytes) => {
-                let Ok(notice) = postcard::from_bytes::<Notice>(&bytes) else { return };
-                match (entries.groups.get(&notice.group), notice.news) {
-                    (health, News::Inquiry) => {
-                        let news = News::Answer(health.map_or(0, |health| health.calls()));
+                let Ok(message) = postcard::from_bytes::<ControlMessage>(&bytes) else { return };
+                match (entries.groups.get(&message.group), message.event) {
+                    (health, GroupEvent::ProgressQuery) => {
+                        let event = GroupEvent::Progress(health.map_or(0, |health| health.calls()));
                         drop(entries);
-                        Notice { group: notice.group, news }.send(transport, sender);
+                        ControlMessage { group: message.group, event }.send(transport, sender);
                     }
-                    (_, News::Closed { panicked }) => {
+                    (_, GroupEvent::Closed { panicked }) => {
                         entries.closed.push((sender, panicked));
                         entries
                             .groups
                             .values()
-                            .for_each(|health| record(health, sender, News::Closed { panicked }));
+                            .for_each(|health| record(health, sender, GroupEvent::Closed { panicked }));
                     }
-                    (Some(health), news) => record(health, sender, news),
-                    (None, news) => entries.keep(sender, Notice { group: notice.group, news }),
+                    (Some(health), event) => record(health, sender, event),
+                    (None, event) => entries.keep(sender, ControlMessage { group: message.group, event }),
                 }
             }
             Event::Lost(rank, error) => {
                 let cause = Error::from(error).into_cause();
                 entries.lost.push((rank, cause.clone()));
-                let bereaved: Vec<_> =
+                let affected: Vec<_> =
                     entries.groups.values().filter(|health| health.misses(rank)).cloned().collect();
                 drop(entries);
-                for health in bereaved {
+                for health in affected {
                     health.fail(transport, loss(&health, &cause));
                 }
             }
@@ -160,17 +164,17 @@ impl Directory {
     }
 }
 
-fn record(health: &Health, sender: usize, news: News) {
-    match news {
-        News::Failed(failure) => drop(health.record(failure)),
-        News::Left(departure) => health.record_departure(sender, departure),
-        News::Answer(calls) => health.record_answer(sender, calls),
-        News::Ballot(ballot) => health.record_ballot(sender, ballot),
+fn record(health: &Health, sender: usize, event: GroupEvent) {
+    match event {
+        GroupEvent::Failed(failure) => drop(health.record(failure)),
+        GroupEvent::Left(departure) => health.record_departure(sender, departure),
+        GroupEvent::Progress(calls) => health.record_answer(sender, calls),
+        GroupEvent::Ballot(ballot) => health.record_ballot(sender, ballot),
         // It never made the group. Its link tells the collectives that, once what it sent is read.
-        News::Closed { panicked } if health.misses(sender) => {
+        GroupEvent::Closed { panicked } if health.misses(sender) => {
             health.record_departure(sender, Departure { calls: u64::MAX - 1, messages: 0, panicked })
         }
-        News::Inquiry | News::Closed { .. } => {}
+        GroupEvent::ProgressQuery | GroupEvent::Closed { .. } => {}
     }
 }
 

@@ -1,25 +1,25 @@
 //! Sends and receives between two ranks, matched by tag.
 //!
-//! A small message travels at once, and waits at the receiver if it is early. A large one is
-//! *offered*, and its bytes follow when the receiver *accepts*. Small messages that nobody has
-//! taken count against an allowance, past which they are offered too. So tags can be taken in any
-//! order, at any size, in bounded memory.
+//! A small message is *eager*: it travels at once, and waits at the receiver if it is unexpected. A
+//! large one sends a *request to send*, and its bytes follow the receiver's *clear to send*. Eager
+//! messages that nobody has received use up credit, without which small ones ask first too. So tags
+//! can be taken in any order, at any size, in bounded memory.
 
-mod office;
-mod relay;
+mod ipc;
+mod matcher;
 mod transfer;
 
-use allfold_transport::mux::Label;
+use allfold_transport::mux::FrameInfo;
 use bytemuck::{Pod, Zeroable};
 
-pub use office::PostOffice;
-pub use transfer::{Contents, PostFault, Transfer};
+pub use matcher::TagMatcher;
+pub use transfer::{Contents, Transfer, TransferFault};
 
 /// The largest message that travels before its receive is posted.
 pub const EAGER_BYTES: usize = 16 << 10;
 
 /// The cost of a rank's messages that may wait unmatched at one peer, in one group.
-const ALLOWANCE: u64 = 256 << 10;
+const EAGER_CREDIT: u64 = 256 << 10;
 
 /// What a waiting message costs beyond its bytes.
 const MESSAGE_COST: u64 = 64;
@@ -27,13 +27,13 @@ const MESSAGE_COST: u64 = 64;
 /// A whole small message.
 const EAGER: u8 = 1;
 /// The announcement of message `id`.
-const OFFER: u8 = 2;
+const REQUEST_TO_SEND: u8 = 2;
 /// Asks for the bytes of message `id`.
-const ACCEPT: u8 = 3;
+const CLEAR_TO_SEND: u8 = 3;
 /// Some bytes of message `id`.
 const DATA: u8 = 4;
-/// Gives `count` of the allowance back.
-const REFUND: u8 = 5;
+/// Gives `count` of the eager credit back.
+const CREDIT: u8 = 5;
 /// The sender's device has put `count` pieces of message `id` in its pool.
 const PIECES_WRITTEN: u8 = 6;
 /// The receiver's device has taken `count` pieces of message `id` from that pool.
@@ -41,10 +41,10 @@ const PIECES_READ: u8 = 7;
 /// The label and type name of the messages that follow.
 const NAMES: u8 = 8;
 
-/// The label of a frame between two post offices.
+/// What every point-to-point frame says about itself.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C, packed(4))]
-struct Stamp {
+struct MessageHeader {
     kind: u8,
     element: u8,
     element_bytes: u16,
@@ -54,8 +54,8 @@ struct Stamp {
     count: u64,
 }
 
-impl Stamp {
-    fn label(self) -> Label {
+impl MessageHeader {
+    fn info(self) -> FrameInfo {
         bytemuck::cast(self)
     }
 

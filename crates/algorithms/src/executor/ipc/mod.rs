@@ -1,7 +1,7 @@
 //! Runs a program among devices that can read each other's memory, such as GPUs of one host.
 //!
-//! A GPU needs segments of megabytes, and all ranks must cut alike, so a call starts with a *roll
-//! call*: tokens go round the ring until every rank knows that all have such a device. Any other
+//! A GPU needs segments of megabytes, and all ranks must cut alike, so a call starts with a
+//! negotiation: tokens go round the ring until every rank knows that all have such a device. Any other
 //! rank runs the ordinary executor, which skips tokens. Its first frame tells its successor to do
 //! the same, and so on round the ring.
 //!
@@ -9,7 +9,7 @@
 //! travel on their link. Any other pair stages its bytes through the link as usual.
 //!
 //! There is one lane, since the host runs ahead of the device anyway. Empty messages are left out:
-//! after the roll call they would tell nothing.
+//! after the negotiation they would tell nothing.
 
 mod route;
 mod steps;
@@ -21,9 +21,9 @@ use route::Route;
 use wire::Wire;
 
 use super::{
-    Fault, Progress, Run, Tally,
+    Counters, Fault, Progress, Run,
     run::{Cursor, Lane},
-    signature::{INEXACT, PROBE, ROLL_CALL},
+    signature::{INEXACT, NEGOTIATION, PROBE},
 };
 
 /// One segment of all ranks' chunks together, which bounds the scratch too.
@@ -32,7 +32,7 @@ const LEAST_SEGMENT_BYTES: usize = 256 << 10;
 
 /// The state of a run from device to device. It keeps its memory from one run to the next.
 #[derive(Default)]
-pub struct DirectExecutor {
+pub struct IpcExecutor {
     stage: Stage,
     successor: usize,
     /// How many tokens each rank sends and receives.
@@ -42,12 +42,12 @@ pub struct DirectExecutor {
     /// The round's sends, then its writes.
     cursors: Vec<Cursor>,
     marks: u8,
-    tally: Tally,
+    counters: Counters,
 }
 
 #[derive(Clone, Copy, Default)]
 enum Stage {
-    RollCall {
+    Negotiation {
         sent: usize,
         received: usize,
     },
@@ -57,8 +57,8 @@ enum Stage {
     Declined,
 }
 
-impl DirectExecutor {
-    /// In a shorter call, staging takes no longer than the roll call and the notes would.
+impl IpcExecutor {
+    /// In a shorter call, staging takes no longer than the negotiation and the notes would.
     pub const LEAST_CALL_BYTES: usize = 128 << 10;
 
     /// The elements of each chunk in a segment, in a group of `ranks`.
@@ -70,20 +70,23 @@ impl DirectExecutor {
 
     /// Prepares for `run`, whose program has one lane, at `position` among two `members` or more.
     pub fn start(&mut self, run: &Run, members: &[usize], position: usize, queue: &dyn Queue) {
-        let (ports, successor) = (&run.program.ports, members[(position + 1) % members.len()]);
-        self.successor = ports.iter().position(|port| port.rank == successor).expect("neighbours have ports");
+        let (partners, successor) = (&run.program.partners, members[(position + 1) % members.len()]);
+        self.successor = partners
+            .iter()
+            .position(|partner| partner.rank == successor)
+            .expect("ring neighbours are partners");
         self.tokens = members.len() - 1;
-        self.stage = Stage::RollCall { sent: 0, received: 0 };
-        self.routes.resize_with(ports.len().max(self.routes.len()), Route::default);
+        self.stage = Stage::Negotiation { sent: 0, received: 0 };
+        self.routes.resize_with(partners.len().max(self.routes.len()), Route::default);
         self.marks = if queue.is_exact() { 0 } else { INEXACT };
-        self.tally = Tally::default();
+        self.counters = Counters::default();
     }
 
     /// Does what can be done without waiting.
     pub fn poll(&mut self, run: &Run, mux: &mut Mux, queue: &mut dyn Queue) -> Result<Progress, Fault> {
         let wire = &mut Wire { run, mux, marks: self.marks, advanced: false, device_busy: false };
-        if let Stage::RollCall { sent, received } = self.stage {
-            self.stage = self.call_the_roll(wire, sent, received)?;
+        if let Stage::Negotiation { sent, received } = self.stage {
+            self.stage = self.negotiate(wire, sent, received)?;
         }
         if matches!(self.stage, Stage::Handshakes) && self.shake_hands(wire, sharing(queue)?)? {
             self.start_steps(run);
@@ -104,31 +107,29 @@ impl DirectExecutor {
     /// What a finished run did, and whether a device that rounds in its own way took part.
     ///
     /// After `None` no buffer has been touched, and the ordinary executor must run the same call.
-    pub fn outcome(&self) -> Option<(Tally, bool)> {
-        matches!(self.stage, Stage::Steps).then_some((self.tally, self.marks & INEXACT != 0))
+    pub fn outcome(&self) -> Option<(Counters, bool)> {
+        matches!(self.stage, Stage::Steps).then_some((self.counters, self.marks & INEXACT != 0))
     }
 
     /// A rank's nth token says that it and the n - 1 ranks before it take part.
-    fn call_the_roll(
-        &mut self,
-        wire: &mut Wire,
-        mut sent: usize,
-        mut received: usize,
-    ) -> Result<Stage, Fault> {
+    fn negotiate(&mut self, wire: &mut Wire, mut sent: usize, mut received: usize) -> Result<Stage, Fault> {
         let predecessor = wire.run.program.predecessor.expect("the group has two ranks or more");
         loop {
-            if sent < self.tokens && sent <= received && wire.send_probe(self.successor, ROLL_CALL | PROBE)? {
+            if sent < self.tokens
+                && sent <= received
+                && wire.send_probe(self.successor, NEGOTIATION | PROBE)?
+            {
                 sent += 1;
             } else if received < self.tokens
                 && let Some(marks) = wire.peek(predecessor)?
             {
-                if marks & ROLL_CALL == 0 {
+                if marks & NEGOTIATION == 0 {
                     return Ok(Stage::Declined);
                 }
                 wire.take_probe(predecessor);
                 received += 1;
             } else if sent.min(received) < self.tokens {
-                return Ok(Stage::RollCall { sent, received });
+                return Ok(Stage::Negotiation { sent, received });
             } else {
                 self.routes.iter_mut().for_each(Route::reset);
                 return Ok(Stage::Handshakes);
@@ -140,9 +141,9 @@ impl DirectExecutor {
     fn shake_hands(&mut self, wire: &mut Wire, device: &mut dyn Sharing) -> Result<bool, Fault> {
         let program = wire.run.program;
         let mut settled = true;
-        for (port, route) in self.routes.iter_mut().enumerate().take(program.ports.len()) {
-            if program.ports[port].sends + program.ports[port].receives > 0 {
-                settled &= route.shake_hands(wire, port, device)?;
+        for (partner, route) in self.routes.iter_mut().enumerate().take(program.partners.len()) {
+            if program.partners[partner].sends + program.partners[partner].receives > 0 {
+                settled &= route.shake_hands(wire, partner, device)?;
             }
         }
         if !settled {
@@ -150,15 +151,18 @@ impl DirectExecutor {
         }
         device.grow_scratch(program.scratch_bytes());
         let readers = || {
-            self.routes.iter().zip(&program.ports).map(|(route, port)| route.is_direct() && port.sends > 0)
+            self.routes
+                .iter()
+                .zip(&program.partners)
+                .map(|(route, partner)| route.is_ipc() && partner.sends > 0)
         };
         let count = readers().filter(|&reads| reads).count();
         if count > 0
             && let Some((mut pool, _)) = device.export()
         {
             pool.len /= count;
-            for (route, port) in self.routes.iter_mut().zip(&program.ports) {
-                if route.is_direct() && port.sends > 0 {
+            for (route, partner) in self.routes.iter_mut().zip(&program.partners) {
+                if route.is_ipc() && partner.sends > 0 {
                     pool.offset += route.take_slots(pool);
                 }
             }

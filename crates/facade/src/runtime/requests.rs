@@ -3,26 +3,27 @@
 use std::{future::poll_fn, sync::atomic::Ordering, task::Poll};
 
 use allfold_algorithms::{
-    executor::{Names, PeerLabel, Progress, Tally},
-    post::{Contents, PostFault, PostOffice, Transfer},
+    executor::{Counters, Names, PeerLabel, Progress},
+    p2p::{Contents, TagMatcher, Transfer, TransferFault},
 };
 use allfold_device::Queue;
 
 use super::{
-    CallOptions, Group, describe,
+    CallOptions, Group,
+    deadline::{Deadline, GracePeriod, contain, explain},
+    describe,
     trace::CallSpan,
-    watch::{Countdown, Patience, contain, explain},
 };
 use crate::{Error, ErrorKind, Result, error::Cause};
 
 /// A send or a receive, with its buffer bound to a queue.
-pub(crate) struct Parcel<Q> {
+pub(crate) struct Request<Q> {
     pub queue: Q,
-    pub label: ParcelLabel,
+    pub state: RequestState,
 }
 
-/// The part of a [`Parcel`] that does not depend on the device.
-pub(crate) struct ParcelLabel {
+/// The part of a [`Request`] that does not depend on the device.
+pub(crate) struct RequestState {
     id: u64,
     is_send: bool,
     /// A rank of the world; `None` until a receive from any rank has its message.
@@ -33,17 +34,17 @@ pub(crate) struct ParcelLabel {
     finished: bool,
 }
 
-impl<Q> Parcel<Q> {
+impl<Q> Request<Q> {
     pub fn new(queue: Q, id: u64, is_send: bool, peer: Option<usize>, tag: u64, contents: Contents) -> Self {
         Self {
             queue,
-            label: ParcelLabel { id, is_send, peer, tag, contents, transfer: None, finished: false },
+            state: RequestState { id, is_send, peer, tag, contents, transfer: None, finished: false },
         }
     }
 
     /// The other rank's number in the world, once the transfer has ended.
     pub fn peer(&self) -> Option<usize> {
-        self.label.peer
+        self.state.peer
     }
 }
 
@@ -55,54 +56,54 @@ impl Group {
 
     /// Withdraws receive `id` unless a message has matched it, and tells whether it did.
     pub fn cancel(&self, id: u64) -> bool {
-        let is_cancelled = self.office.lock().cancel(id);
+        let is_cancelled = self.matcher.lock().cancel(id);
         self.engine.wake_others();
         is_cancelled
     }
 
-    /// Runs `parcels` together, so that their order cannot cause a deadlock.
+    /// Runs `requests` together, so that their order cannot cause a deadlock.
     pub async fn transfer<Q: Queue>(
         &self,
-        parcels: &mut [Parcel<Q>],
+        requests: &mut [Request<Q>],
         options: &CallOptions<'_>,
-    ) -> Result<Tally> {
-        let (mut deadline, mut patience) = (Countdown::new(options.timeout), Patience::default());
-        let mut tally = Tally { steps: 1, ..Tally::default() };
-        let calls = || parcels.iter().map(|parcel| parcel.label.describe()).collect::<Vec<_>>().join(", ");
+    ) -> Result<Counters> {
+        let (mut deadline, mut grace) = (Deadline::new(options.timeout), GracePeriod::default());
+        let mut counters = Counters { steps: 1, ..Counters::default() };
+        let calls = || requests.iter().map(|request| request.state.describe()).collect::<Vec<_>>().join(", ");
         let _span = CallSpan::open(&self.health, None, calls);
         let unfinished = Unfinished(self);
         let outcome = poll_fn(|_| {
-            if let [Parcel { label, .. }] = parcels
+            if let [Request { state, .. }] = requests
                 && !options.is_blocking
-                && self.office.lock().take_cancellation(label.id)
+                && self.matcher.lock().take_cancellation(state.id)
             {
-                let message = format!("{} was cancelled", label.describe());
+                let message = format!("{} was cancelled", state.describe());
                 return Poll::Ready(Err(Error::new(ErrorKind::Cancelled, message)));
             }
-            if self.health.has_news()
+            if self.health.is_disturbed()
                 && let Some(failure) = self.health.failure()
             {
                 // Once this rank has seen the failure, it must not be waited for in a collective.
                 return Poll::Ready(Err(self.fail_now(failure.cause)));
             }
-            for Parcel { queue, label } in parcels.iter_mut().filter(|parcel| !parcel.label.finished) {
-                let cause = match contain(self, || label.poll(self, &options.names, queue, &mut tally)) {
+            for Request { queue, state } in requests.iter_mut().filter(|request| !request.state.finished) {
+                let cause = match contain(self, || state.poll(self, &options.names, queue, &mut counters)) {
                     Ok(None) => None,
                     Ok(Some(certain)) => Some(certain),
-                    Err(cause) => patience.filter(cause, self.engine.now()),
+                    Err(cause) => grace.filter(cause, self.engine.now()),
                 };
                 if let Some(cause) = cause {
                     return Poll::Ready(Err(self.fail_now(cause)));
                 }
             }
-            match parcels.iter().find(|parcel| !parcel.label.finished) {
-                None => Poll::Ready(Ok(tally)),
-                Some(Parcel { label, .. }) if deadline.has_ended(self.engine.now()) => {
-                    let message = deadline.timed_out(&label.describe(), self);
+            match requests.iter().find(|request| !request.state.finished) {
+                None => Poll::Ready(Ok(counters)),
+                Some(Request { state, .. }) if deadline.has_ended(self.engine.now()) => {
+                    let message = deadline.timed_out(&state.describe(), self);
                     Poll::Ready(Err(self.fail_now(Cause::new(
                         ErrorKind::Timeout,
                         message,
-                        label.peer.as_slice(),
+                        state.peer.as_slice(),
                     ))))
                 }
                 Some(_) => Poll::Pending,
@@ -123,39 +124,47 @@ impl Drop for Unfinished<'_> {
     }
 }
 
-impl ParcelLabel {
+impl RequestState {
     /// Advances the transfer. A cause in `Ok` is a goodbye that leaves it no way to end.
     fn poll(
         &mut self,
         group: &Group,
         names: &Names,
         queue: &mut dyn Queue,
-        tally: &mut Tally,
+        counters: &mut Counters,
     ) -> Result<Option<Cause>, Cause> {
-        let mut office = group.office.lock();
+        let mut matcher = group.matcher.lock();
         // What happens to a rank after it has left the group is no matter for a receive from any rank.
-        let remaining: Option<Vec<_>> = (self.peer.is_none() && group.health.has_news()).then(|| {
-            group.health.members.iter().copied().filter(|&rank| !self.is_gone(group, &office, rank)).collect()
+        let remaining: Option<Vec<_>> = (self.peer.is_none() && group.health.is_disturbed()).then(|| {
+            group
+                .health
+                .members
+                .iter()
+                .copied()
+                .filter(|&rank| !self.is_gone(group, &matcher, rank))
+                .collect()
         });
         let senders = remaining.as_ref().unwrap_or(&group.health.members);
         let transfer = self.transfer.get_or_insert_with(|| match self.peer {
-            Some(peer) if self.is_send => Transfer::send(&mut office, self.id, peer, self.tag, self.contents),
-            peer => Transfer::receive(&mut office, self.id, peer, self.tag, self.contents),
+            Some(peer) if self.is_send => {
+                Transfer::send(&mut matcher, self.id, peer, self.tag, self.contents)
+            }
+            peer => Transfer::receive(&mut matcher, self.id, peer, self.tag, self.contents),
         });
-        let outcome = group.engine.with_links(|mux| transfer.poll(&mut office, senders, names, mux, queue));
+        let outcome = group.engine.with_links(|mux| transfer.poll(&mut matcher, senders, names, mux, queue));
         let (awaits_peer, bytes) = (transfer.awaits_peer(), transfer.bytes_moved() as u64);
         self.peer = transfer.peer();
         let progress = match outcome {
             Ok(progress) => Ok(progress),
-            Err(PostFault::Fault(fault)) => Err(explain(group, names, fault)),
-            Err(PostFault::Contents(peer, sent, label)) => {
+            Err(TransferFault::Fault(fault)) => Err(explain(group, names, fault)),
+            Err(TransferFault::Contents(peer, sent, label)) => {
                 return Err(self.mismatch(group, peer, sent, [&label, &names.into()]));
             }
         };
         if awaits_peer
-            && group.health.has_news()
+            && group.health.is_disturbed()
             && matches!(progress, Ok(Progress::Stalled) | Err(Cause { kind: ErrorKind::Left, .. }))
-            && let Some(cause) = self.forsaken(group, &office)
+            && let Some(cause) = self.all_gone(group, &matcher)
         {
             return Ok(Some(cause));
         }
@@ -163,13 +172,13 @@ impl ParcelLabel {
         group.engine.report(progress);
         if progress == Progress::Finished {
             self.finished = true;
-            *(if self.is_send { &mut tally.bytes_sent } else { &mut tally.bytes_received }) += bytes;
+            *(if self.is_send { &mut counters.bytes_sent } else { &mut counters.bytes_received }) += bytes;
         }
         Ok(None)
     }
 
     /// The cause, if every rank that could end this transfer has left and all its messages are in.
-    fn forsaken(&self, group: &Group, office: &PostOffice) -> Option<Cause> {
+    fn all_gone(&self, group: &Group, matcher: &TagMatcher) -> Option<Cause> {
         let others: Vec<usize> = self.peer.map_or_else(|| group.health.peers().collect(), |peer| vec![peer]);
         let cause = match others[..] {
             [] => return None,
@@ -178,14 +187,14 @@ impl ParcelLabel {
         };
         others
             .into_iter()
-            .all(|rank| self.is_gone(group, office, rank))
+            .all(|rank| self.is_gone(group, matcher, rank))
             .then(|| cause.within(self.describe()))
     }
 
     /// Whether `rank` has left, and can do no more for this transfer.
-    fn is_gone(&self, group: &Group, office: &PostOffice, rank: usize) -> bool {
+    fn is_gone(&self, group: &Group, matcher: &TagMatcher, rank: usize) -> bool {
         let departure = group.health.departure(rank);
-        departure.is_some_and(|departure| self.is_send || office.messages_seen(rank) >= departure.messages)
+        departure.is_some_and(|departure| self.is_send || matcher.messages_seen(rank) >= departure.messages)
     }
 
     fn mismatch(&self, group: &Group, peer: usize, sent: Contents, labels: [&PeerLabel; 2]) -> Cause {

@@ -31,14 +31,14 @@ pub(super) struct Move {
 
 #[derive(Debug)]
 enum Kind {
-    Send { port: usize },
+    Send { partner: usize },
     Write { action: Action, origins: Vec<Origin> },
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Origin {
     Local(Span),
-    Remote { port: usize, rank: usize },
+    Remote { partner: usize, rank: usize },
 }
 
 /// How a walk along the list stopped.
@@ -60,7 +60,7 @@ impl Move {
         let origin = |input: &Input| match input {
             Input::Local(extents) => span(extents).map(Origin::Local),
             Input::Remote(message) => {
-                Some(Origin::Remote { port: message.port, rank: rank_of(message.port) })
+                Some(Origin::Remote { partner: message.partner, rank: rank_of(message.partner) })
             }
         };
         let mut moves = Vec::new();
@@ -68,7 +68,7 @@ impl Move {
             let sends = round
                 .sends
                 .iter()
-                .map(|send| Some((span(&send.from)?, Kind::Send { port: send.message.port })));
+                .map(|send| Some((span(&send.from)?, Kind::Send { partner: send.message.partner })));
             let writes = round.writes.iter().map(|write| {
                 let origins = write.inputs.iter().map(origin).collect::<Option<_>>()?;
                 Some((span(&write.to)?, Kind::Write { action: write.action, origins }))
@@ -98,13 +98,13 @@ impl Move {
         }
     }
 
-    fn ports(&self) -> impl Iterator<Item = (usize, usize)> {
+    fn partners(&self) -> impl Iterator<Item = (usize, usize)> {
         let origins = match &self.kind {
             Kind::Write { origins, .. } => &origins[..],
             Kind::Send { .. } => &[],
         };
         origins.iter().filter_map(|origin| match *origin {
-            Origin::Remote { port, rank } => Some((port, rank)),
+            Origin::Remote { partner, rank } => Some((partner, rank)),
             Origin::Local(_) => None,
         })
     }
@@ -123,18 +123,19 @@ impl Executor {
         while let Some(next) = moves.get(self.moves_made) {
             let Move { span, .. } = *next;
             match &next.kind {
-                Kind::Send { port } => {
-                    let peer = run.program.ports[*port].rank;
+                Kind::Send { partner } => {
+                    let peer = run.program.partners[*partner].rank;
                     let payload = if span.len == 0 { &[][..] } else { memory(queue, span)? };
                     let fits = span.len <= mux.max_payload(peer)?;
-                    if !(fits && send_bytes(mux, run.channel, peer, self.label(run, *port, DATA), payload)?) {
+                    if !(fits && send_bytes(mux, run.stream, peer, self.info(run, *partner, DATA), payload)?)
+                    {
                         return Ok(self.hand_over(run.program, moves));
                     }
-                    self.tally.bytes_sent += span.len as u64;
+                    self.counters.bytes_sent += span.len as u64;
                 }
                 Kind::Write { action, origins } => {
-                    for (port, _) in next.ports() {
-                        match self.await_frame(run, mux, port)? {
+                    for (partner, _) in next.partners() {
+                        match self.await_frame(run, mux, partner)? {
                             Some(len) if len == span.len => {}
                             Some(_) => return Ok(self.hand_over(run.program, moves)),
                             None => return self.look_ahead(run, moves, mux),
@@ -143,14 +144,14 @@ impl Executor {
                     if span.len > 0 {
                         self.write_whole(run, mux, queue, span, *action, origins)?;
                     }
-                    for (port, rank) in next.ports() {
-                        mux.release(run.channel, rank, span.len);
-                        self.ports[port].frame_len = None;
-                        self.tally.bytes_received += span.len as u64;
+                    for (partner, rank) in next.partners() {
+                        mux.release(run.stream, rank, span.len);
+                        self.partners[partner].frame_len = None;
+                        self.counters.bytes_received += span.len as u64;
                     }
                 }
             }
-            self.tally.steps += u64::from(next.ends_step);
+            self.counters.steps += u64::from(next.ends_step);
             self.moves_made += 1;
             self.advanced = true;
         }
@@ -159,9 +160,9 @@ impl Executor {
 
     /// [`Executor::next_frame`], asked again for as long as the run has spins left.
     #[inline(always)]
-    fn await_frame(&mut self, run: &Run, mux: &mut Mux, port: usize) -> Result<Option<usize>, Fault> {
+    fn await_frame(&mut self, run: &Run, mux: &mut Mux, partner: usize) -> Result<Option<usize>, Fault> {
         loop {
-            let found = self.next_frame(run, mux, port)?;
+            let found = self.next_frame(run, mux, partner)?;
             if found.is_some() || !self.spin() {
                 return Ok(found);
             }
@@ -181,7 +182,7 @@ impl Executor {
         let inbox = mux.inbox();
         let operand = |index: usize| match origins[index] {
             Origin::Local(span) => Operand::Local(span),
-            Origin::Remote { rank, .. } => Operand::Remote(inbox.payload(run.channel, rank)),
+            Origin::Remote { rank, .. } => Operand::Remote(inbox.payload(run.stream, rank)),
         };
         match (action, origins) {
             (Action::Reduce { completes }, _) => {
@@ -194,7 +195,7 @@ impl Executor {
             (Action::Scale, [Origin::Local(from)]) => queue.scale(to, *from, run.factor)?,
             _ => return Ok(queue.copy(to, operand(0))?),
         }
-        self.tally.kernel_launches += 1;
+        self.counters.kernel_launches += 1;
         Ok(())
     }
 
@@ -204,8 +205,8 @@ impl Executor {
     fn look_ahead(&mut self, run: &Run, moves: &[Move], mux: &mut Mux) -> Result<Walk, Fault> {
         let round = moves[self.moves_made].round;
         for later in moves[self.moves_made + 1..].iter().take_while(|later| later.round == round) {
-            for (port, _) in later.ports() {
-                if self.next_frame(run, mux, port)?.is_some_and(|len| len != later.span.len) {
+            for (partner, _) in later.partners() {
+                if self.next_frame(run, mux, partner)?.is_some_and(|len| len != later.span.len) {
                     return Ok(self.hand_over(run.program, moves));
                 }
             }
@@ -218,10 +219,10 @@ impl Executor {
         let (made, Move { round, step, .. }) = (&moves[..self.moves_made], &moves[self.moves_made]);
         self.start_lanes(program, *round);
         for past in made {
-            if let Kind::Send { port } = past.kind {
-                self.ports[port].send_turn += 1;
+            if let Kind::Send { partner } = past.kind {
+                self.partners[partner].next_send += 1;
             }
-            past.ports().for_each(|(port, _)| self.ports[port].receive_turn += 1);
+            past.partners().for_each(|(partner, _)| self.partners[partner].next_receive += 1);
         }
         self.cursors[..*step].iter_mut().for_each(|cursor| cursor.done = true);
         let lane = &mut self.lanes[0];

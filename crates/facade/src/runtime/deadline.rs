@@ -10,11 +10,11 @@ use allfold_algorithms::executor::{Fault, Names};
 use super::{Group, describe};
 use crate::{Error, ErrorKind, error::Cause};
 
-/// How long a call that is about to fail waits for notices that would explain it better.
+/// How long a call that is about to fail waits for control messages that would explain it better.
 pub(super) const GRACE: Duration = Duration::from_millis(250);
 
 /// A span of time that starts at the engine's next look at the clock.
-pub(super) struct Countdown {
+pub(super) struct Deadline {
     span: Duration,
     state: State,
 }
@@ -26,7 +26,7 @@ enum State {
     Ends(Duration),
 }
 
-impl Countdown {
+impl Deadline {
     #[inline]
     pub fn new(span: Duration) -> Self {
         Self { span, state: State::New }
@@ -59,15 +59,15 @@ impl Countdown {
     }
 }
 
-/// Holds back the news that a rank has left, whose own notice may give a reason that came first.
+/// Delays the error that a rank has left, since its control message may bring an earlier cause.
 #[derive(Default)]
-pub(super) struct Patience(Option<Countdown>);
+pub(super) struct GracePeriod(Option<Deadline>);
 
-impl Patience {
+impl GracePeriod {
     /// `cause`, unless it is worth waiting for a better one.
     pub fn filter(&mut self, cause: Cause, now: Duration) -> Option<Cause> {
         let must_wait =
-            cause.kind == ErrorKind::Left && !self.0.get_or_insert(Countdown::new(GRACE)).has_ended(now);
+            cause.kind == ErrorKind::Left && !self.0.get_or_insert(Deadline::new(GRACE)).has_ended(now);
         (!must_wait).then_some(cause)
     }
 }
