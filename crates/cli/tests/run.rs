@@ -10,8 +10,11 @@ use std::{
     process::{Command, Stdio},
 };
 
-use rustix::process::{Pid, Signal, kill_process};
-use support::{Running, allfold, assert_fails, output_of, success, wait_until};
+use rustix::{
+    io::ioctl_fionread,
+    process::{Pid, Signal, kill_process},
+};
+use support::{ALLFOLD, Running, allfold, assert_fails, output_of, success, wait_until};
 use tempfile::TempDir;
 
 /// Starts a grandchild, leaves both process numbers in the file `$RANK`, and waits.
@@ -219,6 +222,51 @@ fn a_process_that_leaves_the_job_with_its_pipes_cannot_hang_it() {
     let escape = "exec 3<&0; setsid cat <&3 & echo done";
     let job = Running::start(script("--ranks 1", escape).stdin(Stdio::piped()));
     assert_eq!(success(job.finish()), "done\n");
+}
+
+/// `allfold ARGUMENTS`, after the shell words `prefix`.
+fn launched_by(prefix: &str, arguments: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", &format!("{prefix} \"$0\" {arguments}"), ALLFOLD]);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+#[test]
+fn ranks_may_outnumber_the_soft_limit_on_open_files_and_still_inherit_it() {
+    for (soft, ranks) in [(1024, 512), (32, 100)] {
+        let run = format!("run -n {ranks} sh -c 'echo $RANK; ulimit -Sn >&2'");
+        let output = output_of(&mut launched_by(&format!("ulimit -Sn {soft} && exec"), &run));
+        assert_eq!(String::from_utf8_lossy(&output.stderr), format!("{soft}\n").repeat(ranks));
+        let printed: BTreeSet<usize> = success(output).lines().map(|rank| rank.parse().unwrap()).collect();
+        assert!(printed.into_iter().eq(0..ranks));
+    }
+}
+
+#[test]
+fn too_low_a_hard_limit_is_named_before_any_rank_starts() {
+    let output = output_of(&mut launched_by("ulimit -n 100 && exec", "run -n 41 echo started"));
+    assert_fails(&output, 1, "41 ranks need 102 open files in the launcher, but the hard limit");
+    assert_eq!(output.stdout, b"");
+}
+
+#[test]
+fn the_launcher_has_the_same_threads_for_any_number_of_ranks() {
+    let threads = |ranks| {
+        let job = Running::start(&mut script(&format!("--ranks {ranks}"), "echo; echo >&2; exec sleep 100"));
+        let (stdout, stderr) = (job.0.stdout.as_ref().unwrap(), job.0.stderr.as_ref().unwrap());
+        wait_until("all have written", || [ioctl_fionread(stdout), ioctl_fionread(stderr)] == [Ok(ranks); 2]);
+        fs::read_dir(format!("/proc/{}/task", job.0.id())).unwrap().count()
+    };
+    assert_eq!(threads(64), threads(1));
+}
+
+#[test]
+fn ranks_are_watched_whatever_the_parent_did_with_sigchld() {
+    for parent in ["env --block-signal=CHLD", "env --ignore-signal=CHLD"] {
+        let output = output_of(&mut launched_by(&format!("exec {parent}"), "run -n 2 sh -c 'exit $RANK'"));
+        assert_fails(&output, 1, "exited with status 1");
+    }
 }
 
 #[test]

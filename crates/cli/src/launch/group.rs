@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 /// kills them all. That works however the launcher ends, and unlike a parent-death signal it reaches
 /// grandchildren. It is a shell, and not this program, so that killing `allfold` by name spares it.
 const GUARD: &str = r#"trap '' HUP INT TERM TSTP; echo
-set --; while read -r rank; do set -- "$@" "-$rank"; done; kill -s KILL -- "$@" 0"#;
+groups=; while read -r rank; do groups="$groups -$rank"; done; kill -s KILL -- $groups 0"#;
 
 /// A process group that is killed when this is dropped, or when this process dies.
 ///

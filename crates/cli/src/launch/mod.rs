@@ -1,6 +1,7 @@
 //! Starts a job's ranks on this machine, and sees that none outlives it.
 
 mod cores;
+mod descriptors;
 mod group;
 mod output;
 mod rendezvous;
@@ -45,8 +46,11 @@ impl Job {
     pub fn run(&self) -> Result<ExitCode> {
         let rendezvous = Rendezvous::new()?;
         let cores = self.bind.then(Cores::allowed).transpose()?;
-        let mut supervisor = Supervisor::new(self.ranks - self.min_ranks)?;
+        let mut supervisor = Supervisor::new(self.ranks, self.ranks - self.min_ranks)?;
         for rank in 0..self.ranks {
+            if supervisor.is_interrupted() {
+                break;
+            }
             let mut command = self.command(rank, &rendezvous);
             let started = match &cores {
                 Some(cores) => cores.bound(rank, || supervisor.start(rank, &mut command))?,
@@ -59,7 +63,7 @@ impl Job {
                 );
             }
         }
-        Ok(supervisor.wait())
+        supervisor.wait()
     }
 
     fn command(&self, rank: usize, rendezvous: &Rendezvous) -> Command {

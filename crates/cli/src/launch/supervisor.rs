@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, ErrorKind, IsTerminal, PipeReader, PipeWriter, Write},
+    mem,
     os::fd::OwnedFd,
     process::{Command, ExitCode},
     sync::{
@@ -13,17 +14,19 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use rustix::{
-    io::retry_on_intr,
-    process::{Pid, Signal, WaitId, WaitIdOptions, waitid},
-};
+use nix::sys::signal::SigSet;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 use signal_hook::{
-    consts::{SIGCONT, SIGINT, SIGTERM, SIGTSTP},
+    consts::{SIGCHLD, SIGCONT, SIGINT, SIGTERM, SIGTSTP},
     iterator::Signals,
     low_level::{emulate_default_handler, signal_name},
 };
 
-use super::{group::ProcessGroup, output};
+use super::{
+    descriptors::{self, DescriptorLimit},
+    group::ProcessGroup,
+    output,
+};
 use crate::complain;
 
 /// After a rank fails, how long the others get to notice and print their own errors.
@@ -36,8 +39,7 @@ const TIME_TO_CLEAN_UP: Duration = Duration::from_secs(5);
 const TIME_TO_FLUSH: Duration = Duration::from_millis(250);
 
 enum Event {
-    Exited(Result<(), Failure>),
-    /// One of a rank's two streams has ended, or could not be passed on.
+    /// The ranks' standard outputs have all ended, or else their standard errors.
     Forwarded(io::Result<()>),
     Signalled(Signal),
 }
@@ -57,11 +59,14 @@ struct Failure {
 /// The running ranks of a job. Dropping it kills them.
 pub struct Supervisor {
     group: ProcessGroup,
+    limit: DescriptorLimit,
     events: Receiver<Event>,
     sender: Sender<Event>,
     /// Closing the writer tells the threads that forward output to finish.
     stop: (Arc<PipeReader>, Option<PipeWriter>),
-    running: usize,
+    /// The ranks' standard outputs and standard errors, until all ranks have started.
+    pipes: [Vec<PipeReader>; 2],
+    running: Vec<(usize, Pid)>,
     open_streams: usize,
     /// How many more ranks may fail without ending the job.
     spare_ranks: usize,
@@ -74,24 +79,28 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(spare_ranks: usize) -> Result<Self> {
+    pub fn new(ranks: usize, spare_ranks: usize) -> Result<Self> {
+        let limit = DescriptorLimit::raise(ranks)?;
         let (sender, events) = mpsc::channel();
         let mut signals =
-            Signals::new([SIGINT, SIGTERM, SIGTSTP, SIGCONT]).context("cannot catch signals")?;
+            Signals::new([SIGCHLD, SIGINT, SIGTERM, SIGTSTP, SIGCONT]).context("cannot catch signals")?;
+        // A parent may have left it blocked, and then no rank's end would be seen.
+        SigSet::from(nix::sys::signal::SIGCHLD).thread_unblock().context("cannot unblock SIGCHLD")?;
         let signalled = sender.clone();
         spawn(move || {
             for signal in signals.forever().filter_map(Signal::from_named_raw) {
                 let _ = signalled.send(Event::Signalled(signal));
             }
-        })
-        .context("cannot start a thread")?;
+        })?;
         let (stop_reader, stop_writer) = io::pipe().context("cannot make a pipe")?;
         Ok(Self {
             group: ProcessGroup::new().context("cannot start /bin/sh to guard the ranks")?,
+            limit,
             events,
             sender,
             stop: (Arc::new(stop_reader), Some(stop_writer)),
-            running: 0,
+            pipes: Default::default(),
+            running: Vec::new(),
             open_streams: 0,
             spare_ranks,
             failures: Vec::new(),
@@ -101,45 +110,56 @@ impl Supervisor {
         })
     }
 
-    /// Starts `command` as `rank`, and passes on those of its streams that are piped.
+    /// Starts `command` as `rank`, and takes those of its streams that are piped.
     pub fn start(&mut self, rank: usize, command: &mut Command) -> io::Result<()> {
-        let child = self.group.spawn(command)?;
-        let (pid, stdout, stderr) = (Pid::from_child(child), child.stdout.take(), child.stderr.take());
-        if let Some(stdout) = stdout {
-            self.forward(stdout.into(), io::stdout())?;
+        let child = self.limit.lowered(|| self.group.spawn(command))?;
+        self.running.push((rank, Pid::from_child(child)));
+        let streams = [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)];
+        for (pipes, stream) in self.pipes.iter_mut().zip(streams) {
+            pipes.extend(stream.map(descriptors::move_up).transpose()?.map(PipeReader::from));
         }
-        if let Some(stderr) = stderr {
-            self.forward(stderr.into(), io::stderr())?;
+        // Failures are noted as they come, since their order decides the status.
+        while let Ok(event) = self.events.try_recv() {
+            self.handle(event);
         }
-        let sender = self.sender.clone();
-        self.running += 1;
-        spawn(move || {
-            let _ = sender.send(Event::Exited(wait_for_exit(rank, pid)));
-        })
+        Ok(())
     }
 
-    fn forward(&mut self, from: OwnedFd, to: impl Write + IsTerminal + Send + 'static) -> io::Result<()> {
+    /// Whether the user has asked for an end.
+    pub fn is_interrupted(&self) -> bool {
+        !self.interruptions.is_empty()
+    }
+
+    fn forward(
+        &mut self,
+        pipes: Vec<PipeReader>,
+        to: impl Write + IsTerminal + Send + 'static,
+    ) -> Result<()> {
         let (stop, sender) = (self.stop.0.clone(), self.sender.clone());
         self.open_streams += 1;
         spawn(move || {
-            let _ = sender.send(Event::Forwarded(output::forward(from.into(), to, &stop)));
+            let _ = sender.send(Event::Forwarded(output::forward(pipes, to, &stop)));
         })
     }
 
-    /// Waits for the job's end, says what went wrong if anything did, and gives the exit status.
-    pub fn wait(mut self) -> ExitCode {
+    /// Passes on the output until the job's end, says what went wrong if anything did, and gives
+    /// the exit status.
+    pub fn wait(mut self) -> Result<ExitCode> {
+        let [outputs, errors] = mem::take(&mut self.pipes);
+        self.forward(outputs, io::stdout())?;
+        self.forward(errors, io::stderr())?;
         self.end_ranks();
         self.wait_until(Some(TIME_TO_FLUSH), |job| job.open_streams == 0);
         self.group.signal(Signal::KILL);
         self.stop.1 = None;
         // A slow reader of the output may take as long as it likes, unless the user wants an end.
-        self.wait_until(None, |job| job.open_streams == 0 || !job.interruptions.is_empty());
+        self.wait_until(None, |job| job.open_streams == 0 || job.is_interrupted());
         self.wait_until(Some(TIME_TO_FLUSH), |job| job.open_streams == 0);
-        self.report()
+        Ok(self.report())
     }
 
     fn end_ranks(&mut self) {
-        let ended = |job: &Self| job.running == 0 || !job.interruptions.is_empty();
+        let ended = |job: &Self| job.running.is_empty() || job.is_interrupted();
         self.wait_until(None, |job| ended(job) || !job.failures.is_empty());
         self.wait_until(Some(TIME_TO_NOTICE), ended);
         if !ended(self) {
@@ -147,12 +167,14 @@ impl Supervisor {
             self.group.signal(Signal::TERM);
             self.wait_until(Some(TIME_TO_TERMINATE), ended);
         }
-        if !self.interruptions.is_empty() {
-            self.wait_until(Some(TIME_TO_CLEAN_UP), |job| job.running == 0 || job.interruptions.len() > 1);
+        if self.is_interrupted() {
+            self.wait_until(Some(TIME_TO_CLEAN_UP), |job| {
+                job.running.is_empty() || job.interruptions.len() > 1
+            });
         }
-        if self.running > 0 {
+        if !self.running.is_empty() {
             self.group.signal(Signal::KILL);
-            self.wait_until(Some(TIME_TO_TERMINATE), |job| job.running == 0);
+            self.wait_until(Some(TIME_TO_TERMINATE), |job| job.running.is_empty());
         }
     }
 
@@ -170,17 +192,7 @@ impl Supervisor {
 
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Exited(outcome) => {
-                self.running -= 1;
-                match outcome.err().filter(|_| !self.has_terminated && self.interruptions.is_empty()) {
-                    Some(failure) if self.spare_ranks > 0 => {
-                        self.spare_ranks -= 1;
-                        complain(format_args!("{}; the job goes on", failure.message));
-                    }
-                    Some(failure) => self.failures.push(failure),
-                    None => {}
-                }
-            }
+            Event::Signalled(Signal::CHILD) => self.collect_exits(),
             Event::Forwarded(outcome) => {
                 self.open_streams -= 1;
                 // A reader that has seen enough, such as `head`, is no failure of the job.
@@ -195,6 +207,24 @@ impl Supervisor {
                     SIGCONT => {}
                     _ => self.interruptions.push(signal),
                 }
+            }
+        }
+    }
+
+    /// One SIGCHLD can stand for any number of ranks.
+    fn collect_exits(&mut self) {
+        for (rank, pid) in mem::take(&mut self.running) {
+            match exit_of(rank, pid) {
+                None => self.running.push((rank, pid)),
+                Some(Err(failure)) if !self.has_terminated && !self.is_interrupted() => {
+                    if self.spare_ranks > 0 {
+                        self.spare_ranks -= 1;
+                        complain(format_args!("{}; the job goes on", failure.message));
+                    } else {
+                        self.failures.push(failure);
+                    }
+                }
+                Some(_) => {}
             }
         }
     }
@@ -228,12 +258,12 @@ fn also_failed(mut ranks: Vec<usize>) -> String {
     }
 }
 
-/// Waits for a rank to end, without reaping it.
-fn wait_for_exit(rank: usize, pid: Pid) -> Result<(), Failure> {
-    let exit = retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
-    let (how, status) = match exit.ok().flatten().map(|exit| (exit.exit_status(), exit.terminating_signal()))
-    {
-        Some((Some(0), _)) => return Ok(()),
+/// How a rank ended, if it has. It is not reaped.
+fn exit_of(rank: usize, pid: Pid) -> Option<Result<(), Failure>> {
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
+    let exit = waitid(WaitId::Pid(pid), options).transpose()?;
+    let (how, status) = match exit.ok().map(|exit| (exit.exit_status(), exit.terminating_signal())) {
+        Some((Some(0), _)) => return Some(Ok(())),
         Some((Some(status), _)) => (format!("exited with status {status}"), status as u8),
         Some((_, Some(signal))) => {
             let name = signal_name(signal).map(|name| format!(" ({name})")).unwrap_or_default();
@@ -241,13 +271,13 @@ fn wait_for_exit(rank: usize, pid: Pid) -> Result<(), Failure> {
         }
         _ => ("ended with an unknown status".to_owned(), 1),
     };
-    Err(Failure { rank, message: format!("rank {rank} (pid {}) {how}", pid.as_raw_pid()), status })
+    Some(Err(Failure { rank, message: format!("rank {rank} (pid {}) {how}", pid.as_raw_pid()), status }))
 }
 
 fn status_of_signal(signal: i32) -> u8 {
     (128 + signal) as u8
 }
 
-fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    thread::Builder::new().spawn(work).map(drop)
+fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
+    thread::Builder::new().spawn(work).map(drop).context("cannot start a thread")
 }
