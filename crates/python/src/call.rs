@@ -3,6 +3,8 @@
 use std::{
     borrow::{Borrow, BorrowMut},
     pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -18,7 +20,7 @@ use crate::{
     values,
 };
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Options {
     pub timeout: Option<Duration>,
     pub algorithm: Option<Algorithm>,
@@ -27,6 +29,7 @@ pub struct Options {
     /// The type to read all arrays as, in place of their own.
     pub dtype: Option<DType>,
     pub stream: usize,
+    pub label: Option<Arc<str>>,
 }
 
 #[derive(Clone, Copy)]
@@ -105,7 +108,22 @@ impl Outcome {
 }
 
 /// A non-blocking call. Polling it only looks whether the progress thread has ended it.
-pub type Running = Pin<Box<dyn Future<Output = Result<Outcome>> + Send>>;
+pub trait Running: Send {
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Outcome>>;
+
+    fn cancel(&self) -> bool;
+}
+
+/// The library's handle, and what turns its result into an outcome.
+impl<B: Send, R: Send, F: Fn(R) -> Outcome + Send> Running for (allfold::Work<B, R>, F) {
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Outcome>> {
+        Pin::new(&mut self.0).poll(context).map(|ended| Ok(self.1(ended?.1)))
+    }
+
+    fn cancel(&self) -> bool {
+        self.0.cancel()
+    }
+}
 
 /// Makes `$call` on `$on`, which has the same methods whether it blocks or not. `$read` and `$write`
 /// turn a span into what they take, and `$end` turns what they return into an outcome.
@@ -180,7 +198,7 @@ impl Op {
 impl Options {
     #[inline]
     pub fn on<'a, D: Device>(
-        &self,
+        &'a self,
         world: &'a Communicator,
         device: &'a D,
         dtype: DType,
@@ -189,6 +207,7 @@ impl Options {
         on = self.timeout.map_or(on, |timeout| on.timeout(timeout));
         on = self.algorithm.map_or(on, |algorithm| on.algorithm(algorithm));
         on = self.reproducible.map_or(on, |reproducible| on.reproducible(reproducible));
+        on = self.label.as_deref().map_or(on, |label| on.label(label));
         self.channels.map_or(on, |channels| on.channels(channels))
     }
 }
@@ -201,6 +220,11 @@ fn spans<D: Device>(messages: Vec<Message<Region>>) -> Vec<Message<D::Span>> {
 }
 
 impl Call {
+    #[inline]
+    pub fn is_collective(&self) -> bool {
+        !matches!(self, Self::Send(..) | Self::Receive(..) | Self::Batch(..))
+    }
+
     /// Makes the call on this thread.
     #[inline]
     pub fn run<D: Device>(self, on: DeviceCollective<'_, u8, D>, dtype: DType) -> Result<Outcome> {
@@ -235,7 +259,7 @@ impl Call {
     }
 
     /// Hands the call to the progress thread.
-    pub fn start<D: Device>(self, on: DeviceCollective<'_, u8, D>, dtype: DType) -> Running {
+    pub fn start<D: Device>(self, on: DeviceCollective<'_, u8, D>, dtype: DType) -> Box<dyn Running> {
         macro_rules! own {
             ($region:expr) => {
                 D::span($region)
@@ -243,9 +267,9 @@ impl Call {
         }
         fn end<B: Send + 'static, R: Send + 'static>(
             work: allfold::Work<B, R>,
-            outcome: impl FnOnce(R) -> Outcome + Send + 'static,
-        ) -> Running {
-            Box::pin(async move { Ok(outcome(work.await?.1)) })
+            outcome: impl Fn(R) -> Outcome + Send + 'static,
+        ) -> Box<dyn Running> {
+            Box::new((work, outcome))
         }
         let on = on.non_blocking();
         dispatch! { self, on, dtype, own, own, end,

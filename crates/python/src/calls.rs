@@ -10,6 +10,7 @@ use crate::{
     devices::Device,
     errors::invalid,
     interrupt::released,
+    late_host::LateHost,
     loans::{ARRAY, Loans, Name, Nesting, OUT, Object},
     membership::Membership,
     memory::Place,
@@ -34,7 +35,7 @@ pub struct Calls {
 
 enum Made {
     Ended(Outcome),
-    Started(Running),
+    Started(Box<dyn Running>),
 }
 
 impl Calls {
@@ -59,14 +60,27 @@ impl Calls {
 
     fn execute(&self, py: Python<'_>, call: Call, mut loans: Loans, timeout: Option<f64>) -> Returned {
         loans.check_apart()?;
-        let mut options = self.options;
-        if let Some(timeout) = timeout {
-            options.timeout = Some(seconds("timeout", timeout)?);
-        }
-        let (world, dtype, blocks) = (self.membership.open()?, loans.dtype, self.blocks);
+        let with_timeout;
+        let options = match timeout {
+            None => &self.options,
+            Some(timeout) => {
+                with_timeout =
+                    Options { timeout: Some(seconds("timeout", timeout)?), ..self.options.clone() };
+                &with_timeout
+            }
+        };
+        let (membership, dtype, blocks) = (&self.membership, loans.dtype, self.blocks);
+        let (world, is_receive) = (membership.open()?, matches!(call, Call::Receive(..)));
+        let mut claims = None;
         let made = match loans.place {
             Place::Host => {
-                released(py, move || make_on(options.on(&world, &Host, dtype), call, dtype, blocks))
+                let group = call.is_collective().then(|| Arc::as_ptr(membership).addr());
+                let claims = claims.insert(loans.claim(py, membership.claims, group, blocks)?);
+                if claims.is_queued || loans.has_unwritten_output {
+                    released(py, move || make_on(options.on(&world, &LateHost, dtype), call, dtype, blocks))
+                } else {
+                    released(py, move || call.run(options.on(&world, &Host, dtype), dtype).map(Made::Ended))
+                }
             }
             #[cfg(feature = "cuda")]
             Place::Cuda { ordinal, stream } => released(py, move || {
@@ -81,10 +95,14 @@ impl Calls {
                 "CUDA is not in this build of allfold",
             )),
         };
-        match made? {
+        match made.map_err(|error| membership.silence_at_exit(error))? {
             Made::Ended(outcome) => outcome.into_python(py),
             Made::Started(running) => {
-                Work::new(py, running, loans.place, loans.into_keepers(), &self.membership)?.into_py_any(py)
+                let work = Work::new(py, running, claims, loans.place, loans.into_keepers(), membership)?;
+                if is_receive {
+                    work.note_receive();
+                }
+                work.into_py_any(py)
             }
         }
     }
@@ -111,8 +129,9 @@ impl Calls {
     /// The same calls, with these options. Every rank must set the same, but for `timeout` and `stream`.
     ///
     /// `dtype` reads the bytes of every array as that type. `stream` is the `cudaStream_t` on which
-    /// calls follow the work on DLPack arrays.
-    #[pyo3(signature = (*, timeout = None, algorithm = None, reproducible = None, channels = None, dtype = None, stream = None))]
+    /// calls follow the work on DLPack arrays. Ranks compare each call's `label` like its type and count.
+    #[pyo3(signature = (*, timeout = None, algorithm = None, reproducible = None, channels = None, dtype = None, stream = None, label = None))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn options(
         &self,
         timeout: Option<f64>,
@@ -121,8 +140,9 @@ impl Calls {
         channels: Option<usize>,
         dtype: Option<&str>,
         stream: Option<usize>,
+        label: Option<&str>,
     ) -> PyResult<Self> {
-        let old = self.options;
+        let old = &self.options;
         let options = Options {
             timeout: timeout.map(|timeout| seconds("timeout", timeout)).transpose()?.or(old.timeout),
             algorithm: algorithm.map(str::parse).transpose().map_err(invalid)?.or(old.algorithm),
@@ -130,6 +150,7 @@ impl Calls {
             channels: channels.or(old.channels),
             dtype: dtype.map(dtype_named).transpose()?.or(old.dtype),
             stream: stream.unwrap_or(old.stream),
+            label: label.map(Arc::from).or_else(|| old.label.clone()),
         };
         Ok(Self { options, ..self.clone() })
     }
@@ -182,7 +203,7 @@ impl Calls {
         timeout: Option<f64>,
     ) -> Returned {
         self.make(rows.py(), "all_reduce_sparse", timeout, |loans| {
-            let (indices, index_type) = loans.indices(indices)?;
+            let (indices, index_type) = loans.indices(indices, self.membership.claims)?;
             let (rows, own_shape) = loans.borrow(Name("rows", None), rows, false)?;
             let row_shape = row_len.map_or(own_shape, |row_len| vec![row_len]);
             Ok(Call::Sparse(Box::new(SparseRows { indices, index_type, rows, row_shape })))
@@ -233,7 +254,7 @@ impl Calls {
         self.make(array.py(), "broadcast", timeout, |loans| {
             let is_root = loans.rank == root;
             let buffers = if is_root {
-                loans.pair(array, out, Nesting::Same)
+                loans.broadcast_source(array, out)
             } else {
                 loans.output_only(Some(array), out)
             };

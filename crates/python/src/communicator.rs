@@ -15,6 +15,8 @@ use crate::{
     values::seconds,
 };
 
+const TIMEOUT_KEYWORD: &str = "the `timeout` argument of Communicator";
+
 /// One rank's membership of a group. Making one joins a job; the environment gives what is not set.
 ///
 /// `store` is a folder, or an object with `set(key, value)` and a `get(key)` that returns `None` for
@@ -33,8 +35,39 @@ impl Communicator {
     }
 }
 
-fn builder() -> Builder {
-    allfold::Communicator::builder().interrupt(is_interrupted)
+/// A builder for Python. Its errors call the `timeout` by the name `source`.
+fn builder(timeout: Option<f64>, source: &str) -> PyResult<Builder> {
+    let builder = allfold::Communicator::builder().interrupt(is_interrupted);
+    let Some(timeout) = timeout else { return Ok(builder) };
+    Ok(builder.timeout_from(seconds("timeout", timeout)?, source))
+}
+
+fn join(py: Python<'_>, mut builder: Builder, store: Option<&Object<'_>>) -> PyResult<allfold::Communicator> {
+    py.import("allfold._exit")?.call_method0("watch_multiprocessing")?;
+    let mut python_store = None;
+    if let Some(store) = store {
+        builder = match store.extract::<PathBuf>() {
+            Ok(folder) => builder.store(FolderStore::new(folder)),
+            Err(_) => builder.store(python_store.insert(PythonStore::new(store)?).clone()),
+        };
+    }
+    let joined = released(py, || builder.connect());
+    joined.map_err(|error| python_store.iter().fold(error, |error, store| store.explain(py, error)))
+}
+
+/// Private: `Communicator(...)`, whose errors name torch's argument.
+#[pyfunction]
+pub fn join_for_torch(
+    rank: usize,
+    world_size: usize,
+    store: &Object<'_>,
+    host: Option<String>,
+    timeout: f64,
+) -> PyResult<Py<Communicator>> {
+    let builder =
+        builder(Some(timeout), "the `timeout` argument of torch's init_process_group or new_group")?;
+    let builder = host.into_iter().fold(builder.rank(rank).world_size(world_size), Builder::master_addr);
+    Communicator::wrap(store.py(), join(store.py(), builder, Some(store))?)
 }
 
 fn setting<T: std::str::FromStr<Err: std::fmt::Display>>(
@@ -74,39 +107,29 @@ impl Communicator {
         algorithm: Option<&str>,
     ) -> PyResult<PyClassInitializer<Self>> {
         let (transport, algorithm) = (setting("transport", transport)?, setting("algorithm", algorithm)?);
-        let timeout = timeout.map(|timeout| seconds("timeout", timeout)).transpose()?;
         let liveness = liveness.map(|liveness| seconds("liveness", liveness)).transpose()?;
-        let mut builder = builder();
+        let mut builder = builder(timeout, TIMEOUT_KEYWORD)?;
         macro_rules! set {
             ($($name:ident)*) => {$(builder = $name.into_iter().fold(builder, Builder::$name);)*};
         }
-        set!(rank world_size local_rank master_addr master_port secret transport timeout liveness);
+        set!(rank world_size local_rank master_addr master_port secret transport liveness);
         set!(port advertise interface reproducible algorithm);
 
-        let mut python_store = None;
-        if let Some(store) = store {
-            builder = match store.extract::<PathBuf>() {
-                Ok(folder) => builder.store(FolderStore::new(folder)),
-                Err(_) => builder.store(python_store.insert(PythonStore::new(store)?).clone()),
-            };
-        }
-        let joined = released(py, || builder.connect()).map(Self::initializer);
-        joined.map_err(|error| python_store.iter().fold(error, |error, store| store.explain(py, error)))
+        join(py, builder, store).map(Self::initializer)
     }
 
     /// Join the job that launched this process. With no launcher, it is a world of one.
     #[staticmethod]
     fn from_env(py: Python<'_>) -> PyResult<Py<Self>> {
-        Self::wrap(py, released(py, || builder().connect())?)
+        Self::wrap(py, join(py, builder(None, TIMEOUT_KEYWORD)?, None)?)
     }
 
     /// A whole world in this process, for tests. Give each rank a thread.
     #[staticmethod]
     #[pyo3(signature = (size, *, timeout = None))]
     fn local(py: Python<'_>, size: usize, timeout: Option<f64>) -> PyResult<Vec<Py<Self>>> {
-        let timeout = timeout.map(|timeout| seconds("timeout", timeout)).transpose()?;
-        let ranks =
-            released(py, || timeout.into_iter().fold(builder(), Builder::timeout).connect_local(size))?;
+        let builder = builder(timeout, TIMEOUT_KEYWORD)?;
+        let ranks = released(py, || builder.connect_local(size))?;
         ranks.into_iter().map(|rank| Self::wrap(py, rank)).collect()
     }
 

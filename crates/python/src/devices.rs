@@ -1,14 +1,12 @@
 //! The devices that Python's arrays can be on, and their buffers.
 //!
 //! Every [`Region`] here comes from [`Loans`](crate::loans::Loans). That has checked that what is
-//! written is writable and overlaps nothing else in the call, and keeps it alive until the call
-//! ends. As with any NumPy routine, other threads must leave the arrays alone meanwhile.
+//! written is writable and overlaps nothing else in the call, keeps it alive until the call
+//! ends, and has claimed it against other calls. As with any NumPy routine, other code must leave the
+//! arrays alone meanwhile.
 #![allow(unsafe_code)]
 
-use std::{
-    borrow::{Borrow, BorrowMut},
-    ptr, slice,
-};
+use std::borrow::{Borrow, BorrowMut};
 
 use allfold::{Host, RankDevice};
 
@@ -24,19 +22,11 @@ pub trait Device: RankDevice<u8> + Clone + 'static {
 
 pub struct HostSpan(Region);
 
-impl HostSpan {
-    /// A slice cannot start at null, as an empty array may.
-    #[inline]
-    fn start(&self) -> *mut u8 {
-        ptr::with_exposed_provenance_mut(self.0.address.max(1))
-    }
-}
-
 impl Borrow<[u8]> for HostSpan {
     #[inline]
     fn borrow(&self) -> &[u8] {
         // SAFETY: see the top of this file.
-        unsafe { slice::from_raw_parts(self.start(), self.0.bytes) }
+        unsafe { self.0.as_slice() }
     }
 }
 
@@ -44,7 +34,7 @@ impl BorrowMut<[u8]> for HostSpan {
     #[inline]
     fn borrow_mut(&mut self) -> &mut [u8] {
         // SAFETY: see the top of this file.
-        unsafe { slice::from_raw_parts_mut(self.start(), self.0.bytes) }
+        unsafe { self.0.as_mut_slice() }
     }
 }
 

@@ -32,6 +32,7 @@ fn instance(py: Python<'_>, kind: ErrorKind, message: impl Display) -> PyResult<
         ErrorKind::Setup => "SetupError",
         ErrorKind::InvalidArgument => "InvalidArgumentError",
         ErrorKind::Unsupported => "UnsupportedError",
+        ErrorKind::Cancelled => "CancelledError",
         ErrorKind::Mismatch => "MismatchError",
         ErrorKind::Timeout => "DeadlineError",
         ErrorKind::Left => "LeftError",

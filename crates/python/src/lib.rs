@@ -11,6 +11,7 @@ mod courier;
 mod devices;
 mod errors;
 mod interrupt;
+mod late_host;
 mod lightgbm;
 mod loans;
 mod membership;
@@ -34,17 +35,15 @@ fn run_command(py: Python<'_>, program: OsString, prefix: Vec<OsString>, argumen
 
 /// Ends all calls and callbacks while the interpreter is still whole.
 #[pyfunction]
-fn at_exit(py: Python<'_>) -> PyResult<()> {
-    let uncaught = py.import("sys")?.getattr_opt("last_value")?;
-    membership::close_all(py, uncaught.as_ref());
-    courier::stop(py);
-    Ok(())
+fn at_exit(py: Python<'_>, uncaught: Option<&Bound<'_, PyAny>>) {
+    membership::close_all(py, uncaught, || courier::stop(py));
 }
 
 /// A forked child has its parent's links but none of its threads, and must touch neither.
 #[pyfunction]
 fn after_fork() {
     membership::disown_all();
+    memory::ClaimTable::reset_after_fork();
     courier::disown();
 }
 
@@ -61,8 +60,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<values::PremulSum>()?;
     module.add_class::<work::Work>()?;
     module.add_function(wrap_pyfunction!(run_command, module)?)?;
+    module.add_function(wrap_pyfunction!(communicator::join_for_torch, module)?)?;
 
-    py.import("atexit")?.call_method1("register", (wrap_pyfunction!(at_exit, module)?,))?;
+    py.import("allfold._exit")?.call_method1("register", (wrap_pyfunction!(at_exit, module)?,))?;
     if let Some(register) = py.import("os")?.getattr_opt("register_at_fork")? {
         let hooks = [("after_in_child", wrap_pyfunction!(after_fork, module)?)].into_py_dict(py)?;
         register.call((), Some(&hooks))?;

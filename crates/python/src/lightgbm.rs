@@ -33,8 +33,11 @@ type Reducer = unsafe extern "C" fn(*const u8, *mut u8, i32, i32);
 struct Network {
     world: Arc<allfold::Communicator>,
     throw: Throw,
-    /// The sizes of the values that have been reduced, which tell how LightGBM trained.
+    /// The sizes of the values in the histograms so far, which tell how LightGBM trained.
     type_sizes: BTreeSet<i32>,
+    /// The output and the value size of a reduce-scatter that has just ended. It reduced a histogram,
+    /// unless an all-gather of that output follows: LightGBM makes its all-reduces of those two.
+    last_reduced: Option<(usize, i32)>,
     /// The first failure, with its message for C++.
     failure: Option<(Failure, CString)>,
 }
@@ -73,6 +76,7 @@ impl LightGbmHooks {
             world: world.0.open()?,
             throw,
             type_sizes: BTreeSet::new(),
+            last_reduced: None,
             failure: None,
         }));
         Ok(Self)
@@ -84,11 +88,12 @@ impl LightGbmHooks {
         ((reduce_scatter as *const ()).expose_provenance(), (all_gather as *const ()).expose_provenance())
     }
 
-    /// Raises the first failure, or else returns the sizes of the values that were reduced.
+    /// Raises the first failure, or else returns the sizes of the values in the histograms.
     fn close(&self, py: Python<'_>) -> PyResult<BTreeSet<i32>> {
-        let Some(Network { world, type_sizes, failure, .. }) = NETWORK.take() else {
+        let Some(Network { world, mut type_sizes, last_reduced, failure, .. }) = NETWORK.take() else {
             return Ok(BTreeSet::new());
         };
+        type_sizes.extend(last_reduced.map(|(_, size)| size));
         py.detach(|| drop(world));
         failure.map_or(Ok(type_sizes), |(failure, _)| {
             Err(match failure {
@@ -98,6 +103,16 @@ impl LightGbmHooks {
             })
         })
     }
+}
+
+/// Notes the buffer that an all-gather fills in place, or what a reduce-scatter reduces.
+fn note_call(gathered: Option<usize>, reduced: Option<(usize, i32)>) {
+    NETWORK.with_borrow_mut(|network| {
+        let Some(network) = network else { return };
+        let previous = mem::replace(&mut network.last_reduced, reduced);
+        let histogram = previous.filter(|&(output, _)| gathered != Some(output));
+        network.type_sizes.extend(histogram.map(|(_, size)| size));
+    });
 }
 
 /// Makes `call`, and throws if it fails.
@@ -183,7 +198,7 @@ unsafe extern "C-unwind" fn reduce_scatter(
     _output_size: i32,
     reducer: *const Reducer,
 ) {
-    NETWORK.with_borrow_mut(|network| network.as_mut().map(|network| network.type_sizes.insert(type_size)));
+    note_call(None, Some((output.addr(), type_size)));
     hook(|world| {
         // SAFETY: LightGBM gives a start and a length for each block, and a reference to a function.
         let (lens, reducer) = unsafe { (blocks(starts, lens, count, world.world_size())?, *reducer) };
@@ -216,6 +231,7 @@ unsafe extern "C-unwind" fn all_gather(
     output: *mut u8,
     _output_size: i32,
 ) {
+    note_call((input == output).then_some(output.addr()), None);
     hook(|world| {
         let (rank, output) = (world.rank(), non_null(output));
         // SAFETY: LightGBM gives a start and a length for each block. The input holds this rank's,

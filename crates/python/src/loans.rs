@@ -1,6 +1,10 @@
 //! The arrays of one call: borrowed, checked against each other, and kept alive.
 
-use std::{borrow::Borrow, fmt};
+use std::{
+    borrow::Borrow,
+    fmt, thread,
+    time::{Duration, Instant},
+};
 
 use allfold::{DType, Host, Message, ReduceOp};
 use pyo3::{exceptions::PyTypeError, prelude::*, types::PyString};
@@ -9,9 +13,13 @@ use crate::{
     call::{Buffers, Op, Options},
     devices::Device,
     errors::invalid,
-    memory::{ForeignType, Keeper, Place, Region, View},
+    memory::{Access, ClaimTable, Claims, ForeignType, GroupId, Keeper, Place, Region, View},
     values::{Factor, PremulSum, dtype_name, dtype_names},
 };
+
+/// How long a call waits for another that uses its arrays. A send that its receiver has answered may not
+/// quite have ended, but a longer wait could be for a call that needs this one.
+const CONFLICT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
@@ -57,6 +65,8 @@ pub struct Loans {
     /// The first array's, which all must share.
     pub dtype: DType,
     pub place: Place,
+    /// Whether the call is given a buffer as an output, but only reads it.
+    pub has_unwritten_output: bool,
     loans: Vec<Loan>,
 }
 
@@ -64,7 +74,17 @@ impl Loans {
     #[inline]
     pub fn new(call: &'static str, rank: usize, size: usize, options: &Options) -> Self {
         let (read_as, stream) = (options.dtype, options.stream);
-        Self { call, rank, size, read_as, stream, dtype: DType::U8, place: Place::Host, loans: Vec::new() }
+        Self {
+            call,
+            rank,
+            size,
+            read_as,
+            stream,
+            dtype: DType::U8,
+            place: Place::Host,
+            has_unwritten_output: false,
+            loans: Vec::new(),
+        }
     }
 
     #[cold]
@@ -159,6 +179,16 @@ impl Loans {
         Ok(Buffers::InPlace(whole))
     }
 
+    /// [`Self::pair`] for a broadcast's root, which in place only reads.
+    pub fn broadcast_source(&mut self, array: &Object<'_>, out: Option<&Object<'_>>) -> PyResult<Buffers> {
+        let buffers = self.pair(array, out, Nesting::Same)?;
+        if let Buffers::InPlace(_) = buffers {
+            self.has_unwritten_output = true;
+            self.loans.iter_mut().for_each(|loan| loan.is_written = false);
+        }
+        Ok(buffers)
+    }
+
     /// The buffers of a rank that only sends.
     pub fn input_only(&mut self, array: &Object<'_>) -> PyResult<Buffers> {
         Ok(Buffers::Into(self.read(ARRAY, array)?, Region::EMPTY))
@@ -198,7 +228,7 @@ impl Loans {
     }
 
     /// A copy of a sparse array's indices, and their type.
-    pub fn indices(&self, object: &Object<'_>) -> PyResult<(Vec<u64>, DType)> {
+    pub fn indices(&self, object: &Object<'_>, table: &'static ClaimTable) -> PyResult<(Vec<u64>, DType)> {
         let view = self.view(Name("indices", None), object)?;
         let Ok(dtype @ (DType::I64 | DType::U64)) = view.dtype else {
             return Err(self.refuse_type("`indices` must hold int64 or uint64"));
@@ -206,6 +236,9 @@ impl Loans {
         if view.place != Place::Host || !view.row_shape.is_empty() {
             return Err(self.refuse("`indices` must have one axis, and be in host memory"));
         }
+        let access = Access { region: view.region, is_written: false };
+        let claim = || table.claim([access].into_iter(), None, true).map_err(|_| Name("indices", None));
+        let _claims = claim().or_else(|_| self.claim_when_free(object.py(), &claim))?;
         let indices: Vec<u64> =
             allfold::bytemuck::pod_collect_to_vec::<u8, u64>(Host::span(view.region).borrow());
         match indices.iter().map(|&index| index as i64).find(|&index| dtype == DType::I64 && index < 0) {
@@ -270,6 +303,40 @@ impl Loans {
             }
         }
         Ok(())
+    }
+
+    /// Claims the host arrays against other calls. `group` is set for a collective.
+    #[inline]
+    pub fn claim(
+        &self,
+        py: Python<'_>,
+        table: &'static ClaimTable,
+        group: Option<GroupId>,
+        blocks: bool,
+    ) -> PyResult<Claims> {
+        let accesses =
+            self.loans.iter().map(|loan| Access { region: loan.region, is_written: loan.is_written });
+        let claim = || table.claim(accesses.clone(), group, blocks).map_err(|index| self.loans[index].name);
+        claim().or_else(|_| self.claim_when_free(py, &claim))
+    }
+
+    #[cold]
+    fn claim_when_free(&self, py: Python<'_>, claim: &dyn Fn() -> Result<Claims, Name>) -> PyResult<Claims> {
+        let start = Instant::now();
+        loop {
+            py.detach(|| thread::sleep(Duration::from_micros(100)));
+            py.check_signals()?;
+            match claim() {
+                Ok(claims) => return Ok(claims),
+                Err(name) if start.elapsed() > CONFLICT_TIMEOUT => {
+                    return Err(self.refuse(format_args!(
+                        "{name} overlaps an array of another call in flight, and one of them writes to it; \
+                         wait for that call, or pass a copy"
+                    )));
+                }
+                Err(_) => {}
+            }
+        }
     }
 
     pub fn into_keepers(self) -> Vec<Keeper> {

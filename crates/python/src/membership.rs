@@ -13,14 +13,22 @@ use std::{
 
 use allfold::Communicator;
 use parking_lot::Mutex;
-use pyo3::prelude::*;
+use pyo3::{exceptions::PySystemExit, prelude::*};
 
-use crate::errors::invalid;
+use crate::{errors::invalid, memory::ClaimTable};
 
-/// How long calls that have just ended get to tell their `Work`.
+/// How long calls that have just ended get to tell their `Work`, or to return.
 const HANDOVER: Duration = Duration::from_secs(1);
 
 static ALL: Mutex<Vec<Weak<Membership>>> = Mutex::new(Vec::new());
+
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+
+/// A non-blocking receive.
+pub trait Cancel: Send + Sync {
+    /// Withdraws it unless a message has matched it, and tells whether it did.
+    fn cancel(&self) -> bool;
+}
 
 /// What a communicator, its sets of options and its calls in flight share.
 pub struct Membership {
@@ -30,8 +38,11 @@ pub struct Membership {
     pub global_ranks: Vec<usize>,
     /// Each non-blocking call holds a clone until it ends.
     pub in_flight: Arc<()>,
+    pub claims: &'static ClaimTable,
+    receives: Mutex<Vec<Weak<dyn Cancel>>>,
     open: Mutex<Option<Arc<Communicator>>>,
     inherited: AtomicBool,
+    aborted_at_exit: AtomicBool,
 }
 
 impl Membership {
@@ -42,8 +53,11 @@ impl Membership {
             local_rank: communicator.local_rank(),
             global_ranks: communicator.global_ranks().to_vec(),
             in_flight: Arc::default(),
+            claims: ClaimTable::current(),
+            receives: Mutex::default(),
             open: Mutex::new(Some(Arc::new(communicator))),
             inherited: AtomicBool::new(false),
+            aborted_at_exit: AtomicBool::new(false),
         });
         let mut all = ALL.lock();
         all.retain(|other| other.strong_count() > 0);
@@ -76,25 +90,73 @@ impl Membership {
         Ok(())
     }
 
-    /// Leaves the group. After an `uncaught` exception, calls in flight are not waited for.
-    pub fn close(&self, py: Python<'_>, uncaught: Option<&Bound<'_, PyAny>>) {
-        let Some(communicator) = self.open.lock().take() else { return };
-        let abandoned = uncaught.filter(|_| self.has_calls_in_flight());
-        let reason = abandoned.map(|uncaught| format!("it ended with {uncaught:?}"));
-        py.detach(move || {
-            if let Some(reason) = reason {
-                communicator.abort(&reason);
-            }
-            drop(communicator);
-            let start = Instant::now();
-            while self.has_calls_in_flight() && start.elapsed() < HANDOVER {
-                thread::sleep(Duration::from_micros(100));
-            }
-        });
+    pub fn note_receive(&self, receive: Weak<dyn Cancel>) {
+        let mut receives = self.receives.lock();
+        if receives.len() == receives.capacity() {
+            receives.retain(|other| other.strong_count() > 0);
+            let live = receives.len();
+            receives.reserve(live);
+        }
+        receives.push(receive);
     }
 
-    fn has_calls_in_flight(&self) -> bool {
-        Arc::strong_count(&self.in_flight) > 1
+    /// Leaves the group. After an `uncaught` exception, calls in flight are not waited for.
+    pub fn close(&self, py: Python<'_>, uncaught: Option<&Bound<'_, PyAny>>) {
+        if let Some(in_use) = self.leave(py, uncaught) {
+            py.detach(|| drop(in_use));
+        }
+    }
+
+    /// [`Self::close`], which returns the communicator if another thread is still in a call on it.
+    fn leave(&self, py: Python<'_>, uncaught: Option<&Bound<'_, PyAny>>) -> Option<Arc<Communicator>> {
+        let communicator = self.open.lock().take()?;
+        let reason = uncaught.map(|uncaught| format!("it ended with {uncaught:?}"));
+        let receives = std::mem::take(&mut *self.receives.lock());
+        // Dropped with the interpreter lock, since they may be the last to hold Python objects.
+        let receives: Vec<_> = receives.iter().filter_map(Weak::upgrade).collect();
+        py.detach(|| {
+            // An abort would keep the others from receiving what was sent, so receives are only cancelled.
+            let must_abort = |_: &String| {
+                let calls = self.calls_in_flight();
+                calls > receives.iter().filter(|receive| receive.cancel()).count()
+                    || Arc::strong_count(&communicator) > 1
+            };
+            if let Some(reason) = reason.filter(must_abort) {
+                self.abort_and_leave(communicator, &reason);
+            } else if let Err(in_use) = Arc::try_unwrap(communicator) {
+                return Some(in_use);
+            }
+            wait_briefly(|| self.calls_in_flight() == 0);
+            None
+        })
+    }
+
+    /// Ends the calls in flight, and still delivers what earlier collectives have sent.
+    fn abort_and_leave(&self, communicator: Arc<Communicator>, reason: &str) {
+        self.aborted_at_exit.store(IS_EXITING.load(Relaxed), Relaxed);
+        // Links are drained only when a healthy group is dropped.
+        let healthy = communicator.group("exit", &[self.rank]);
+        communicator.abort(reason);
+        wait_briefly(|| Arc::strong_count(&communicator) == 1);
+        drop(communicator);
+        drop(healthy);
+    }
+
+    /// A daemon thread whose call was aborted by exit ends without a traceback, as if it had been stopped.
+    #[cold]
+    pub fn silence_at_exit(&self, error: PyErr) -> PyErr {
+        if self.aborted_at_exit.load(Relaxed) { PySystemExit::new_err(()) } else { error }
+    }
+
+    fn calls_in_flight(&self) -> usize {
+        Arc::strong_count(&self.in_flight) - 1
+    }
+}
+
+fn wait_briefly(is_done: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_done() && start.elapsed() < HANDOVER {
+        thread::sleep(Duration::from_micros(100));
     }
 }
 
@@ -108,8 +170,19 @@ fn take_all() -> Vec<Arc<Membership>> {
     std::mem::take(&mut *ALL.lock()).iter().filter_map(Weak::upgrade).collect()
 }
 
-pub fn close_all(py: Python<'_>, uncaught: Option<&Bound<'_, PyAny>>) {
-    take_all().iter().rev().for_each(|membership| membership.close(py, uncaught));
+/// Closes every communicator. Blocking calls on other threads are aborted once `finish_callbacks` returns.
+pub fn close_all(py: Python<'_>, uncaught: Option<&Bound<'_, PyAny>>, finish_callbacks: impl FnOnce()) {
+    IS_EXITING.store(true, Relaxed);
+    let all = take_all();
+    let in_use: Vec<_> = all.iter().rev().filter_map(|it| Some((it, it.leave(py, uncaught)?))).collect();
+    finish_callbacks();
+    for (membership, communicator) in in_use {
+        py.detach(|| {
+            if let Err(communicator) = Arc::try_unwrap(communicator) {
+                membership.abort_and_leave(communicator, "the process exited during a call");
+            }
+        });
+    }
 }
 
 pub fn disown_all() {

@@ -23,8 +23,8 @@ use crate::{
     courier::Courier,
     devices::settle,
     errors::{exception, raise},
-    membership::Membership,
-    memory::{Keeper, Place},
+    membership::{Cancel, Membership},
+    memory::{Claims, Keeper, Place},
     values::seconds,
 };
 
@@ -46,7 +46,8 @@ pub struct Flight {
 
 struct State {
     /// With the token by which its group counts it.
-    running: Option<(Running, Arc<()>)>,
+    running: Option<(Box<dyn Running>, Arc<()>)>,
+    claims: Option<Claims>,
     outcome: Option<allfold::Result<Outcome>>,
     keepers: Vec<Keeper>,
     callbacks: Vec<(Py<PyAny>, Py<Work>)>,
@@ -59,9 +60,10 @@ impl Wake for Flight {
         let mut state = self.state.lock();
         let Some((running, _)) = &mut state.running else { return };
         let waker = Waker::from(self.clone());
-        let Poll::Ready(outcome) = running.as_mut().poll(&mut Context::from_waker(&waker)) else { return };
+        let Poll::Ready(outcome) = running.poll(&mut Context::from_waker(&waker)) else { return };
         // Its group counts it until the courier has it, so that exit runs its callbacks.
         let _counted = state.running.take();
+        state.claims = None;
         state.outcome = Some(outcome);
         self.has_ended.store(true, Ordering::Release);
         let courier = state.courier.take();
@@ -70,6 +72,12 @@ impl Wake for Flight {
         if let Some(courier) = courier {
             courier.send(self);
         }
+    }
+}
+
+impl Cancel for Flight {
+    fn cancel(&self) -> bool {
+        self.state.lock().running.as_ref().is_some_and(|(running, _)| running.cancel())
     }
 }
 
@@ -119,14 +127,21 @@ impl Work {
     /// Watches `running`. If its own checks refused it, that is raised now.
     pub fn new(
         py: Python<'_>,
-        running: Running,
+        running: Box<dyn Running>,
+        claims: Option<Claims>,
         place: Place,
         keepers: Vec<Keeper>,
         membership: &Arc<Membership>,
     ) -> PyResult<Self> {
         let running = Some((running, membership.in_flight.clone()));
-        let state =
-            Mutex::new(State { running, outcome: None, keepers, callbacks: Vec::new(), courier: None });
+        let state = Mutex::new(State {
+            running,
+            claims,
+            outcome: None,
+            keepers,
+            callbacks: Vec::new(),
+            courier: None,
+        });
         let flight =
             Arc::new(Flight { state, place, has_ended: AtomicBool::new(false), ended: Condvar::new() });
         flight.clone().wake();
@@ -137,6 +152,11 @@ impl Work {
             }
             _ => Ok(work),
         }
+    }
+
+    /// Lets the communicator cancel this receive when it is closed by an exception.
+    pub fn note_receive(&self) {
+        self.membership.note_receive(Arc::<Flight>::downgrade(&self.flight));
     }
 
     fn error(&self) -> Option<allfold::Error> {
@@ -190,6 +210,22 @@ impl Work {
         let error = self.error()?;
         self.flight.release(py);
         Some(exception(py, &error).into_value(py))
+    }
+
+    /// Withdraw a receive that no message has matched, and tell whether it was.
+    ///
+    /// After `True` it has ended with `CancelledError`, and a later receive gets the message. After
+    /// `False` the call goes on. Other calls cannot be cancelled.
+    fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
+        self.membership.check_process()?;
+        if py.detach(|| self.flight.cancel()) {
+            while !self.done() {
+                py.detach(|| self.flight.wait_for(SLEEP));
+            }
+            self.flight.release(py);
+            return Ok(true);
+        }
+        Ok(self.error().is_some_and(|error| error.kind() == ErrorKind::Cancelled))
     }
 
     /// Call `callback(self)` at the end: now if the call has ended, else on the callback thread.

@@ -34,6 +34,14 @@ class OldDLPack(OnlyDLPack):
         return self.array.__dlpack__()
 
 
+class DescribedDLPack(OldDLPack):
+    """Says only through an array interface whether it may be written."""
+
+    def __init__(self, interface: str, is_read_only: bool) -> None:
+        super().__init__(np.ones(2))
+        setattr(self, interface, {"data": (self.array.ctypes.data, is_read_only)})
+
+
 @pytest.fixture
 def alone() -> Iterator[allfold.Communicator]:
     with allfold.Communicator.local(1)[0] as world:
@@ -97,6 +105,19 @@ def test_an_array_with_no_axes(wrap: Callable[[NDArray[Any]], allfold.ArrayLike]
         return float(scalar)
 
     assert on_threads(2, body) == [2.0, 2.0]
+
+
+def test_an_immutable_array_with_unversioned_dlpack_is_only_read(alone: allfold.Communicator) -> None:
+    interfaces = ["__array_interface__", "__cuda_array_interface__"]
+    arrow = type("DoubleArray", (OldDLPack,), {"__module__": "pyarrow.lib"})(np.ones(2))
+    for immutable in [arrow, *(DescribedDLPack(interface, True) for interface in interfaces)]:
+        with pytest.raises(ValueError, match="`array` is read-only"):
+            alone.all_reduce(immutable, allfold.PremulSum(3))
+        alone.all_reduce(immutable, allfold.PremulSum(3), out=(out := np.zeros(2)))
+        assert (immutable.array.tolist(), out.tolist()) == ([1, 1], [3, 3])
+    for mutable in (DescribedDLPack(interface, False) for interface in interfaces):
+        alone.all_reduce(mutable, allfold.PremulSum(3))
+        assert mutable.array.tolist() == [3, 3]
 
 
 def test_torch_tensors() -> None:

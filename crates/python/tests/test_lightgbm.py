@@ -92,6 +92,18 @@ def test_wide_quantised_histograms_are_a_warning() -> None:
         on_threads(2, body)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_sum_over_many_leaves_is_not_taken_for_a_wide_histogram() -> None:
+    def body(world: allfold.Communicator) -> int:
+        features = np.random.default_rng(world.rank).random((4096, 2))
+        settings = {"objective": "l1", "num_leaves": 1024, "min_data_in_leaf": 1}
+        with allfold.lightgbm.network(world) as parallel:
+            model = train(features, np.sin(1000 * features.sum(1)), 1, **parallel, **settings)
+        return int(trees(model)[0]["num_leaves"])
+
+    assert on_threads(2, body) == [1024] * 2
+
+
 def test_forgetting_the_parameters_is_a_warning() -> None:
     def body(world: allfold.Communicator) -> None:
         with allfold.lightgbm.network(world):

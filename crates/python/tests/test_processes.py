@@ -164,3 +164,27 @@ def test_a_script_may_end_with_calls_that_can_never_end(tmp_path: Path) -> None:
     """
     with processes(2, tmp_path, script) as ranks:
         assert [rank.finish() for rank in ranks] == ["Error", "Error"]
+
+
+def test_warnings_reach_standard_error_once(tmp_path: Path) -> None:
+    script = """
+        import threading
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        os.environ["ALLFOLD_REPRODUCABLE"] = "1"
+        for _ in range(2):
+            alone = allfold.Communicator.from_env()
+            first, second = allfold.Communicator.local(2)
+            threads = [threading.Thread(target=first.barrier) for _ in range(3)]
+            for thread in threads:
+                thread.start()
+            while len(first.recent_calls()) < 3:
+                time.sleep(0.001)
+            for thread in threads:
+                second.barrier()
+            for thread in threads:
+                thread.join()
+    """
+    with processes(1, tmp_path, script) as (only,):
+        misspelt, race = only.finish().splitlines()
+    assert "ALLFOLD_REPRODUCABLE" in misspelt and "ALLFOLD_REPRODUCIBLE" in misspelt
+    assert 'two threads called collectives of group "world"' in race

@@ -114,6 +114,47 @@ def test_a_mismatch_shows_both_calls() -> None:
         assert "all_reduce" in copy.recent_calls[-1]
 
 
+def test_ranks_compare_labels() -> None:
+    def body(world: allfold.Communicator) -> None:
+        alike = world.options(label="loss").options(timeout=PATIENCE)
+        alike.all_reduce(array := np.ones(1), timeout=PATIENCE)
+        alike.non_blocking.all_reduce(array).wait()
+        assert array[0] == 4
+        with pytest.raises(allfold.MismatchError, match=f"layer {world.rank}"):
+            alike.options(label=f"layer {world.rank}").non_blocking.all_reduce(array).wait()
+
+    on_threads(2, body)
+
+
+def test_a_cancelled_receive_leaves_its_message_to_the_next() -> None:
+    first, second = pair()
+    array, ended = np.zeros(1, int), queue.Queue[object]()
+    work = first.non_blocking.receive(array, 1)
+    work.add_done_callback(ended.put)
+    with pytest.raises(TimeoutError):
+        work.wait(0.01)
+    assert (work.cancel(), work.done(), work.cancel()) == (True, True, True)
+    with pytest.raises(allfold.CancelledError):
+        work.wait()
+    assert ended.get(timeout=PATIENCE) is work
+    for value in (111, 222):
+        second.send(np.array([value]), 0)
+    work = first.non_blocking.receive(array)
+    assert (work.wait(), work.cancel(), array[0]) == (1, False, 111)
+
+    barrier = first.non_blocking.barrier()
+    assert not barrier.cancel()
+    second.barrier()
+    barrier.wait()
+
+
+def test_sizes_past_a_limit_are_refused() -> None:
+    with pytest.raises(allfold.ConfigError, match=rf"at most \d+ ranks, not {2**40}"):
+        allfold.Communicator.local(2**40)
+    with pytest.raises(allfold.InvalidArgumentError, match="min_ranks"):
+        pair()[0].shrink(3)
+
+
 def test_a_deadline_names_the_absent_rank() -> None:
     first, _second = pair()
     with pytest.raises(allfold.DeadlineError, match="rank 1") as raised:
@@ -168,7 +209,7 @@ def test_bad_settings_are_named(monkeypatch: pytest.MonkeyPatch, tmp_path: Path)
         allfold.Communicator(transport="pigeon")
     with pytest.raises(TypeError, match="`set` and `get`"):
         allfold.Communicator(store={})  # type: ignore[arg-type]
-    with pytest.raises(allfold.SetupError, match="rank 1"):
+    with pytest.raises(allfold.SetupError, match=r"(?s)rank 1.*`timeout` argument of Communicator"):
         allfold.Communicator(rank=0, world_size=2, store=tmp_path, interface="lo", timeout=0.2)
     monkeypatch.setenv("ALLFOLD_TIMEOUT", "soon")
     with pytest.raises(allfold.ConfigError, match="ALLFOLD_TIMEOUT"):

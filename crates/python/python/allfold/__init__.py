@@ -6,9 +6,13 @@
 >>> stats = world.all_reduce(gradients, "sum")
 """
 
-from allfold import lightgbm
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from allfold import _exit  # noqa: F401
 from allfold._errors import (
     AbortedError,
+    CancelledError,
     ConfigError,
     DeadlineError,
     DeviceError,
@@ -21,7 +25,6 @@ from allfold._errors import (
     SetupError,
     UnsupportedError,
 )
-from allfold._native import Array, Calls, CollectiveStats, Communicator, PremulSum, Work, __version__
 from allfold._types import ArrayLike, DType, OpName, Store
 
 __all__ = [
@@ -29,6 +32,7 @@ __all__ = [
     "Array",
     "ArrayLike",
     "Calls",
+    "CancelledError",
     "CollectiveStats",
     "Communicator",
     "ConfigError",
@@ -50,3 +54,19 @@ __all__ = [
     "__version__",
     "lightgbm",
 ]
+
+if _TYPE_CHECKING:
+    from allfold import lightgbm
+    from allfold._native import Array, Calls, CollectiveStats, Communicator, PremulSum, Work, __version__
+else:
+    # Every `import torch` imports this package, so the extension is loaded only when it is first used.
+    def __getattr__(name: str) -> object:
+        if name in ("lightgbm", "_native"):
+            return _importlib.import_module(f"allfold.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'allfold' has no attribute {name!r}")
+        value = globals()[name] = getattr(_importlib.import_module("allfold._native"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

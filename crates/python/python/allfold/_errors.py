@@ -6,8 +6,8 @@ from collections.abc import Sequence
 class Error(RuntimeError):
     """Why a call failed. Its message names the first cause, and ranks by their number in the world.
 
-    `InvalidArgumentError` and `UnsupportedError` leave the group as it was. Any other error from a
-    call fails its group for good, on every rank.
+    `InvalidArgumentError`, `UnsupportedError` and `CancelledError` leave the group as it was. Any other
+    error from a call fails its group for good, on every rank.
     """
 
     ranks: Sequence[int] = ()
@@ -31,6 +31,10 @@ class InvalidArgumentError(Error, ValueError):
 
 class UnsupportedError(Error):
     """The device or the chosen algorithm cannot do this call."""
+
+
+class CancelledError(Error):
+    """The receive was cancelled before any message had matched it."""
 
 
 class MismatchError(Error):

@@ -84,6 +84,13 @@ class Work(Generic[_T_co]):
     def exception(self) -> Error | None:
         """The call's error, if it has ended with one. It does not wait."""
 
+    def cancel(self) -> bool:
+        """Withdraw a receive that no message has matched, and tell whether it was.
+
+        After `True` it has ended with `CancelledError`, and a later receive gets the message. After
+        `False` the call goes on. Other calls cannot be cancelled.
+        """
+
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Call `callback(self)` at the end: now if the call has ended, else on the callback thread.
 
@@ -117,6 +124,7 @@ class Calls(Generic[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co]):
         channels: int | None = None,
         dtype: DType | None = None,
         stream: int | None = None,
+        label: str | None = None,
     ) -> Calls[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co]:
         """The same calls, with these options."""
 
@@ -311,3 +319,6 @@ class LightGbmHooks:
     def close(self) -> set[int]: ...
 
 def run_command(program: str, prefix: Sequence[str], arguments: Sequence[str]) -> int: ...
+def join_for_torch(
+    rank: int, world_size: int, store: Store, host: str | None, timeout: float
+) -> Communicator: ...

@@ -26,6 +26,8 @@ const DEFAULT_STREAM: usize = 1;
 const READ_ONLY: u64 = 1;
 const IS_COPY: u64 = 2;
 const COMPLEX: u8 = 5;
+/// The packages whose arrays never change.
+const IMMUTABLE_LIBRARIES: [&str; 4] = ["jax", "jaxlib", "pyarrow", "tensorflow"];
 
 #[repr(C)]
 struct Tensor {
@@ -135,7 +137,8 @@ pub fn view(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<View> {
             let managed = managed.cast::<Versioned>().as_ref();
             (&managed.tensor, managed.flags)
         } else {
-            (&capsule.pointer_checked(Some(Unversioned::NAME))?.cast::<Unversioned>().as_ref().tensor, 0)
+            let managed = capsule.pointer_checked(Some(Unversioned::NAME))?.cast::<Unversioned>().as_ref();
+            (&managed.tensor, if is_immutable(object) { READ_ONLY } else { 0 })
         }
     };
     let axes = |values: *const i64| {
@@ -166,6 +169,19 @@ pub fn view(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<View> {
         row_shape: shape.iter().skip(1).map(|&len| len as usize).collect(),
         keeper: Keeper::Object(capsule.into_any().unbind()),
     })
+}
+
+/// Whether `object` says in some other way that it is read-only. Unversioned DLPack has no flag for it.
+fn is_immutable(object: &Bound<'_, PyAny>) -> bool {
+    let says_so = |interface: &str| object.getattr(interface)?.get_item("data")?.get_item(1)?.is_truthy();
+    let is_from_immutable_library = |class: Bound<'_, PyAny>| {
+        let module = class.getattr("__module__").and_then(|module| module.extract::<String>());
+        module.is_ok_and(|module| IMMUTABLE_LIBRARIES.contains(&module.split('.').next().unwrap_or("")))
+    };
+    object.get_type().mro().iter().any(is_from_immutable_library)
+        || ["__array_interface__", "__cuda_array_interface__"]
+            .into_iter()
+            .any(|it| says_so(it).unwrap_or(false))
 }
 
 /// A lent struct, followed by all that it points to.

@@ -2,63 +2,23 @@
 
 mod array;
 mod buffer;
+mod claims;
 mod dlpack;
+mod region;
 
 use std::fmt;
 
 use allfold::DType;
 pub use array::{Allocation, Array};
+pub use claims::{Access, ClaimTable, Claims, GroupId};
 use pyo3::{
     exceptions::{PyException, PyTypeError},
     intern,
     prelude::*,
 };
+pub use region::{Place, Region};
 
 use crate::{errors::invalid, values::dtype_named};
-
-/// Bytes that a [`Keeper`] keeps alive.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Region {
-    pub address: usize,
-    pub bytes: usize,
-}
-
-impl Region {
-    pub const EMPTY: Self = Self { address: 0, bytes: 0 };
-
-    pub fn end(self) -> usize {
-        self.address + self.bytes
-    }
-}
-
-/// Where an array is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Place {
-    Host,
-    /// The stream is the one whose work so far a call must follow.
-    Cuda {
-        ordinal: usize,
-        stream: usize,
-    },
-}
-
-impl Place {
-    pub fn gpu(self) -> Option<usize> {
-        match self {
-            Self::Host => None,
-            Self::Cuda { ordinal, .. } => Some(ordinal),
-        }
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Host => f.write_str("in host memory"),
-            Self::Cuda { ordinal, .. } => write!(f, "on CUDA device {ordinal}"),
-        }
-    }
-}
 
 /// Keeps an array's memory in place until it is dropped, which needs the interpreter lock.
 pub enum Keeper {
