@@ -1,5 +1,6 @@
 """Whole programs: training, DTensor, exits, and a torch that is too old."""
 
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,24 @@ def test_the_example_learns() -> None:
     lines = torchrun(2, ROOT / "crates/python/examples/ddp.py").splitlines()
     losses = [float(line.split()[-1]) for line in lines]
     assert losses[-1] < losses[0] / 10
+
+
+def test_powersgd_keeps_replicas_equal() -> None:
+    assert torchrun(2, ROOT / "crates/python/examples/powersgd.py").endswith("differ by 0\n")
+
+
+@on_ranks(2)
+def test_a_sharded_tensor_is_gathered() -> None:
+    from torch.distributed._shard import sharded_tensor
+    from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+
+    rank = dist.get_rank()
+    sharded = sharded_tensor.empty(ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4, 3)
+    sharded.local_tensor().copy_(values(rank, 2, 3))
+    whole = torch.zeros(4, 3) if rank == 0 else None
+    sharded.gather(0, whole)
+    if rank == 0:
+        same(whole, torch.cat([values(0, 2, 3), values(1, 2, 3)]))
 
 
 @on_ranks(4)
@@ -65,3 +84,25 @@ except RuntimeError as error:
     print(error)
 """
     assert "needs torch 2.14 or later, but this is 2.9.1" in python("-c", program)
+
+
+def test_a_broken_extension_spares_torch() -> None:
+    program = """
+import sys
+sys.modules["allfold._native"] = None
+import torch.distributed as dist
+assert "allfold.torch" in sys.modules
+try:
+    dist.init_process_group("allfold", store=dist.HashStore(), rank=0, world_size=1)
+except ImportError as error:
+    print(error)
+"""
+    assert "allfold._native" in python("-c", program)
+
+
+@on_ranks(1)
+def test_a_set_up_timeout_names_torchs_argument() -> None:
+    dist.destroy_process_group()
+    with pytest.raises(RuntimeError, match="`timeout` argument of torch's init_process_group") as raised:
+        dist.init_process_group("allfold", None, timedelta(seconds=0.2), 2, 0, dist.HashStore())
+    assert "ALLFOLD_TIMEOUT" not in str(raised.value)

@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -12,23 +11,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _abort_process_group, _get_default_store
-from torch_ranks import PATIENCE, on_ranks, same, values
+from torch_ranks import PATIENCE, meet, on_ranks, same, until, values
+
+import allfold
 
 SOON = timedelta(milliseconds=200)
-
-
-def meet(name: str) -> None:
-    """A barrier that does not use the backend."""
-    store = _get_default_store()
-    store.set(f"{name} {dist.get_rank()}", "")
-    store.wait([f"{name} {rank}" for rank in range(dist.get_world_size())])
-
-
-def until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + PATIENCE / 4
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
 
 
 @on_ranks(2)
@@ -131,6 +118,22 @@ def test_subgroups() -> None:
     dist.barrier()
 
 
+@on_ranks(3)
+def test_groups_that_only_their_members_make() -> None:
+    rank, store = dist.get_rank(), _get_default_store()
+    for default in ("allfold", "gloo"):
+        dist.destroy_process_group()
+        dist.init_process_group(default, store=store, rank=rank, world_size=3)
+        own = [ranks for ranks in ([0, 1], [0, 2], [0, 2]) if rank in ranks]
+        groups = [dist.new_group(ranks, backend="allfold", use_local_synchronization=True) for ranks in own]
+        # By now torch has counted a different number of groups on each rank.
+        own.append([0, 1, 2])
+        groups.append(dist.new_group(backend="allfold"))
+        for ranks, group in zip(own, groups, strict=True):
+            dist.all_reduce(tensor := torch.tensor(2**rank), group=group)
+            same(tensor, torch.tensor(sum(2**member for member in ranks)))
+
+
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="needs a torch that splits groups without a GPU")
 @on_ranks(3)
 def test_split_group() -> None:
@@ -180,6 +183,37 @@ def test_timeouts_name_the_absent_rank() -> None:
 def test_ranks_that_disagree_are_told_how() -> None:
     with pytest.raises(RuntimeError, match=r"all_reduce\(f32, 4, sum\).*all_reduce\(f32, 3, sum\)"):
         dist.all_reduce(torch.ones(4 - dist.get_rank()), async_op=True).wait()
+
+
+@on_ranks(2)
+def test_work_tells_whether_it_failed() -> None:
+    good = dist.all_reduce(torch.ones(1), async_op=True)
+    receive = dist.irecv(torch.ones(1), 1 - dist.get_rank())
+    good.wait()
+    dist.barrier()
+    bad = dist.all_reduce(torch.ones(4 - dist.get_rank()), async_op=True)
+    for work in (bad, receive):
+        until(work.is_completed)
+        assert not work.is_success()
+        assert isinstance(work.exception(), allfold.MismatchError)
+    assert (good.is_success(), good.exception()) == (True, None)
+
+
+@on_ranks(2)
+def test_other_backends_work_and_futures_are_as_they_were() -> None:
+    class Bare(dist.Work):
+        pass
+
+    work = dist.all_reduce(torch.ones(1), group=dist.new_group(backend="gloo"), async_op=True)
+    assert work.get_future().then(lambda done: int(done.value()[0])).wait() == 2
+    assert work.is_success()
+    assert Bare().is_success()
+    with pytest.raises(RuntimeError, match="not implemented"):
+        Bare().get_future()
+    promise: Any = torch.futures.Future()
+    chained = promise.then(lambda done: done.value() + 1)
+    promise.set_result(1)
+    assert chained.value() == 2
 
 
 @on_ranks(3)

@@ -22,6 +22,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_default_store
 
 ROOT = Path(__file__).parents[4]
 PATIENCE = 300
@@ -47,7 +48,10 @@ def _entry_point_folders() -> list[str]:
 
 
 def on_ranks(size: int, killed: int | None = None) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Makes a test run on each rank of a new world, where only the rank `killed` may die."""
+    """Makes a test run on each rank of a new world, where only the rank `killed` may die.
+
+    No rank may print a warning of allfold's.
+    """
 
     def decorate(body: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(body)
@@ -68,6 +72,7 @@ def on_ranks(size: int, killed: int | None = None) -> Callable[[Callable[..., No
                 logs = [Path(folder, f"{rank}.log").read_text() for rank in range(size)]
             wanted = [-signal.SIGKILL if rank == killed else 0 for rank in range(size)]
             assert [process.exitcode for process in ranks] == wanted, "\n".join(logs)
+            assert [line for log in logs for line in log.splitlines() if line.startswith("allfold")] == []
 
         return test
 
@@ -127,3 +132,17 @@ def values(rank: int, *shape: int, dtype: torch.dtype = torch.float32) -> torch.
 def same(actual: object, expected: object) -> None:
     """Tensors, or lists of them, are equal in type, shape and every value."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def meet(name: str) -> None:
+    """A barrier that does not use the backend."""
+    store = _get_default_store()
+    store.set(f"{name} {dist.get_rank()}", "")
+    store.wait([f"{name} {rank}" for rank in range(dist.get_world_size())])
+
+
+def until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + PATIENCE / 4
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)

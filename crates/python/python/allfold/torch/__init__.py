@@ -3,7 +3,8 @@
 PyTorch finds it by entry point, so `torch.distributed.init_process_group("allfold")` needs no import.
 """
 
-# Every `import torch` loads this module, so it imports little until it is asked to.
+# Every `import torch` loads this module, so it imports nothing that could fail until it is asked to.
+import contextlib
 from typing import Any
 
 __all__ = ["register"]
@@ -15,18 +16,19 @@ def register() -> None:
     """Make the name "allfold" known to PyTorch. Only an application without entry points calls this."""
     import torch.distributed
 
-    torch.distributed.Backend.register_backend("allfold", _create, extended_api=True, devices=["cpu", "cuda"])
+    # Code such as `ShardedTensor.gather` takes any listed accelerator to be there.
+    devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
+    torch.distributed.Backend.register_backend("allfold", _create, extended_api=True, devices=devices)
 
 
 def _on_torch_import() -> None:
     """An old torch does not look for backends, and would only call this one unknown."""
-    import torch
+    # This only improves a message, and an error here would fail `import torch`.
+    with contextlib.suppress(Exception):
+        if _torch_version() < _OLDEST_TORCH:
+            import torch.distributed
 
-    if _torch_version() < _OLDEST_TORCH:
-        import torch.distributed
-
-        if torch.distributed.is_available():
-            register()
+            torch.distributed.Backend.register_backend("allfold", _create, extended_api=True, devices=["cpu"])
 
 
 def _torch_version() -> tuple[int, ...]:
@@ -44,8 +46,10 @@ def _create(group: object, options: object) -> Any:
             f"the allfold backend needs torch {needed} or later, but this is {torch.__version__}"
         )
 
-    from allfold.torch._backend import create
-    from allfold.torch._older_torch import forward_work_queries
+    from allfold.torch._futures import order_callbacks
+    from allfold.torch._setup import create
+    from allfold.torch._work_queries import forward_work_queries
 
+    order_callbacks()
     forward_work_queries(_torch_version())
     return create(group)

@@ -12,58 +12,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Backend as TorchBackend
-from torch.distributed import PrefixStore, Store, TCPStore
+from torch.distributed import Store
 
 from allfold import Communicator, InvalidArgumentError, UnsupportedError
 from allfold.torch import _calls
 from allfold.torch._group import Group
+from allfold.torch._names import GroupNames
 from allfold.torch._tensors import buffer, check_alike, only, reduction, source, target
 from allfold.torch._work import Transfer, Work
 
 _Started = TypeVar("_Started", bound=Work | None)
-
-# The default process group, whose links the others share.
-_world: Group | None = None
-
-
-def create(group: Any) -> "Backend":
-    """Join the process group that torch describes."""
-    global _world
-    ranks = list(group.global_ranks_in_group)
-    if ranks and _world is not None and _world.is_open:
-        communicator = _world.communicator.group(group.group_id, ranks)
-    else:
-        communicator = Communicator(
-            rank=group.group_rank,
-            world_size=group.group_size,
-            store=_Store(group.store),
-            master_addr=_host_of(group.store),
-            timeout=group.timeout.total_seconds(),
-        )
-    backend = Backend(communicator, group.timeout, ranks)
-    if not ranks:
-        _world = backend._group
-    return backend
-
-
-class _Store:
-    """Torch's store, whose own `get` would wait."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    def set(self, key: str, value: bytes, /) -> None:
-        self._store.set(key, value)  # type: ignore[arg-type]
-
-    def get(self, key: str, /) -> bytes | None:
-        return self._store.get(key) if self._store.check([key]) else None
-
-
-def _host_of(store: Store) -> str | None:
-    """Where the store is. If that is loopback, the ranks need listen nowhere else."""
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    return store.host if isinstance(store, TCPStore) else None
 
 
 class Backend(TorchBackend):
@@ -82,6 +40,15 @@ class Backend(TorchBackend):
         self._options = TorchBackend.Options("allfold", timeout)
         self._options.global_ranks_in_group = global_ranks
         self._coalesced: list[Work] | None = None
+        self._subgroup_names = GroupNames()
+
+    @property
+    def is_open(self) -> bool:
+        return self._group.is_open
+
+    def subgroup(self, ranks: list[int]) -> Communicator:
+        """A group of these ranks, on the same links."""
+        return self._group.communicator.group(self._subgroup_names.next(ranks), ranks)
 
     def getBackendName(self) -> str:
         return "allfold"
@@ -104,7 +71,7 @@ class Backend(TorchBackend):
     def abort(self) -> None:
         if self._group.is_open:
             self._group.communicator.abort("the process group was aborted")
-            self._group.close()
+            self._group.close(0)
 
     def shutdown(self) -> None:
         self._group.close()
@@ -113,7 +80,7 @@ class Backend(TorchBackend):
         if self._rank not in ranks:
             return None
         parents = self._options.global_ranks_in_group or range(self._size)
-        communicator = self._group.communicator.group(options.group_name, ranks)
+        communicator = self.subgroup(ranks)
         return Backend(communicator, options._timeout, [parents[rank] for rank in ranks])
 
     def perform_nocolor_split(self, device: torch.device) -> None:
@@ -250,14 +217,14 @@ class Backend(TorchBackend):
         tensor = only(tensors)
         check_alike("send", tensors)
         native = self._group.calls.non_blocking.send(buffer(source(tensor)), to, tag)
-        return self._noted(Transfer(native, tensor, tensor, self._group.callbacks))
+        return self._noted(Transfer(native, tensor, tensor, self._group.transfer_callbacks))
 
     def recv(self, tensors: list[Tensor], sender: int | None, tag: int) -> Work:
         tensor = only(tensors)
         check_alike("recv", tensors)
         plain = target(tensor)
         native = self._group.calls.non_blocking.receive(buffer(plain), sender, tag)
-        return self._noted(Transfer(native, tensor, plain, self._group.callbacks))
+        return self._noted(Transfer(native, tensor, plain, self._group.transfer_callbacks))
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
@@ -311,5 +278,8 @@ def _check_blocks(call: str, blocks: Sequence[Tensor], like: Tensor) -> None:
 
 
 def _wait_all(works: Sequence[Work]) -> None:
+    """Not `wait`, which could run callbacks on the thread that their calls need."""
     for work in works:
-        work.wait()
+        work.join()
+        if (error := work.exception()) is not None:
+            raise error

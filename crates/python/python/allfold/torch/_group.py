@@ -1,17 +1,14 @@
-"""One process group's communicator, and the order of its calls.
+"""One process group's communicator, and the threads that its calls run on.
 
 A blocking call runs on the caller's thread. An asynchronous one is the same function on the group's
 own thread, so that the copies for lists and strided tensors overlap with compute too, and see the
 results of the calls before them.
 """
 
-import atexit
 import functools
 import os
-import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -19,10 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from allfold import Communicator
+from allfold import Communicator, _exit
 from allfold.torch._calls import Calls
-from allfold.torch._threads import CALLBACKS, COLLECTIVES, Worker
-from allfold.torch._work import Work, attempt
+from allfold.torch._order import CallQueue, pending, wait_for_slots
+from allfold.torch._threads import Worker
+from allfold.torch._work import Collective, Work, attempt
 
 # How long calls that are in flight at exit get to end.
 _EXIT_SECONDS = 10.0
@@ -38,17 +36,18 @@ class Group:
         self.communicator = communicator
         # The debugging wrapper of torch 2.14 keeps only the C++ half of a backend alive.
         self._backend = backend
-        self.callbacks = Worker(CALLBACKS)
+        # Not the collectives' callback thread, which waits for each of them in turn.
+        self.transfer_callbacks = Worker()
         self.is_open = True
         self.calls_made = 0
-        self._collectives = Worker(COLLECTIVES)
-        self._in_flight: deque[Work] = deque()
-        self._submitting = threading.RLock()
+        self._queue = CallQueue(communicator.abort)
+        self._in_flight: set[Work] = set()
         self.set_timeout(timeout)
         _open.add(self)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.calls = self._with_timeout(timeout)
+        self._queue.timeout = timeout.total_seconds()
 
     def run(
         self, opts: Any, outputs: list[Tensor], call: Callable[..., None], *arguments: Any
@@ -59,8 +58,8 @@ class Group:
         calls = self.calls if timeout <= _UNSET else self._with_timeout(timeout)
         if opts.asyncOp:
             return self.start(outputs, call, calls, *arguments)
-        if self._in_flight:
-            self.drain()
+        if (pending or self._in_flight) and (marker := self._queue_marker()):
+            marker.join()
         call(calls, *arguments)
         return None
 
@@ -69,32 +68,36 @@ class Group:
         if outputs and outputs[0].is_cuda:
             ready = torch.cuda.current_stream(outputs[0].device).record_event()
             call = functools.partial(_on_side_stream, outputs[0].device, ready, call)
-        work = Work(outputs, self.callbacks)
+        work = Collective(outputs, self._queue)
 
         def job() -> None:
             error = attempt(call, *arguments)
-            self._in_flight.popleft()
+            self._in_flight.discard(work)
             work.end(error)
 
-        with self._submitting:
-            self._in_flight.append(work)
-            self._collectives.submit(job)
+        self._in_flight.add(work)
+        self._queue.submit(job)
         return work
 
-    def drain(self) -> None:
-        """Wait for the collectives in flight."""
-        for work in self._in_flight.copy():
-            work.join()
-
-    def close(self, seconds: float | None = None) -> None:
+    def close(self, seconds: float | None = None, uncaught: BaseException | None = None) -> None:
         """Leave the group once its collectives have ended, aborting those that take over `seconds`."""
-        if not self._collectives.stop(seconds) and self._in_flight:
-            self.communicator.abort("the process exited during a call")
-        self._collectives.stop()
-        self.callbacks.stop(_EXIT_SECONDS)
-        self.communicator.close()
+        last = self._queue_marker()
+        if last is not None and not last.join(seconds) and self._in_flight - {last}:
+            # Unlike `abort`, this delivers what earlier calls have sent.
+            self.communicator.__exit__(None, uncaught or TimeoutError("a call was in flight at exit"), None)
+        self._queue.stop()
+        self._queue.callbacks.stop(_EXIT_SECONDS)
+        self.transfer_callbacks.stop(_EXIT_SECONDS)
+        self.communicator.__exit__(None, uncaught, None)
         self.is_open, self._backend = False, None
         _open.discard(self)
+
+    def _queue_marker(self) -> Work | None:
+        """An empty call that ends after those that come before this thread's next, if there are any."""
+        # Slots first: one that ends in between has put its calls in flight.
+        if self._queue.is_held() or self._in_flight:
+            return self.start([], lambda: None)
+        return None
 
     def _with_timeout(self, timeout: timedelta) -> Calls:
         return self.communicator.options(timeout=timeout.total_seconds())
@@ -116,14 +119,14 @@ def _on_side_stream(device: torch.device, ready: Any, call: Callable[..., None],
             stream.synchronize()
 
 
-@atexit.register
-def _close_all() -> None:
+def _close_all(uncaught: BaseException | None) -> None:
     """A thread that returned from a call while Python shuts down could crash the process."""
-    has_crashed = hasattr(sys, "last_value")
-    deadline = time.monotonic() + (0 if has_crashed else _EXIT_SECONDS)
+    deadline = time.monotonic() + (_EXIT_SECONDS if uncaught is None else 0)
+    wait_for_slots(deadline)
     for group in list(_open):
-        group.close(max(deadline - time.monotonic(), 0))
+        group.close(max(deadline - time.monotonic(), 0), uncaught)
 
 
+_exit.register(_close_all)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_open.clear)

@@ -1,11 +1,10 @@
-"""The threads that run a group's asynchronous collectives, and their callbacks."""
+"""The threads that run futures' callbacks."""
 
 import queue
 import threading
 from collections.abc import Callable
 
-CALLBACKS = "allfold-torch-callbacks"
-COLLECTIVES = "allfold-torch-collectives"
+_NAME = "allfold-torch-callbacks"
 
 
 class Worker:
@@ -14,9 +13,9 @@ class Worker:
     The standard executor would join its thread at exit before a stuck call could be aborted.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=_NAME, daemon=True)
         self._state = threading.Lock()
         self._stopped = False
 
@@ -30,15 +29,13 @@ class Worker:
                 return
         job()
 
-    def stop(self, seconds: float | None = None) -> bool:
-        """Let the queued jobs end, and tell whether they did in time."""
+    def stop(self, seconds: float) -> None:
+        """Give the queued jobs `seconds` to end."""
         with self._state:
             self._stopped = True
             self._jobs.put(None)
-        if self._thread.ident is None or self._thread is threading.current_thread():
-            return True
-        self._thread.join(seconds)
-        return not self._thread.is_alive()
+        if self._thread.ident is not None and self._thread is not threading.current_thread():
+            self._thread.join(seconds)
 
     def _serve(self) -> None:
         while job := self._jobs.get():
@@ -48,4 +45,4 @@ class Worker:
 
 def is_callback_thread() -> bool:
     """Whether this thread runs the callbacks of some group's futures."""
-    return threading.current_thread().name == CALLBACKS
+    return threading.current_thread().name == _NAME

@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.futures import Future
 
 import allfold
-from allfold.torch._older_torch import failable, note_asked
+from allfold.torch._futures import Origin, failable, note_origin, settle
+from allfold.torch._order import CallQueue, Slot, current
 from allfold.torch._tensors import deliver
 from allfold.torch._threads import Worker, is_callback_thread
+from allfold.torch._work_queries import note_asked
 
 _NO_TIMEOUT = timedelta(0)
 
@@ -22,10 +24,9 @@ _NO_TIMEOUT = timedelta(0)
 class Work(torch.distributed.Work):
     """A call that some other thread will `end`."""
 
-    def __init__(self, outputs: list[Tensor], callbacks: Worker) -> None:
+    def __init__(self, outputs: list[Tensor]) -> None:
         super().__init__()
         self._outputs = outputs
-        self._callbacks = callbacks
         self._ended = False
         self._error: Exception | None = None
         # A bare lock wakes a waiter several times faster than an event does.
@@ -33,14 +34,13 @@ class Work(torch.distributed.Work):
         self._running.acquire()
         self._state = threading.RLock()
         self._future: Future[list[Tensor]] | None = None
-        self._unkept_promise: Future[list[Tensor]] | None = None
+        # What completes the future, until some thread takes it to do so.
+        self._promise: Future[list[Tensor]] | None = None
+        self._slot: Slot | None = None
 
     def end(self, error: Exception | None) -> None:
         """Wake those who wait. Callbacks run elsewhere, as they may make calls and wait for them."""
-        with self._state:
-            self._error, self._ended = error, True
-            if self._future is not None:
-                self._callbacks.submit(self._keep_promise)
+        self._error, self._ended = error, True
         self._running.release()
 
     def join(self, seconds: float | None = None) -> bool:
@@ -71,31 +71,49 @@ class Work(torch.distributed.Work):
     def block_current_stream(self) -> None:
         self.wait()
 
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        return self._error if self.is_completed() else None
+
     def get_future(self) -> Future[list[Tensor]]:
         if note_asked(self):
             return Future()
         # A callback that waits for this future would hold up the very thread that completes it.
-        if is_callback_thread():
+        if current.slot is not None or is_callback_thread():
             self.join()
         with self._state:
             if self._future is None:
-                self._unkept_promise = Future(devices=list({t.device for t in self._outputs if t.is_cuda}))
-                self._future = failable(self._unkept_promise)
+                self._promise = Future(devices=self._gpus())
+                self._future = failable(self._promise)
+                if not self._ended:
+                    self._complete_future_at_end()
             future, ended = self._future, self._ended
         if ended:
             self._complete_future()
+        elif self._slot is not None:
+            note_origin(Origin(self._slot, self._gpus()))
         return future
+
+    def _gpus(self) -> list[Any]:
+        return list({tensor.device for tensor in self._outputs if tensor.is_cuda})
+
+    def _complete_future_at_end(self) -> None:
+        raise NotImplementedError
 
     def _complete_future(self) -> None:
         if self._future is not None:
-            self._keep_promise()
+            if self._slot is None:
+                self._set_promise()
+            else:
+                self._slot.run()
             # Another thread may have been first, and be about to complete it.
-            with contextlib.suppress(Exception):
-                self._future.wait()
+            settle(self._future)
 
-    def _keep_promise(self) -> None:
+    def _set_promise(self) -> None:
         with self._state:
-            promise, self._unkept_promise = self._unkept_promise, None
+            promise, self._promise = self._promise, None
         if promise is None:
             return
         if self._error is None:
@@ -104,15 +122,34 @@ class Work(torch.distributed.Work):
             promise.set_exception(self._error)  # type: ignore[arg-type]
 
 
+class Collective(Work):
+    """A call that its group's thread runs. Later calls wait for its future to be completed."""
+
+    def __init__(self, outputs: list[Tensor], queue: CallQueue) -> None:
+        super().__init__(outputs)
+        self._queue = queue
+
+    def _complete_future_at_end(self) -> None:
+        # Completing it runs the callbacks that took no slot of their own, such as those attached in C++.
+        slot = self._slot = Slot(self._queue, self._set_promise, holds_other_groups=False)
+
+        def complete() -> None:
+            self.join()
+            slot.run()
+
+        self._queue.callbacks.submit(complete)
+
+
 class Transfer(Work):
     """A send or a receive, which the extension advances. `plain` may stand in for a strided output."""
 
     def __init__(self, native: "allfold.Work[Any]", tensor: Tensor, plain: Tensor, callbacks: Worker) -> None:
-        super().__init__([tensor], callbacks)
+        super().__init__([tensor])
+        self._callbacks = callbacks
         self._native = native
         self._plain = plain
         if plain is not tensor:
-            self._end_unasked()
+            native.add_done_callback(lambda _: self.is_completed())
 
     def join(self, seconds: float | None = None) -> bool:
         with contextlib.suppress(TimeoutError, allfold.Error):
@@ -129,15 +166,12 @@ class Transfer(Work):
         self.wait()
         return int(self._native.wait())
 
-    def get_future(self) -> Future[list[Tensor]]:
-        had_future = self._future is not None
-        future = super().get_future()
-        if not had_future and self._future is not None:
-            self._end_unasked()
-        return future
+    def _complete_future_at_end(self) -> None:
+        self._native.add_done_callback(lambda _: self._callbacks.submit(self._end_with_future))
 
-    def _end_unasked(self) -> None:
-        self._native.add_done_callback(lambda _: self.is_completed())
+    def _end_with_future(self) -> None:
+        self.is_completed()
+        self._set_promise()
 
     def _deliver(self) -> None:
         [tensor] = self._outputs

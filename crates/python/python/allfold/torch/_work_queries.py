@@ -1,28 +1,23 @@
-"""What torch lacks before 2.16 for a backend written in Python."""
+"""The methods of `torch.distributed.Work` that torch does not pass on to a backend written in Python."""
 
 import contextlib
 import functools
 import threading
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch.futures import Future
-
-_T = TypeVar("_T")
-
-_question = threading.local()
 
 
-def failable(promise: Future[_T]) -> Future[_T]:
-    """A future that follows `promise`, and whose error C++ sees as one. DDP would read it as a result."""
-    if hasattr(promise, "_set_exception"):
-        return promise
-    return promise.then(lambda done: done.value())
+class _Question(threading.local):
+    found: list[object] | None = None
+
+
+_question = _Question()
 
 
 def note_asked(work: object) -> bool:
     """Whether `get_future` is only being called to find the `work` behind torch's wrapper."""
-    found: list[object] | None = getattr(_question, "found", None)
+    found = _question.found
     if found is not None:
         found.append(work)
     return found is not None
@@ -30,10 +25,12 @@ def note_asked(work: object) -> bool:
 
 @functools.cache
 def forward_work_queries(version: tuple[int, ...]) -> None:
-    """Torch wraps a Python `Work` in one that forwards only `wait` and `get_future`.
+    """Torch wraps a Python `Work` in one that says that every call has succeeded.
 
-    Polling would then never end, and a receive from any rank could not tell its source.
+    Before 2.16, polling would also never end, and a receive from any rank could not tell its source.
     """
+    _forward("is_success", "is_success")
+    _forward("exception", "exception")
     if version < (2, 16):
         _forward("is_completed", "is_completed")
         _forward("_source_rank", "source_rank")
