@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc, thread, time::Duration};
 use allfold_algorithms::Algorithm;
 use allfold_transport::{
     Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, Link, MAX_WORLD_SIZE, MemoryStore, MemoryTransport, Site,
-    Store, Transport, TransportKind, env_flag, env_value,
+    Store, Transport, TransportKind, TransportList, env_flag, env_value,
 };
 
 use crate::{
@@ -65,6 +65,8 @@ impl Builder {
         secret: impl Into<String> => config.secret;
         /// The kind of link between ranks (`ALLFOLD_TRANSPORT`).
         transport: TransportKind => config.transport;
+        /// Several kinds, of which each pair of ranks uses the first that works (`ALLFOLD_TRANSPORT`).
+        transports: TransportList => config.transport;
         /// How long a rank may be silent before it is lost (`ALLFOLD_LIVENESS`; 10 seconds).
         liveness: Duration => config.liveness;
         /// This rank's own UDP port (`ALLFOLD_PORT`; any that is free).

@@ -37,7 +37,7 @@ pub use allfold_device::{Cuda, CudaBuffer, CudaKernel, CudaPointer};
 pub use allfold_device::{DType, Element, ElementType, Host, HostKernel, PlainData, RankDevice, ReduceOp};
 #[cfg(feature = "wgpu")]
 pub use allfold_device::{Wgpu, WgpuBuffer, WgpuKernel};
-pub use allfold_transport::{FolderStore, MemoryStore, Store, TransportKind};
+pub use allfold_transport::{FolderStore, MemoryStore, Store, TransportKind, TransportList};
 #[doc(hidden)]
 pub use allfold_transport::{unknown_variables, warn_once};
 pub use builder::Builder;

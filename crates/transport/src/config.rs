@@ -3,13 +3,15 @@
 mod env;
 mod launcher;
 mod spelling;
+mod transports;
 
-use std::{fmt, str::FromStr, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 pub use env::{env_flag, env_value};
 pub use spelling::unknown_variables;
+pub use transports::{TransportKind, TransportList};
 
-use crate::{Link, Result, Store, TransportError, TransportErrorKind};
+use crate::{Link, Result, Store, TransportError, TransportErrorKind, links::LinkKind};
 
 /// How long set-up, or one call, may take.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -39,7 +41,7 @@ pub struct Config {
     /// The job's secret, 16 characters or more (`ALLFOLD_SECRET`).
     pub secret: Option<String>,
     /// Which links to use (`ALLFOLD_TRANSPORT`).
-    pub transport: Option<TransportKind>,
+    pub transport: Option<TransportList>,
     /// How long set-up may take (`ALLFOLD_TIMEOUT`); by default [`DEFAULT_TIMEOUT`].
     pub timeout: Option<Duration>,
     /// What errors call `timeout`, if it did not come from `ALLFOLD_TIMEOUT`.
@@ -82,6 +84,11 @@ impl Config {
         let disagreement = self.world_size.is_none().then(|| launcher::disagreement(&variables)).flatten();
         unknown_variables().iter().chain(&disagreement).for_each(|warning| crate::warn_once(warning));
         variables.fill(self)
+    }
+
+    /// The links that this rank takes, the best first.
+    pub(crate) fn links(&self) -> Vec<LinkKind> {
+        self.transport.as_ref().unwrap_or(&TransportKind::Auto.into()).links()
     }
 
     /// The name of whatever sets the timeout, for errors.
@@ -136,46 +143,6 @@ impl fmt::Debug for Config {
             .field("max_payload", &self.max_payload)
             .field("store", &self.store.is_some())
             .finish_non_exhaustive()
-    }
-}
-
-/// Which links carry data between ranks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum TransportKind {
-    /// Shared memory to the peers that it reaches, and QUIC to the others.
-    #[default]
-    Auto,
-    /// Only shared memory: set-up fails if it does not reach every peer.
-    Shm,
-    /// Only QUIC, even on one host.
-    Quic,
-    /// Only TCP, even on one host: authenticated but not encrypted. Every rank must ask for it.
-    Tcp,
-}
-
-impl FromStr for TransportKind {
-    type Err = TransportError;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name.trim().to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "shm" => Ok(Self::Shm),
-            "quic" => Ok(Self::Quic),
-            "tcp" => Ok(Self::Tcp),
-            _ => Err(invalid("the transports are auto, shm, quic and tcp")),
-        }
-    }
-}
-
-impl fmt::Display for TransportKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::Shm => "shm",
-            Self::Quic => "quic",
-            Self::Tcp => "tcp",
-        })
     }
 }
 

@@ -80,23 +80,23 @@ mod tests {
     use std::time::Instant;
 
     use super::*;
-    use crate::link_checks::PATIENCE;
+    use crate::links::checks::TIMEOUT;
 
     #[test]
     fn a_sleep_ends_at_its_timeout() {
         let (start, timeout) = (Instant::now(), Duration::from_millis(10));
         Doorbell::new().sleep_unless(timeout, || false);
-        assert!((timeout..PATIENCE).contains(&start.elapsed()));
+        assert!((timeout..TIMEOUT).contains(&start.elapsed()));
     }
 
     #[test]
     fn a_ring_during_the_last_look_is_not_missed() {
         let (start, bell) = (Instant::now(), Doorbell::new());
-        bell.sleep_unless(PATIENCE, || {
+        bell.sleep_unless(TIMEOUT, || {
             bell.clone().ring();
             false
         });
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! What can go wrong between ranks.
 
+use std::{fmt::Display, io};
+
 /// The result of a transport's operation.
 pub type Result<T, E = TransportError> = std::result::Result<T, E>;
 
@@ -42,4 +44,20 @@ impl TransportError {
     pub fn kind(&self) -> TransportErrorKind {
         self.kind
     }
+}
+
+/// The error for something that the local system refused.
+pub(crate) fn refused(what: impl Display, error: &io::Error) -> TransportError {
+    TransportError::new(TransportErrorKind::Io, format!("{what}: {}", explain(error)))
+}
+
+/// `error` in words, with what to do about it if that is known.
+pub(crate) fn explain(error: &io::Error) -> String {
+    let hint = if is_out_of_files(error) { "; the limit on open files (ulimit -n) is too low" } else { "" };
+    format!("{error}{hint}")
+}
+
+pub(crate) fn is_out_of_files(error: &io::Error) -> bool {
+    // EMFILE has this number on every Unix, and no `ErrorKind`.
+    cfg!(unix) && error.raw_os_error() == Some(24)
 }

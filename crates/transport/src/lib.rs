@@ -1,41 +1,46 @@
-//! Bytes between ranks: the [`Transport`] trait, its links, rendezvous and liveness.
+//! Bytes between ranks: the [`Transport`] trait, and the transport between real processes.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `bootstrap` | Set-up, which hands the peer table round |
+//! | [`control`] | Who is in the job and whether they live, and connecting two ranks on demand |
+//! | `links` | Frames to one peer: shared memory, a socket, or memory within one process |
+//! | `sockets` | Byte streams over TCP, Unix sockets and QUIC, served by the one `reactor` |
+//! | [`mux`] | Many groups over one link to each peer |
 //!
 //! A link is one bounded queue of frames in each direction. It never blocks, and it lends its
-//! memory, so that a receiver reduces straight out of it. Everything that links have in common,
-//! such as keeping groups apart, is written once above them, in [`mux`].
+//! memory, so that a receiver reduces straight out of it.
 
+mod bootstrap;
 mod config;
+pub mod control;
 mod doorbell;
 mod error;
 mod fork;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod link;
-#[cfg(test)]
-mod link_checks;
-mod memory;
+mod links;
 pub mod mux;
 mod network;
-mod quic;
-mod record;
-mod rendezvous;
-#[cfg(target_os = "linux")]
-mod shm;
+mod reactor;
+mod sockets;
 mod store;
-mod tcp;
 mod transport;
 mod warning;
+#[cfg(all(test, target_os = "linux"))]
+mod wire_tests;
 
 pub use config::{
-    Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, MAX_WORLD_SIZE, TransportKind, env_flag, env_value,
-    unknown_variables,
+    Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, MAX_WORLD_SIZE, TransportKind, TransportList, env_flag,
+    env_value, unknown_variables,
 };
 pub use doorbell::Doorbell;
 pub use error::{Result, TransportError, TransportErrorKind};
 pub use link::{Frame, Header, Link, Receiver, Sender};
-pub use memory::MemoryTransport;
+pub use links::memory::MemoryTransport;
 pub use network::connect;
-#[cfg(feature = "fuzzing")]
-#[doc(hidden)]
-pub use rendezvous::fuzzing;
 pub use store::{FolderStore, MemoryStore, Store};
 pub use transport::{Event, Listener, Site, Transport};
 pub use warning::warn_once;

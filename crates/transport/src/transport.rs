@@ -6,7 +6,7 @@ use crate::{Doorbell, Link, Result, TransportError};
 
 /// One rank's connection to the other ranks of its world.
 ///
-/// Data travels on [`Link`]s. News that must not queue behind data, such as the cause of a failure,
+/// Data travels on [`Link`]s. What must not queue behind data, such as the cause of a failure,
 /// travels as notices.
 pub trait Transport: Send + Sync + 'static {
     /// This rank, below [`Transport::world_size`].
@@ -28,12 +28,27 @@ pub trait Transport: Send + Sync + 'static {
     /// [`Listener`] may call this.
     fn notify(&self, peer: usize, notice: &[u8]);
 
+    /// Has [`Event::Lost`] reported if `peer` cannot be reached or dies, as opening its link does.
+    ///
+    /// Only a transport that connects on demand needs this.
+    fn watch(&self, peer: usize) {
+        let _ = peer;
+    }
+
+    /// Whether this rank and `peer` have connected. If not, `peer` has sent nothing.
+    ///
+    /// A transport that connects on demand reports the change as [`Event::Connected`].
+    fn is_connected(&self, peer: usize) -> bool {
+        let _ = peer;
+        true
+    }
+
     /// Sets who hears of [`Event`]s, those that came earlier too. Called once.
     fn listen(&self, listener: Listener);
 
-    /// Says goodbye, after delivering what was sent, and waits at most `patience` for that.
+    /// Says goodbye, after delivering what was sent, and waits at most `timeout` for that.
     /// Called once, last.
-    fn close(&self, patience: Duration);
+    fn close(&self, timeout: Duration);
 
     /// Lets the transport do its input and output on the thread that waits for it.
     fn poll(&self) {}
@@ -57,7 +72,7 @@ pub trait Transport: Send + Sync + 'static {
 /// Hears a transport's [`Event`]s, on any thread, while the rank may be in no call. It is quick.
 pub type Listener = Arc<dyn Fn(Event) + Send + Sync>;
 
-/// News from outside the links.
+/// What a transport reports apart from its links.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Event {
@@ -65,6 +80,11 @@ pub enum Event {
     Notice(usize, Vec<u8>),
     /// This rank died or fell silent without a goodbye, for this reason.
     Lost(usize, TransportError),
+    /// [`Transport::is_connected`] has become true of this rank.
+    Connected(usize),
+    /// This rank has said goodbye, and its notices have all come. Only a transport that connects on
+    /// demand needs to report it.
+    Left(usize),
 }
 
 /// Where a rank runs, for the planner.

@@ -5,7 +5,7 @@
 
 #[path = "../src/doorbell/protocol.rs"]
 mod doorbell;
-#[path = "../src/shm/ring.rs"]
+#[path = "../src/links/shm/ring.rs"]
 mod ring;
 
 use std::{ops::Range, rc::Rc, time::Duration};
@@ -19,7 +19,7 @@ use loom::{
     },
     thread,
 };
-use ring::{Consumer, Found, Goodbye, INLINE_PAYLOAD, LINE, Producer, Progress, Shape, Shared, Slot};
+use ring::{Consumer, Found, INLINE_PAYLOAD, LINE, Producer, Progress, Shape, Shared, Slot};
 
 /// The kernel's futex, with no timeout to hide a lost wake-up.
 #[derive(Default)]
@@ -70,7 +70,6 @@ struct Memory {
     cells: Vec<Cell<usize>>,
     lines: Vec<Cell<usize>>,
     progress: Progress,
-    goodbye: Goodbye,
     sender_bell: Bell,
     receiver_bell: Bell,
 }
@@ -84,7 +83,6 @@ impl Memory {
             cells: (0..cells).map(|_| Cell::new(usize::MAX)).collect(),
             lines: (0..lines).map(|_| Cell::new(usize::MAX)).collect(),
             progress: Progress::default(),
-            goodbye: Goodbye::default(),
             sender_bell: Bell::default(),
             receiver_bell: Bell::default(),
         }
@@ -115,45 +113,35 @@ impl Shared for End<'_> {
         &self.memory.progress
     }
 
-    fn peer_goodbye(&self) -> &Goodbye {
-        &self.memory.goodbye
-    }
-
     fn ring_peer(&self) {
         self.peer_bell.ring();
     }
 }
 
-fn send(memory: &Memory, lengths: &[usize], then_leave: bool) {
+fn send(memory: &Memory, lengths: &[usize]) {
     let (end, mut producer) = (End { memory, peer_bell: &memory.receiver_bell }, Producer::default());
     for (number, &len) in lengths.iter().enumerate() {
         let slot = memory.sender_bell.sleep_until(|| producer.reserve(&end, len));
         memory.parts(slot).for_each(|part| part.set(number));
         producer.publish(&end, slot);
     }
-    if then_leave {
-        memory.goodbye.say();
-        end.ring_peer();
-    }
 }
 
-fn receive(memory: &Memory, lengths: &[usize], then_leave: bool) {
+fn receive(memory: &Memory, lengths: &[usize]) {
     let (end, mut consumer) = (End { memory, peer_bell: &memory.sender_bell }, Consumer::default());
     let next = |consumer: &Consumer| {
         memory.receiver_bell.sleep_until(|| match consumer.poll(&end) {
-            Found::Frame(slot) => Some(Some(slot)),
-            Found::Goodbye => Some(None),
+            Found::Frame(slot) => Some(slot),
             Found::Nothing => None,
             Found::Oversized(len) => panic!("a frame of {len} bytes"),
         })
     };
     for (number, &len) in lengths.iter().enumerate() {
-        let slot = next(&consumer).expect("the goodbye overtook a frame");
+        let slot = next(&consumer);
         assert_eq!(slot.len, len);
         assert!(memory.parts(slot).all(|part| part.get() == number));
         consumer.release(&end, slot);
     }
-    assert!(!then_leave || next(&consumer).is_none());
 }
 
 /// Runs `model` in every order with up to `preemptions`, or as many as `LOOM_MAX_PREEMPTIONS` says.
@@ -163,31 +151,26 @@ fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     builder.check(model);
 }
 
-fn check_ring(cells: u32, lines: u32, lengths: &'static [usize], then_leave: bool) {
+fn check_ring(cells: u32, lines: u32, lengths: &'static [usize]) {
     check(3, move || {
         // Loom runs all its threads on one of the system's.
         let memory = Rc::new(Memory::new(cells, lines));
         let shared = memory.clone();
-        let sender = thread::spawn(move || send(&shared, lengths, then_leave));
-        receive(&memory, lengths, then_leave);
+        let sender = thread::spawn(move || send(&shared, lengths));
+        receive(&memory, lengths);
         sender.join().unwrap();
     });
 }
 
 #[test]
 fn a_cell_is_reused_only_after_its_release() {
-    check_ring(1, 2, &[INLINE_PAYLOAD, 0, 1], false);
+    check_ring(1, 2, &[INLINE_PAYLOAD, 0, 1]);
 }
 
 #[test]
 fn lines_are_reused_only_after_their_release() {
     // The third payload skips the last line, and then needs the room of both the others.
-    check_ring(4, 4, &[LINE, 2 * LINE, LINE + 1], false);
-}
-
-#[test]
-fn a_goodbye_never_overtakes_a_frame() {
-    check_ring(2, 2, &[1, LINE], true);
+    check_ring(4, 4, &[LINE, 2 * LINE, LINE + 1]);
 }
 
 /// Each of `ringers` publishes its news and rings; each of `sleepers` waits for all the news.

@@ -65,7 +65,7 @@ fn a_taken_port_is_named() {
 fn a_rank_is_called_at_the_address_that_it_advertises() {
     let (job, own_port) = (Job::default(), Job::default().master_port);
     let world = |advertised: String, timeout| {
-        let at = |number| rank_at(&job, number, 3).timeout(timeout);
+        let at = |number| rank_at(&job, number, 3).transport(TransportKind::Quic).timeout(timeout);
         [at(0), at(1).port(own_port).advertise(advertised), at(2)]
     };
     assert_all_join(world(job.master_addr.to_string(), allfold_tests::CALL_TIMEOUT));

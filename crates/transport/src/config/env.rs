@@ -112,7 +112,7 @@ mod tests {
         );
         assert_eq!(ranks(&config), [Some(1), Some(4), Some(0)]);
         assert_eq!(config.master_addr, None);
-        assert_eq!(config.transport, Some(TransportKind::Quic));
+        assert_eq!(config.transport, Some(TransportKind::Quic.into()));
         assert_eq!(config.timeout, Some(Duration::from_secs(300)));
         assert_eq!(config.liveness, Some(Duration::from_millis(500)));
         assert_eq!(config.secret.as_deref(), Some("Sixteen-Letters!"));

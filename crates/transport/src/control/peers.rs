@@ -1,0 +1,134 @@
+//! The peer table: who the ranks are, how to reach them, and the state of each one's link.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+};
+
+use aws_lc_rs::{constant_time::verify_slices_are_equal, hmac};
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+
+use super::{host::Process, message::HelloToken};
+use crate::{
+    links::{LinkKind, TerminalError, deferred::Slot},
+    sockets::ProtocolId,
+};
+
+/// The most addresses that a rank publishes, and that a peer tries.
+pub(crate) const MAX_ADDRESSES: usize = 16;
+
+/// How to dial a rank.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Contact {
+    pub id: ProtocolId,
+    /// The likeliest first.
+    pub addresses: Vec<SocketAddr>,
+}
+
+/// What every rank knows of another.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PeerInfo {
+    pub contact: Contact,
+    pub host: u64,
+    /// How many cores the ranks of its host may use between them.
+    pub cores: Option<usize>,
+    pub process: Process,
+    /// The links that it takes, the best first.
+    pub links: Vec<LinkKind>,
+    /// Where it accepts the `tcp` link, if it takes that.
+    pub tcp_port: u16,
+}
+
+impl PeerInfo {
+    /// Whether both would share memory, if it turns out that they can.
+    pub fn would_share_with(&self, other: &Self) -> bool {
+        self.host == other.host && [self, other].iter().all(|info| info.links.first() == Some(&LinkKind::Shm))
+    }
+
+    /// Such as `rank 2 (10.0.0.7, pid 411)`.
+    pub fn name(&self, rank: usize) -> String {
+        let address = self.contact.addresses.first().map_or("no address".into(), |at| at.ip().to_string());
+        format!("rank {rank} ({address}, pid {})", self.process.pid)
+    }
+}
+
+pub(crate) struct Peer {
+    pub info: PeerInfo,
+    /// The lowest rank with which it shares memory, which may be itself. Set-up ends by telling it.
+    pub domain: OnceLock<usize>,
+    /// Set once it has connected.
+    pub link_kind: OnceLock<LinkKind>,
+    pub link: Arc<Slot>,
+    pub error: TerminalError,
+}
+
+/// The ranks of the job. It only grows, so a number is never used twice.
+pub(crate) struct PeerTable {
+    pub rank: usize,
+    peers: RwLock<Vec<Arc<Peer>>>,
+    key: hmac::Key,
+}
+
+impl PeerTable {
+    /// An empty table for `rank`. Every rank of the job has the same `key`, and nobody else.
+    pub fn new(rank: usize, key: &[u8]) -> Self {
+        Self { rank, peers: RwLock::default(), key: hmac::Key::new(hmac::HMAC_SHA256, key) }
+    }
+
+    /// Adds a peer, as the next rank.
+    pub fn push(&self, info: PeerInfo) {
+        let (domain, link_kind, link, error) = Default::default();
+        self.peers.write().push(Arc::new(Peer { info, domain, link_kind, link, error }));
+    }
+
+    pub fn len(&self) -> usize {
+        self.peers.read().len()
+    }
+
+    /// The entry of a rank that is below [`PeerTable::len`].
+    pub fn get(&self, rank: usize) -> Arc<Peer> {
+        self.peers.read()[rank].clone()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Peer>> {
+        self.peers.read().clone()
+    }
+
+    /// Whether this rank and `rank` share memory; `None` if only trying can tell as yet.
+    pub fn shares_memory(&self, rank: usize) -> Option<bool> {
+        let (own, other) = (self.get(self.rank), self.get(rank));
+        if !own.info.would_share_with(&other.info) {
+            return Some(false);
+        }
+        Some(own.domain.get()? == other.domain.get()?)
+    }
+
+    /// The socket links that this rank and `rank` both take, in the order of the higher, who dials.
+    pub fn socket_links(&self, rank: usize) -> Vec<LinkKind> {
+        let (lower, higher) = (self.get(rank.min(self.rank)), self.get(rank.max(self.rank)));
+        let is_common = |kind: &LinkKind| *kind != LinkKind::Shm && lower.info.links.contains(kind);
+        higher.info.links.iter().copied().filter(is_common).collect()
+    }
+
+    /// The links that may come to serve `rank`, the likeliest first.
+    pub fn possible_links(&self, rank: usize) -> Vec<LinkKind> {
+        match self.get(rank).link_kind.get() {
+            Some(&kind) => vec![kind],
+            None if self.shares_memory(rank) == Some(true) => vec![LinkKind::Shm],
+            None => self.socket_links(rank),
+        }
+    }
+
+    /// What `from` shows to `to` on a connection of `kind`. One that is seen in the clear, on TCP,
+    /// opens nothing else.
+    pub fn token(&self, from: usize, to: usize, kind: LinkKind) -> HelloToken {
+        let tag = hmac::sign(&self.key, format!("{from} {to} {kind}").as_bytes());
+        *tag.as_ref().first_chunk().expect("a tag has 32 bytes")
+    }
+
+    /// Whether `token` shows this rank that it comes from `rank`.
+    pub fn is_proof(&self, rank: usize, kind: LinkKind, token: &HelloToken) -> bool {
+        rank < self.len() && verify_slices_are_equal(token, &self.token(rank, self.rank, kind)).is_ok()
+    }
+}

@@ -1,0 +1,57 @@
+//! Shared memory on the systems that lack it. No value of these types can exist.
+
+use std::io;
+
+use super::TerminalError;
+use crate::{
+    Doorbell, Link,
+    sockets::{
+        ProtocolId,
+        system::{Acceptor, SystemSocket},
+    },
+};
+
+pub(crate) enum Segment {}
+pub(crate) enum Memory {}
+
+fn unsupported<T>() -> io::Result<T> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, "that needs Linux"))
+}
+
+pub(crate) fn listen(_: ProtocolId) -> io::Result<Acceptor> {
+    unsupported()
+}
+
+pub(crate) fn accept(_: &Acceptor) -> io::Result<Option<socket2::Socket>> {
+    unsupported()
+}
+
+pub(crate) fn connect(_: ProtocolId) -> io::Result<Option<socket2::Socket>> {
+    unsupported()
+}
+
+impl Memory {
+    pub fn new(_: usize, _: Vec<usize>, _: Option<usize>) -> io::Result<Self> {
+        unsupported()
+    }
+
+    pub fn doorbell(&self) -> Doorbell {
+        match *self {}
+    }
+
+    pub fn link_sizes(&self) -> (usize, usize) {
+        match *self {}
+    }
+
+    pub fn send_segment(&self, _: &SystemSocket) -> io::Result<()> {
+        match *self {}
+    }
+
+    pub fn receive_segment(&self, _: &SystemSocket) -> io::Result<Option<Segment>> {
+        match *self {}
+    }
+
+    pub fn link(&self, _: usize, _: Segment, _: TerminalError) -> Link {
+        match *self {}
+    }
+}

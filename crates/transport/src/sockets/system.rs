@@ -1,0 +1,174 @@
+//! The system's own stream sockets: TCP, and Unix sockets between the ranks of a host.
+
+use std::{
+    io::{self, IoSlice, Read},
+    net::{Shutdown, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::{Buf, Bytes};
+use mio::{
+    Interest, Registry, Token,
+    net::{TcpListener, TcpStream},
+};
+use socket2::{Domain, SockRef, TcpKeepalive, Type};
+
+use super::{End, Socket};
+
+/// The sockets' buffers when a test has shrunk the links.
+const SHRUNK_BUFFER_BYTES: usize = 4 << 10;
+
+/// Often enough that no firewall forgets a connection while the ranks compute.
+const KEEPALIVE: Duration = Duration::from_secs(30);
+
+/// A write to a closed socket must raise no `SIGPIPE`, which may end a program that is not Rust's.
+#[cfg(target_os = "linux")]
+const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
+#[cfg(not(target_os = "linux"))]
+const SEND_FLAGS: i32 = 0;
+
+/// A connected socket. Clones share it.
+#[derive(Clone)]
+pub(crate) struct SystemSocket(Arc<Connected>);
+
+/// mio's TCP types serve for Unix sockets too, since nothing here asks for an address.
+struct Connected(TcpStream);
+
+impl SystemSocket {
+    /// Has `socket` signal `token`.
+    pub fn new(socket: socket2::Socket, registry: &Registry, token: Token) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        // A Unix socket would signal room after every message, and is too seldom full to need it.
+        let is_tcp = socket.set_tcp_nodelay(true).is_ok();
+        let interest = if is_tcp { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        let mut socket = TcpStream::from_std(socket.into());
+        registry.register(&mut socket, token, interest)?;
+        Ok(Self(Arc::new(Connected(socket))))
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn descriptor(&self) -> std::os::fd::BorrowedFd<'_> {
+        std::os::fd::AsFd::as_fd(&self.0.0)
+    }
+}
+
+impl Socket for SystemSocket {
+    fn read(&mut self, room: &mut [u8]) -> Result<Option<usize>, End> {
+        match (&self.0.0).read(room) {
+            Ok(count) => Ok((count > 0).then_some(count)),
+            Err(error) if is_transient(&error) => Ok(Some(0)),
+            Err(error) => Err(End::Failed(error.to_string())),
+        }
+    }
+
+    fn write(&mut self, bytes: &mut Bytes) {
+        // Only a write that is refused makes every system signal new room.
+        while !bytes.is_empty()
+            && let count @ 1.. = self.write_in_place(&[IoSlice::new(bytes)])
+        {
+            bytes.advance(count);
+        }
+    }
+
+    fn write_in_place(&mut self, parts: &[IoSlice]) -> usize {
+        let socket = SockRef::from(&self.0.0);
+        let sent = self.0.0.try_io(|| match parts {
+            [only] => socket.send_with_flags(only, SEND_FLAGS),
+            _ => socket.send_vectored_with_flags(parts, SEND_FLAGS),
+        });
+        sent.unwrap_or_else(
+            |error| if is_transient(&error) { 0 } else { parts.iter().map(|p| p.len()).sum() },
+        )
+    }
+
+    fn finish(&mut self) {
+        let _ = self.0.0.shutdown(Shutdown::Write);
+    }
+}
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        // Closing alone tells the peer nothing while a forked child holds the socket.
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+/// Some systems say that a socket is not connected while it is connecting.
+fn is_transient(error: &io::Error) -> bool {
+    use io::ErrorKind::{Interrupted, NotConnected, WouldBlock};
+    matches!(error.kind(), WouldBlock | Interrupted | NotConnected)
+}
+
+/// A listening socket.
+pub(crate) struct Acceptor(TcpListener);
+
+impl Acceptor {
+    /// Listens on `socket`, which is bound.
+    pub fn new(socket: socket2::Socket) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        // The system lowers this to its own limit.
+        socket.listen(i32::MAX)?;
+        Ok(Self(TcpListener::from_std(socket.into())))
+    }
+
+    /// Listens for TCP at `address`. The unspecified IPv6 address serves IPv4 as well.
+    pub fn tcp(address: SocketAddr, is_shrunk: bool) -> io::Result<Self> {
+        let socket = tcp_socket(address, is_shrunk)?;
+        if address.is_ipv6() && address.ip().is_unspecified() {
+            socket.set_only_v6(false)?;
+        }
+        // The last job's connections to a fixed port may linger. On Windows this would share the port.
+        socket.set_reuse_address(cfg!(unix))?;
+        socket.bind(&address.into())?;
+        Self::new(socket)
+    }
+
+    pub fn port(&self) -> io::Result<u16> {
+        Ok(self.0.local_addr()?.port())
+    }
+
+    pub fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
+        registry.register(&mut self.0, token, Interest::READABLE)
+    }
+
+    /// The next connection that waits, if any.
+    pub fn accept(&self) -> io::Result<Option<socket2::Socket>> {
+        loop {
+            // mio's own call fails on a Unix socket's address, but Windows needs it to signal again.
+            #[cfg(unix)]
+            let accepted = SockRef::from(&self.0).accept().map(|(socket, _)| socket);
+            #[cfg(not(unix))]
+            let accepted = self.0.accept().map(|(socket, _)| std::net::TcpStream::from(socket).into());
+            match accepted {
+                Ok(socket) => return Ok(Some(socket)),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+/// Starts a TCP connection. `is_shrunk` gives it the smallest buffers.
+pub(crate) fn connect_tcp(address: SocketAddr, is_shrunk: bool) -> io::Result<socket2::Socket> {
+    let socket = tcp_socket(address, is_shrunk)?;
+    match socket.connect(&address.into()) {
+        #[cfg(unix)]
+        Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => Ok(socket),
+        Err(error) if !is_transient(&error) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+fn tcp_socket(address: SocketAddr, is_shrunk: bool) -> io::Result<socket2::Socket> {
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+    // Otherwise the system sizes them to the path, beyond what a program may ask for.
+    if is_shrunk {
+        socket.set_send_buffer_size(SHRUNK_BUFFER_BYTES)?;
+        socket.set_recv_buffer_size(SHRUNK_BUFFER_BYTES)?;
+    }
+    Ok(socket)
+}

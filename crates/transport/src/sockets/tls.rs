@@ -1,0 +1,226 @@
+//! Mutual TLS, keyed from the job's secret.
+//!
+//! Every rank derives the same Ed25519 key from the secret, and accepts only a peer that signs the
+//! handshake with it. The key travels raw (RFC 7250), so no certificate, name or clock is involved.
+
+use std::sync::Arc;
+
+use aws_lc_rs::{hmac, signature::Ed25519KeyPair};
+use quinn_proto::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use rustls::{
+    CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme,
+    client::{
+        AlwaysResolvesClientRawPublicKeys, Resumption,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
+    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs as provider},
+    pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime},
+    server::{
+        AlwaysResolvesServerRawPublicKeys,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+    sign::CertifiedKey,
+    version::TLS13,
+};
+use serde::{Deserialize, Serialize};
+
+/// Tells one endpoint from any other that may answer at the same address: another rank of the job,
+/// or a later owner of the port. It is the handshake's protocol name, so whoever dials the wrong one
+/// is refused before keys are compared. It is no secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ProtocolId(pub u64);
+
+impl ProtocolId {
+    fn names(self) -> Vec<Vec<u8>> {
+        vec![format!("allfold/{:x}", self.0).into_bytes()]
+    }
+}
+
+/// Proof of holding the job's secret, and the check of a peer's proof.
+#[derive(Clone)]
+pub(super) struct Credentials {
+    provider: Arc<CryptoProvider>,
+    key: Arc<CertifiedKey>,
+    verifier: Arc<SameKey>,
+}
+
+impl Credentials {
+    pub fn new(secret: &str) -> Result<Self, Error> {
+        let provider = CryptoProvider {
+            cipher_suites: vec![provider::cipher_suite::TLS13_AES_128_GCM_SHA256],
+            kx_groups: vec![provider::kx_group::X25519],
+            ..provider::default_provider()
+        };
+        // This is HKDF's extraction step, with the label as its salt.
+        let seed = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, b"allfold identity"), secret.as_bytes());
+        let pair = Ed25519KeyPair::from_seed_unchecked(seed.as_ref()).map_err(general)?;
+        let encoded = pair.to_pkcs8v1().map_err(general)?;
+        let signer = provider::sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(encoded.as_ref()))?;
+        let public_key = signer.public_key().ok_or_else(|| general("no public key"))?.into_owned();
+        Ok(Self {
+            key: Arc::new(CertifiedKey::new(vec![public_key.to_vec().into()], signer)),
+            verifier: Arc::new(SameKey {
+                public_key,
+                algorithms: provider.signature_verification_algorithms,
+            }),
+            provider: Arc::new(provider),
+        })
+    }
+
+    /// For accepting connections as `id`.
+    pub fn server(&self, id: ProtocolId) -> Result<quinn_proto::ServerConfig, Error> {
+        let tls = QuicServerConfig::try_from(self.server_tls(id)?).map_err(general)?;
+        Ok(quinn_proto::ServerConfig::with_crypto(Arc::new(tls)))
+    }
+
+    /// For dialing `id`.
+    pub fn client(&self, id: ProtocolId) -> Result<quinn_proto::ClientConfig, Error> {
+        let tls = QuicClientConfig::try_from(self.client_tls(id)?).map_err(general)?;
+        Ok(quinn_proto::ClientConfig::new(Arc::new(tls)))
+    }
+
+    fn server_tls(&self, id: ProtocolId) -> Result<rustls::ServerConfig, Error> {
+        let mut tls = rustls::ServerConfig::builder_with_provider(self.provider.clone())
+            .with_protocol_versions(&[&TLS13])?
+            .with_client_cert_verifier(self.verifier.clone())
+            .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(self.key.clone())));
+        tls.alpn_protocols = id.names();
+        tls.send_tls13_tickets = 0;
+        Ok(tls)
+    }
+
+    fn client_tls(&self, id: ProtocolId) -> Result<rustls::ClientConfig, Error> {
+        let mut tls = rustls::ClientConfig::builder_with_provider(self.provider.clone())
+            .with_protocol_versions(&[&TLS13])?
+            .dangerous()
+            .with_custom_certificate_verifier(self.verifier.clone())
+            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.key.clone())));
+        tls.alpn_protocols = id.names();
+        tls.resumption = Resumption::disabled();
+        Ok(tls)
+    }
+}
+
+fn general(error: impl ToString) -> Error {
+    Error::General(error.to_string())
+}
+
+/// Accepts only a peer that holds our own key.
+#[derive(Debug)]
+struct SameKey {
+    public_key: SubjectPublicKeyInfoDer<'static>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl SameKey {
+    fn check_key(&self, presented: &[u8]) -> Result<(), Error> {
+        // rustls reports this error with the alert `access_denied`.
+        let wrong = CertificateError::ApplicationVerificationFailure;
+        if presented == self.public_key.as_ref() { Ok(()) } else { Err(wrong.into()) }
+    }
+}
+
+/// The methods that rustls's two verifier traits have in common.
+macro_rules! verify_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            _: &[u8],
+            _: &CertificateDer<'_>,
+            _: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            Err(general("QUIC needs TLS 1.3"))
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            _: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            let Self { public_key, algorithms } = self;
+            rustls::crypto::verify_tls13_signature_with_raw_key(message, public_key, signature, algorithms)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            vec![SignatureScheme::ED25519]
+        }
+
+        fn requires_raw_public_keys(&self) -> bool {
+            true
+        }
+    };
+}
+
+impl ServerCertVerifier for SameKey {
+    verify_signatures!();
+
+    fn verify_server_cert(
+        &self,
+        presented: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        self.check_key(presented).map(|()| ServerCertVerified::assertion())
+    }
+}
+
+impl ClientCertVerifier for SameKey {
+    verify_signatures!();
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        presented: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        self.check_key(presented).map(|()| ClientCertVerified::assertion())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::quic::{ClientConnection, Connection, ServerConnection, Version};
+
+    use super::*;
+
+    /// Runs a handshake in memory, and tells whether the server accepted the client.
+    #[allow(deprecated, reason = "its successor wants each flight's packet space, which QUIC tracks")]
+    fn server_accepts(server: &Credentials, client: &Credentials) -> bool {
+        let (server, client) =
+            (server.server_tls(ProtocolId(0)).unwrap(), client.client_tls(ProtocolId(0)).unwrap());
+        let name = "allfold".try_into().unwrap();
+        let mut ends: [Connection; 2] = [
+            ClientConnection::new(Arc::new(client), Version::V1, name, Vec::new()).unwrap().into(),
+            ServerConnection::new(Arc::new(server), Version::V1, Vec::new()).unwrap().into(),
+        ];
+        for turn in 0..8 {
+            let mut flight = Vec::new();
+            ends[turn % 2].write_hs(&mut flight);
+            if ends[1 - turn % 2].read_hs(&flight).is_err() {
+                assert_eq!(turn % 2, 0, "the client was meant to trust the server");
+                return false;
+            }
+        }
+        !ends[1].is_handshaking()
+    }
+
+    /// An honest client with the wrong secret hangs up first, which hides the server's own check.
+    #[test]
+    fn a_server_checks_the_client_too() {
+        let (ours, theirs) = (Credentials::new("ours").unwrap(), Credentials::new("theirs").unwrap());
+        assert!(server_accepts(&ours, &ours));
+
+        let own_key = Credentials { key: theirs.key.clone(), ..ours.clone() };
+        assert!(!server_accepts(&ours, &own_key));
+
+        let key = Arc::new(CertifiedKey::new(ours.key.cert.clone(), theirs.key.key.clone()));
+        assert!(!server_accepts(&ours, &Credentials { key, ..ours.clone() }));
+    }
+}
