@@ -106,13 +106,13 @@ impl Communicator {
         reproducible: Option<bool>,
         algorithm: Option<&str>,
     ) -> PyResult<PyClassInitializer<Self>> {
-        let (transport, algorithm) = (setting("transport", transport)?, setting("algorithm", algorithm)?);
+        let (transports, algorithm) = (setting("transport", transport)?, setting("algorithm", algorithm)?);
         let liveness = liveness.map(|liveness| seconds("liveness", liveness)).transpose()?;
         let mut builder = builder(timeout, TIMEOUT_KEYWORD)?;
         macro_rules! set {
             ($($name:ident)*) => {$(builder = $name.into_iter().fold(builder, Builder::$name);)*};
         }
-        set!(rank world_size local_rank master_addr master_port secret transport liveness);
+        set!(rank world_size local_rank master_addr master_port secret transports liveness);
         set!(port advertise interface reproducible algorithm);
 
         join(py, builder, store).map(Self::initializer)

@@ -2,7 +2,7 @@
 
 use std::{iter, num::NonZeroUsize};
 
-use allfold::{Algorithm, DType, ReduceOp, TransportKind};
+use allfold::{Algorithm, DType, ReduceOp, TransportList};
 use anyhow::{Result, ensure};
 
 use super::pattern::Pattern;
@@ -72,9 +72,9 @@ pub struct Args {
     #[arg(long, value_enum, ignore_case = true, default_value = "host")]
     pub device: DeviceKind,
 
-    /// The links between ranks, in place of ALLFOLD_TRANSPORT
-    #[arg(long, value_name = "NAME")]
-    pub transport: Option<TransportKind>,
+    /// The links between ranks, such as quic or shm,tcp, in place of ALLFOLD_TRANSPORT
+    #[arg(long, value_name = "NAMES")]
+    pub transport: Option<TransportList>,
 
     /// Force an algorithm, in place of the planner's choice
     #[arg(long, value_name = "NAME")]

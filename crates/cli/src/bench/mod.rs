@@ -45,8 +45,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
 
     let mut builder = Communicator::builder();
-    if let Some(transport) = args.transport {
-        builder = builder.transport(transport);
+    if let Some(transports) = args.transport.clone() {
+        builder = builder.transports(transports);
     }
     let world = builder.connect()?;
     args.check(world.world_size())?;

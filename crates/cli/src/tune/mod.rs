@@ -11,7 +11,7 @@ use std::{
     process::ExitCode,
 };
 
-use allfold::{Collective, Communicator, TransportKind};
+use allfold::{Collective, Communicator, TransportList};
 use allfold_planner::{ByteSize, Tuning};
 use anyhow::{Context, Result, ensure};
 
@@ -46,9 +46,9 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE", default_value = "allfold.profile")]
     output: PathBuf,
 
-    /// The links between ranks, in place of ALLFOLD_TRANSPORT
-    #[arg(long, value_name = "NAME")]
-    transport: Option<TransportKind>,
+    /// The links between ranks, such as quic or shm,tcp, in place of ALLFOLD_TRANSPORT
+    #[arg(long, value_name = "NAMES")]
+    transport: Option<TransportList>,
 
     /// The largest array to measure
     #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = parse_size)]
@@ -82,8 +82,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     // The profile that is being replaced may no longer fit.
     let mut builder = Communicator::builder().profile("");
-    if let Some(transport) = args.transport {
-        builder = builder.transport(transport);
+    if let Some(transports) = args.transport.clone() {
+        builder = builder.transports(transports);
     }
     let world = builder.connect()?;
     check_ranks(world.world_size())?;
