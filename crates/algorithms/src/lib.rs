@@ -1,5 +1,4 @@
-//! Collective algorithms as data: schedules, the algorithms that build them, their checker, and
-//! the executor that runs them.
+//! Collective algorithms as data: schedules, the algorithms that build them, and their checker.
 //!
 //! An algorithm is a pure function that appends to a schedule. It never sees a socket, a device
 //! or a clock.
@@ -10,10 +9,8 @@ mod builder;
 mod call;
 pub mod checker;
 mod cut;
-pub mod executor;
 mod group;
 mod hosts;
-pub mod p2p;
 mod patterns;
 mod placement;
 mod plan;

@@ -25,10 +25,8 @@
 mod builder;
 mod calls;
 mod communicator;
-mod error;
 mod profile;
 mod reduction;
-mod runtime;
 mod work;
 
 pub use allfold_algorithms::{Algorithm, Collective};
@@ -37,6 +35,8 @@ pub use allfold_device::{Cuda, CudaBuffer, CudaKernel, CudaPointer};
 pub use allfold_device::{DType, Element, ElementType, Host, HostKernel, PlainData, RankDevice, ReduceOp};
 #[cfg(feature = "wgpu")]
 pub use allfold_device::{Wgpu, WgpuBuffer, WgpuKernel};
+use allfold_runtime as runtime;
+pub use allfold_runtime::{Error, ErrorKind, Result};
 pub use allfold_transport::{FolderStore, MemoryStore, Store, TransportKind, TransportList};
 #[doc(hidden)]
 pub use allfold_transport::{unknown_variables, warn_once};
@@ -46,7 +46,6 @@ pub use calls::{CollectiveStats, DeviceCollective, Gathered, Local, Message, Non
 pub use communicator::Communicator;
 #[cfg(feature = "cuda")]
 pub use cudarc;
-pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use reduction::Reduction;
 #[doc(hidden)]

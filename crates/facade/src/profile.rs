@@ -2,10 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use allfold_planner::{Cluster, LinkClass, ProfileError, Topology, Tuning};
+use allfold_planner::{Cluster, ProfileError, Topology, Tuning};
 use allfold_transport::{Site, Transport};
 
-use crate::{Communicator, Error, ErrorKind, Result, runtime::digest};
+use crate::{
+    Communicator, Error, ErrorKind, Result,
+    runtime::{digest, topology},
+};
 
 /// A profile with the file that it came from, or else the built-in one.
 #[derive(Clone, Default)]
@@ -45,22 +48,6 @@ impl Profile {
 
 fn refused(error: ProfileError) -> Error {
     Error::new(ErrorKind::Config, error.to_string())
-}
-
-/// What the planner is told of a group whose members are at `sites`, by position.
-pub(crate) fn topology(sites: impl Iterator<Item = Site>) -> Topology {
-    let mut numbers = std::collections::HashMap::new();
-    let (mut within_host, mut cores) = (LinkClass::SharedMemory, Vec::new());
-    let hosts = sites.map(|site| {
-        if numbers.contains_key(&site.host) && !site.shares_memory {
-            within_host = LinkClass::Network;
-        }
-        *numbers.entry(site.host).or_insert_with(|| {
-            cores.push(site.cores);
-            cores.len() - 1
-        })
-    });
-    Topology::new(hosts.collect(), within_host).with_cores(|host| cores[host])
 }
 
 fn cluster(transport: &dyn Transport, topology: &Topology) -> Cluster {

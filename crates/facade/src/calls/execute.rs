@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use allfold_algorithms::{Algorithm, executor::Signature};
+use allfold_algorithms::Algorithm;
 use allfold_device::{Bindings, Element, Queue, RankDevice};
+use allfold_runtime::executor::Signature;
 
 use super::{CollectiveStats, DeviceCollective, Options};
 use crate::{

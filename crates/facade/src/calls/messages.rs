@@ -2,8 +2,9 @@
 
 use std::borrow::{Borrow, BorrowMut};
 
-use allfold_algorithms::{Algorithm, p2p::Contents};
+use allfold_algorithms::Algorithm;
 use allfold_device::{Bindings, Element, RankDevice};
+use allfold_runtime::p2p::Contents;
 
 use super::{CollectiveStats, DeviceCollective, NonBlocking};
 use crate::{

@@ -10,12 +10,10 @@ mod sparse;
 
 use std::{marker::PhantomData, sync::Arc, time::Duration};
 
-use allfold_algorithms::{
-    Algorithm,
-    executor::{Counters, Names},
-};
+use allfold_algorithms::Algorithm;
 use allfold_device::{Element, ElementType, RankDevice};
 use allfold_planner::Overrides;
+use allfold_runtime::executor::{Counters, Names};
 
 pub use local::Local;
 pub use messages::Message;

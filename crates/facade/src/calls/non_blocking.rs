@@ -7,8 +7,8 @@ use std::{
     task::Poll,
 };
 
-use allfold_algorithms::executor::Names;
 use allfold_device::{Element, RankDevice};
+use allfold_runtime::executor::Names;
 
 use super::{DeviceCollective, Options};
 use crate::{Error, ErrorKind, Result, Work, runtime::CallOptions};

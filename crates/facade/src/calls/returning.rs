@@ -5,9 +5,10 @@ use std::{
     marker::PhantomData,
 };
 
-use allfold_algorithms::{Collective, Counts, executor::Signature};
+use allfold_algorithms::{Collective, Counts};
 use allfold_device::{Element, Host, RankDevice};
 use allfold_planner::Overrides;
+use allfold_runtime::executor::Signature;
 
 use super::{CollectiveStats, DeviceCollective, NonBlocking, Options, execute::Operation};
 use crate::{

@@ -5,16 +5,16 @@ use std::{
     time::Duration,
 };
 
-use allfold_algorithms::executor::{Fault, Names};
+use crate::executor::{Fault, Names};
 
-use super::{Group, describe};
 use crate::{Error, ErrorKind, error::Cause};
+use crate::{Group, describe};
 
 /// How long a call that is about to fail waits for control messages that would explain it better.
-pub(super) const GRACE: Duration = Duration::from_millis(250);
+pub(crate) const GRACE: Duration = Duration::from_millis(250);
 
 /// A span of time that starts at the engine's next look at the clock.
-pub(super) struct Deadline {
+pub(crate) struct Deadline {
     span: Duration,
     state: State,
 }
@@ -61,7 +61,7 @@ impl Deadline {
 
 /// Delays the error that a rank has left, since its control message may bring an earlier cause.
 #[derive(Default)]
-pub(super) struct GracePeriod(Option<Deadline>);
+pub(crate) struct GracePeriod(Option<Deadline>);
 
 impl GracePeriod {
     /// `cause`, unless it is worth waiting for a better one.
@@ -74,7 +74,7 @@ impl GracePeriod {
 
 /// Runs one poll. A panic in a user's device or transport fails the group, not the process.
 #[inline(always)]
-pub(super) fn contain<T>(group: &Group, poll: impl FnOnce() -> Result<T, Cause>) -> Result<T, Cause> {
+pub(crate) fn contain<T>(group: &Group, poll: impl FnOnce() -> Result<T, Cause>) -> Result<T, Cause> {
     catch_unwind(AssertUnwindSafe(poll)).unwrap_or_else(|panic| {
         let text =
             panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
@@ -85,14 +85,14 @@ pub(super) fn contain<T>(group: &Group, poll: impl FnOnce() -> Result<T, Cause>)
 }
 
 /// A failure of this rank's own, as the others should hear of it.
-pub(super) fn local_cause(group: &Group, error: Error) -> Cause {
+pub(crate) fn local_cause(group: &Group, error: Error) -> Cause {
     let (cause, rank) = (error.into_cause(), group.health.own_rank());
     let kind = if cause.kind == ErrorKind::Io { cause.kind } else { ErrorKind::Device };
     Cause::new(kind, format!("rank {rank} failed: {}", cause.message), [rank])
 }
 
 #[cold]
-pub(super) fn explain(group: &Group, names: &Names, fault: Fault) -> Cause {
+pub(crate) fn explain(group: &Group, names: &Names, fault: Fault) -> Cause {
     let own_rank = group.health.own_rank();
     match fault {
         Fault::Transport(error) => match Error::from(error) {

@@ -7,13 +7,13 @@ use allfold_planner::{Planner, Topology, Tuning};
 use allfold_transport::Site;
 use parking_lot::Mutex;
 
-use super::{CachedPlan, Group, PlanKey, Shape};
+use crate::{CachedPlan, Group, PlanKey, Shape};
 use crate::{Result, profile};
 
 /// A program whose sizes never repeat must not grow without end.
 const CACHED_PLANS: usize = 512;
 
-pub(crate) struct PlanCache {
+pub struct PlanCache {
     cache: Mutex<Cache>,
 }
 

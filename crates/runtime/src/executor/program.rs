@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use allfold_device::Area;
 
 use super::fast_path::Move;
-use crate::{Call, Chunk, Counts, Layout, Place, Plan, Round, Source, Step};
+use allfold_algorithms::{Call, Chunk, Counts, Layout, Place, Plan, Round, Source, Step};
 
 /// Scratch slots start on cache lines, and on offsets that GPUs can bind.
 const SLOT_ALIGNMENT: usize = 256;

@@ -9,23 +9,23 @@ use allfold_transport::{Event, Transport};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{
+use crate::{Error, error::Cause};
+use crate::{
     health::{Departure, Failure, Health},
     shrink::Ballot,
 };
-use crate::{Error, error::Cause};
 
 /// How many control messages are kept for groups that this rank has not made yet. Failures go last.
 const UNCLAIMED: usize = 1 << 16;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct ControlMessage {
+pub(crate) struct ControlMessage {
     pub group: u64,
     pub event: GroupEvent,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum GroupEvent {
+pub(crate) enum GroupEvent {
     Failed(Failure),
     Left(Departure),
     /// Asks how many collectives the receiver has entered.
@@ -46,7 +46,7 @@ impl ControlMessage {
 
 /// A rank's groups, by id.
 #[derive(Default)]
-pub(super) struct Registry(Mutex<Entries>);
+pub(crate) struct Registry(Mutex<Entries>);
 
 #[derive(Default)]
 struct Entries {

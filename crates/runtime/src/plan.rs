@@ -1,13 +1,11 @@
 //! A collective that has passed every check and has its program.
 
-use allfold_algorithms::{
-    Algorithm, Call, Collective, Counts, Scaling, build,
-    executor::{IpcExecutor, Program, Run, Signature},
-};
+use crate::executor::{IpcExecutor, Program, Run, Signature};
+use allfold_algorithms::{Algorithm, Call, Collective, Counts, Scaling, build};
 use allfold_device::{DType, ElementType, Queue, ReduceOp};
 use allfold_planner::{Choice, Overrides, Planner};
 
-use super::{
+use crate::{
     ActiveCall, CallName, Group, Shape,
     describe::{self, Reducer},
     digest,
@@ -16,7 +14,7 @@ use crate::{Result, error::not_applicable};
 
 /// All that a collective's plan depends on beside its [`Shape`], as its caller gave it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct PlanKey {
+pub struct PlanKey {
     /// The elements of the input, which an in-place call lacks.
     pub input: Option<usize>,
     pub output: usize,
@@ -33,7 +31,7 @@ impl PlanKey {
     }
 }
 
-pub(crate) struct CachedPlan {
+pub struct CachedPlan {
     pub algorithm: Algorithm,
     pub signature: Signature,
     pub scratch_bytes: usize,
@@ -49,7 +47,7 @@ pub(crate) struct CachedPlan {
 
 /// What one run adds to a plan that many share.
 #[derive(Default)]
-pub(crate) struct CallArguments {
+pub struct CallArguments {
     /// The factor of a pre-multiplied sum, unless it is on the device.
     pub factor: Option<f64>,
     /// What an average divides by in place of the number of ranks, if each holds a sum already.
@@ -60,7 +58,7 @@ pub(crate) struct CallArguments {
 
 impl CachedPlan {
     /// Checks `key`, and builds this rank's program for it.
-    pub(super) fn new(group: &Group, planner: &Planner, shape: &Shape, key: &PlanKey) -> Result<Self> {
+    pub(crate) fn new(group: &Group, planner: &Planner, shape: &Shape, key: &PlanKey) -> Result<Self> {
         let (PlanKey { input, output, reducer, .. }, collective) = (key, shape.collective);
         // Ranks that name different element types are still at the same barrier.
         let element = if collective == Collective::Barrier { DType::U8.into() } else { key.element };

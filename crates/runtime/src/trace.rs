@@ -4,10 +4,10 @@
 
 use tracing::{Level, Span, level_filters::LevelFilter};
 
-use super::health::Health;
+use crate::health::Health;
 
 /// Costs one load while no subscriber wants debug spans.
-pub(super) struct CallSpan(#[expect(dead_code, reason = "dropping it ends the span")] Option<Box<Span>>);
+pub(crate) struct CallSpan(#[expect(dead_code, reason = "dropping it ends the span")] Option<Box<Span>>);
 
 impl CallSpan {
     /// The span of `call`, which has a `number` if it is a collective.

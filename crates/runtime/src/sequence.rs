@@ -2,24 +2,24 @@
 
 use std::{future::poll_fn, sync::atomic::Ordering, task::Poll, time::Duration};
 
-use allfold_algorithms::executor::{Counters, Names, Progress, Run, Signature};
+use crate::executor::{Counters, Names, Progress, Run, Signature};
 use allfold_device::Queue;
 use allfold_transport::warn_once;
 
-use super::{
+use crate::{Error, ErrorKind, Result, error::Cause};
+use crate::{
     Group,
     deadline::{Deadline, GRACE, GracePeriod, contain, explain, local_cause},
     describe,
     trace::CallSpan,
 };
-use crate::{Error, ErrorKind, Result, error::Cause};
 
 /// The most programs that one call runs. Frames carry the phase with the call's number.
 const PHASES: u32 = 8;
 
 /// What a call is given beside its buffers, whatever its plan.
 #[derive(Clone, Copy)]
-pub(crate) struct CallOptions<'a> {
+pub struct CallOptions<'a> {
     pub timeout: Duration,
     pub names: Names<'a>,
     /// Whether the caller's thread stays in the call until it ends.
@@ -27,9 +27,9 @@ pub(crate) struct CallOptions<'a> {
 }
 
 /// A collective call that has been entered. Later calls of its group wait until it is finished.
-pub(crate) struct ActiveCall<'a> {
-    pub(super) group: &'a Group,
-    pub(super) options: &'a CallOptions<'a>,
+pub struct ActiveCall<'a> {
+    pub(crate) group: &'a Group,
+    pub(crate) options: &'a CallOptions<'a>,
     number: u64,
     call_signature: Signature,
     phases: u32,
@@ -77,7 +77,7 @@ impl<'a> ActiveCall<'a> {
     }
 
     /// Runs a program, and tells whether a device that rounds in its own way took part.
-    pub(super) async fn run(&mut self, run: &mut Run<'_>, queue: &mut dyn Queue) -> Result<bool> {
+    pub(crate) async fn run(&mut self, run: &mut Run<'_>, queue: &mut dyn Queue) -> Result<bool> {
         let mut phase = self.next_phase(run, 0);
         poll_fn(|_| self.advance(&mut phase, run, queue)).await?;
         Ok(phase.met_inexact_device)
@@ -85,7 +85,7 @@ impl<'a> ActiveCall<'a> {
 
     /// [`ActiveCall::run`] on this thread. A short call ends in its first poll, with no future around it.
     #[inline(always)]
-    pub(super) fn run_now(&mut self, run: &mut Run<'_>, queue: &mut dyn Queue) -> Result<bool> {
+    pub(crate) fn run_now(&mut self, run: &mut Run<'_>, queue: &mut dyn Queue) -> Result<bool> {
         let group = self.group;
         let mut phase = self.next_phase(run, group.engine.quick_spins());
         match self.advance(&mut phase, run, queue) {
@@ -120,7 +120,7 @@ impl<'a> ActiveCall<'a> {
     }
 
     /// [`ActiveCall::run`] from device to device, or `None` if a rank has a device that cannot.
-    pub(super) async fn run_ipc(&mut self, mut run: Run<'_>, queue: &mut dyn Queue) -> Result<Option<bool>> {
+    pub(crate) async fn run_ipc(&mut self, mut run: Run<'_>, queue: &mut dyn Queue) -> Result<Option<bool>> {
         run.signature.number = (self.number as u32).wrapping_mul(PHASES) + self.phases;
         let (mut started, mut outcome, names) = (false, None, &self.options.names);
         poll_fn(|_| {

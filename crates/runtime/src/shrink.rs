@@ -18,21 +18,21 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{
+use crate::{Error, ErrorKind, Result, error::Cause};
+use crate::{
     Group,
     control::{ControlMessage, GroupEvent},
     deadline::Deadline,
     describe, digest,
     health::Departure,
 };
-use crate::{Error, ErrorKind, Result, error::Cause};
 
 /// Ranks of the world.
 type Suspects = BTreeSet<usize>;
 
 /// A rank's latest word on who goes on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Ballot {
+pub(crate) enum Ballot {
     Proposal(Suspects),
     Decision(Suspects),
     /// The rank does not go on. If that is for want of ranks, these are the ones that it misses.
@@ -40,7 +40,7 @@ pub(super) enum Ballot {
 }
 
 /// The group that follows a failed one.
-pub(crate) struct Successor {
+pub struct Successor {
     pub id: u64,
     /// Ranks of the world, in their old order.
     pub members: Vec<usize>,

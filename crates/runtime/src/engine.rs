@@ -10,11 +10,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use allfold_algorithms::{Algorithm, executor::Progress};
+use crate::executor::Progress;
+use allfold_algorithms::Algorithm;
 use allfold_transport::{Doorbell, Site, Transport, mux::Mux};
 use parking_lot::Mutex;
 
-use super::{
+use crate::{
     Group,
     control::{ControlMessage, GroupEvent, Registry},
     progress::ProgressThread,
@@ -54,7 +55,7 @@ pub trait SimulatedClock: Send + Sync {
 }
 
 /// The defaults of every call, and the limits of the whole communicator.
-pub(crate) struct Settings {
+pub struct Settings {
     pub timeout: Duration,
     pub liveness: Duration,
     pub reproducible: bool,
@@ -65,15 +66,15 @@ pub(crate) struct Settings {
 }
 
 /// One rank's links, clock and threads.
-pub(crate) struct Engine {
+pub struct Engine {
     pub transport: Arc<dyn Transport>,
     pub settings: Settings,
     /// By rank of the world.
     pub sites: Vec<Site>,
     pub progress: ProgressThread,
-    pub(super) mux: Mutex<Mux>,
-    pub(super) registry: Arc<Registry>,
-    pub(super) doorbell: Doorbell,
+    pub(crate) mux: Mutex<Mux>,
+    pub(crate) registry: Arc<Registry>,
+    pub(crate) doorbell: Doorbell,
     epoch: Instant,
     /// Nanoseconds since `epoch`, as last read by a waiting thread. A quick call never reads the clock.
     now: AtomicU64,
@@ -124,7 +125,7 @@ impl Engine {
     /// Polls with the links. Another call may hold them in a user's kernel, which must not keep this
     /// one from its deadline.
     #[inline(always)]
-    pub(super) fn with_links<E>(
+    pub(crate) fn with_links<E>(
         &self,
         poll: impl FnOnce(&mut Mux) -> Result<Progress, E>,
     ) -> Result<Progress, E> {
@@ -133,19 +134,19 @@ impl Engine {
 
     /// The time of the last look at the clock.
     #[inline]
-    pub(super) fn now(&self) -> Duration {
+    pub(crate) fn now(&self) -> Duration {
         Duration::from_nanos(self.now.load(Relaxed))
     }
 
     /// How often a caller's first poll may look for a frame that is about to come.
     #[inline]
-    pub(super) fn quick_spins(&self) -> u32 {
+    pub(crate) fn quick_spins(&self) -> u32 {
         if self.is_all_shared && !self.crowded.load(Relaxed) { QUICK_SPINS } else { 0 }
     }
 
     /// Tells the waiting threads what a poll achieved.
     #[inline]
-    pub(super) fn report(&self, progress: Progress) {
+    pub(crate) fn report(&self, progress: Progress) {
         match progress {
             Progress::Stalled => {}
             Progress::DeviceBusy => drop(self.device_waits.fetch_add(1, Relaxed)),
@@ -158,14 +159,14 @@ impl Engine {
 
     /// Wakes this rank's other threads, whose calls may have been stuck behind the one that moved.
     #[inline]
-    pub(super) fn wake_others(&self) {
+    pub(crate) fn wake_others(&self) {
         self.doorbell.ring();
     }
 
     /// Polls until `is_done`, and no further. With nothing to do it spins, then yields, then sleeps.
     ///
     /// A caller's thread gives the group of its call, which the interrupt aborts.
-    pub(super) fn wait_until(&self, mut caller: Option<&Group>, is_done: &mut dyn FnMut() -> bool) {
+    pub(crate) fn wait_until(&self, mut caller: Option<&Group>, is_done: &mut dyn FnMut() -> bool) {
         let mut advances = self.advances.load(Relaxed);
         let (mut polls, mut idle_polls, mut busy_polls) = (0u32, 0, 0u32);
         let (mut idle_since, mut asked_at) = (None, None);

@@ -2,13 +2,13 @@
 
 use std::{future::poll_fn, sync::atomic::Ordering, task::Poll};
 
-use allfold_algorithms::{
+use crate::{
     executor::{Counters, Names, PeerLabel, Progress},
     p2p::{Contents, TagMatcher, Transfer, TransferFault},
 };
 use allfold_device::Queue;
 
-use super::{
+use crate::{
     CallOptions, Group,
     deadline::{Deadline, GracePeriod, contain, explain},
     describe,
@@ -17,13 +17,13 @@ use super::{
 use crate::{Error, ErrorKind, Result, error::Cause};
 
 /// A send or a receive, with its buffer bound to a queue.
-pub(crate) struct Request<Q> {
+pub struct Request<Q> {
     pub queue: Q,
     pub state: RequestState,
 }
 
 /// The part of a [`Request`] that does not depend on the device.
-pub(crate) struct RequestState {
+pub struct RequestState {
     id: u64,
     is_send: bool,
     /// A rank of the world; `None` until a receive from any rank has its message.

@@ -8,7 +8,7 @@ use crate::{Error, Result};
 
 /// What a caller says about a collective, apart from its buffers and its reduction.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Shape<'a> {
+pub struct Shape<'a> {
     pub collective: Collective,
     pub root: usize,
     /// `None` where the buffers' lengths tell the counts.

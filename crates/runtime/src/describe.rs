@@ -2,17 +2,15 @@
 
 use std::mem::discriminant;
 
-use allfold_algorithms::{
-    Algorithm, Collective,
-    executor::{PeerLabel, Signature},
-};
+use crate::executor::{PeerLabel, Signature};
+use allfold_algorithms::{Algorithm, Collective};
 use allfold_device::{DType, ElementType, ReduceOp};
 
 use crate::{ErrorKind, error::Cause};
 
 /// What a user called, which may take several collectives.
 #[derive(Clone, Copy)]
-pub(crate) enum CallName {
+pub enum CallName {
     Single(Collective),
     Split,
     Sparse,
@@ -39,7 +37,7 @@ impl CallName {
 }
 
 #[inline]
-pub(crate) fn element_code(element: ElementType) -> u8 {
+pub fn element_code(element: ElementType) -> u8 {
     match element {
         ElementType::Builtin(dtype) => dtype as u8,
         _ => PLAIN,
@@ -48,7 +46,7 @@ pub(crate) fn element_code(element: ElementType) -> u8 {
 
 /// The code of a call's reduction. A pre-multiplied sum's factor is no part of it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Reducer(pub u8);
+pub struct Reducer(pub u8);
 
 impl Reducer {
     pub const KERNEL: Self = Self(254);
@@ -66,19 +64,19 @@ impl Reducer {
 }
 
 /// What ranks compare of a call that reduces nothing.
-pub(crate) fn signature(name: CallName, element: ElementType, count: usize) -> Signature {
+pub fn signature(name: CallName, element: ElementType, count: usize) -> Signature {
     let mut signature = Signature::default();
     (signature.name, signature.count, signature.op) = (name.code(), count as u64, Reducer::NONE.0);
     (signature.element, signature.element_bytes) = (element_code(element), element.size() as u16);
     signature
 }
 
-pub(super) fn element(code: u8, bytes: u16) -> ElementType {
+pub(crate) fn element(code: u8, bytes: u16) -> ElementType {
     DType::ALL.get(usize::from(code)).map_or(ElementType::Plain(bytes.into()), |&dtype| dtype.into())
 }
 
 /// A call as its user wrote it, such as `reduce(f32, 4, sum, root 0)`.
-pub(super) fn call(signature: &Signature) -> String {
+pub(crate) fn call(signature: &Signature) -> String {
     let Signature { name, count, root, .. } = *signature;
     let element = element(signature.element, signature.element_bytes);
     let Some(&collective) = Collective::ALL.get(usize::from(name)) else {
@@ -106,7 +104,7 @@ pub(super) fn call(signature: &Signature) -> String {
 }
 
 /// Two ranks' calls side by side, with what differs spelt out where the calls read alike.
-pub(super) fn mismatch(mut calls: [(usize, Signature, PeerLabel); 2]) -> Cause {
+pub(crate) fn mismatch(mut calls: [(usize, Signature, PeerLabel); 2]) -> Cause {
     calls.sort_by_key(|(rank, ..)| *rank);
     let [(first_rank, first, first_label), (second_rank, second, second_label)] = calls;
     let detail = |signature: &Signature| {
@@ -135,18 +133,18 @@ pub(super) fn mismatch(mut calls: [(usize, Signature, PeerLabel); 2]) -> Cause {
 }
 
 /// What follows each of two calls, if either has a label.
-pub(super) fn labels(labels: [&PeerLabel; 2]) -> [String; 2] {
+pub(crate) fn labels(labels: [&PeerLabel; 2]) -> [String; 2] {
     let without = if labels.iter().all(|label| label.hash == 0) { "" } else { " with no label" };
     labels.map(|label| if label.hash == 0 { without.to_owned() } else { labelled(&label.text) })
 }
 
 /// What follows a call that has `label`, which may be empty.
-pub(super) fn labelled(label: &str) -> String {
+pub(crate) fn labelled(label: &str) -> String {
     if label.is_empty() { String::new() } else { format!(" labelled {label:?}") }
 }
 
 /// `rank 3`, or `ranks 1, 2 and 5`, cut short if they are many.
-pub(super) fn ranks(ranks: &[usize]) -> String {
+pub(crate) fn ranks(ranks: &[usize]) -> String {
     const SHOWN: usize = 16;
     let mut names: Vec<String> = ranks.iter().take(SHOWN).map(usize::to_string).collect();
     if ranks.len() > SHOWN {

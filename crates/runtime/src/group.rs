@@ -10,14 +10,14 @@ use std::{
     time::Duration,
 };
 
-use allfold_algorithms::{
+use crate::{
     executor::{Executor, IpcExecutor},
     p2p::TagMatcher,
 };
 use allfold_transport::mux::Stream;
 use parking_lot::Mutex;
 
-use super::{
+use crate::{
     CachedPlan, Engine, PlanKey, Shape,
     control::{ControlMessage, GroupEvent},
     health::{Departure, Failure, Health},
@@ -29,22 +29,22 @@ use crate::{Error, ErrorKind, Result, error::Cause};
 /// How long the calls of a failed group may take to notice, before its communicator goes anyway.
 const UNWIND: Duration = Duration::from_millis(40);
 
-pub(crate) struct Group {
+pub struct Group {
     pub engine: Arc<Engine>,
     pub health: Arc<Health>,
     pub in_flight: InFlight,
     /// The number of the collective whose turn it is.
-    pub(super) serving: AtomicU64,
+    pub(crate) serving: AtomicU64,
     /// Counts this rank's aborts, which end a shrink although the group has failed already.
-    pub(super) aborts: AtomicU64,
-    pub(super) has_shrunk: AtomicBool,
-    pub(super) stream: Stream,
+    pub(crate) aborts: AtomicU64,
+    pub(crate) has_shrunk: AtomicBool,
+    pub(crate) stream: Stream,
     /// Counts this rank's sends and receives.
-    pub(super) transfers: AtomicU64,
+    pub(crate) transfers: AtomicU64,
     // Each of these is locked before the engine's `mux`.
-    pub(super) executor: Mutex<Executor>,
-    pub(super) ipc_executor: Mutex<IpcExecutor>,
-    pub(super) matcher: Mutex<TagMatcher>,
+    pub(crate) executor: Mutex<Executor>,
+    pub(crate) ipc_executor: Mutex<IpcExecutor>,
+    pub(crate) matcher: Mutex<TagMatcher>,
     pub plans: PlanCache,
 }
 
@@ -105,12 +105,12 @@ impl Group {
     }
 
     /// Fails the group from collective `from_call` on, and returns its first cause.
-    pub(super) fn fail(&self, cause: Cause, from_call: u64) -> Error {
+    pub(crate) fn fail(&self, cause: Cause, from_call: u64) -> Error {
         self.health.fail(&*self.engine.transport, Failure { cause, from_call })
     }
 
     /// Fails every call that has not ended on this rank.
-    pub(super) fn fail_now(&self, cause: Cause) -> Error {
+    pub(crate) fn fail_now(&self, cause: Cause) -> Error {
         let cause = cause.within(format_args!("group {:?}", self.health.name));
         self.fail(cause, self.serving.load(Ordering::Acquire))
     }

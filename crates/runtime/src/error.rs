@@ -51,7 +51,7 @@ pub enum ErrorKind {
     Timeout,
     /// A rank that the call needs has closed its communicator.
     Left,
-    /// A rank died or fell silent, or [`shrink`](crate::Communicator::shrink) found too few.
+    /// A rank died or fell silent, or `Communicator::shrink` found too few.
     Lost,
     /// A rank aborted the group.
     Aborted,
@@ -59,7 +59,7 @@ pub enum ErrorKind {
     Device,
     /// The system refused something that a link needs.
     Io,
-    /// A receive was [cancelled](crate::Work::cancel). Its buffer and its group are as they were.
+    /// A receive was cancelled by `Work::cancel`. Its buffer and its group are as they were.
     Cancelled,
 }
 
@@ -75,11 +75,13 @@ impl Cause {
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Cause::new(kind, message, []).into()
     }
 
-    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+    #[doc(hidden)]
+    pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 

@@ -5,17 +5,17 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use allfold_algorithms::executor::Signature;
+use crate::executor::Signature;
 use allfold_transport::Transport;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{
+use crate::{Error, ErrorKind, error::Cause};
+use crate::{
     control::{ControlMessage, GroupEvent},
     describe,
     shrink::Ballot,
 };
-use crate::{Error, ErrorKind, error::Cause};
 
 /// How many calls a rank remembers in each group.
 const HISTORY: usize = 16;
@@ -25,7 +25,7 @@ const MAX_CAUSE_BYTES: usize = 8 << 10;
 
 /// The first cause of a group's failure.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Failure {
+pub(crate) struct Failure {
     pub cause: Cause,
     /// The first collective that cannot complete. A slow rank may still finish earlier ones.
     pub from_call: u64,
@@ -33,7 +33,7 @@ pub(super) struct Failure {
 
 /// What a member had done when it left.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Departure {
+pub(crate) struct Departure {
     /// The collectives that it made.
     pub calls: u64,
     /// The messages that it sent to this rank.
@@ -42,7 +42,7 @@ pub(super) struct Departure {
 }
 
 /// The part of a group that control messages reach, on any thread.
-pub(crate) struct Health {
+pub struct Health {
     pub id: u64,
     pub name: String,
     /// Ranks of the world, by position.
@@ -67,24 +67,24 @@ struct State {
 }
 
 impl Health {
-    pub(super) fn new(id: u64, name: String, members: Vec<usize>, position: usize) -> Self {
+    pub(crate) fn new(id: u64, name: String, members: Vec<usize>, position: usize) -> Self {
         let state = Mutex::new(State { history: VecDeque::with_capacity(HISTORY), ..State::default() });
         Self { id, name, members, position, ruled_out_from: AtomicU64::new(u64::MAX), state }
     }
 
     /// This rank's number in the world.
-    pub(super) fn own_rank(&self) -> usize {
+    pub(crate) fn own_rank(&self) -> usize {
         self.members[self.position]
     }
 
-    pub(super) fn peers(&self) -> impl Iterator<Item = usize> {
+    pub(crate) fn peers(&self) -> impl Iterator<Item = usize> {
         self.members.iter().copied().filter(|&rank| rank != self.own_rank())
     }
 
     /// Records a collective, and returns its number. If an earlier one below the second number has
     /// not ended, its caller is still inside it.
     #[inline(always)]
-    pub(super) fn enter(&self, signature: Signature) -> (u64, u64) {
+    pub(crate) fn enter(&self, signature: Signature) -> (u64, u64) {
         let mut state = self.state.lock();
         if state.history.len() == HISTORY {
             state.history.pop_front();
@@ -96,7 +96,7 @@ impl Health {
     }
 
     /// Notes that the thread that started the non-blocking collective `number` is about to return.
-    pub(super) fn vacate(&self, number: u64) {
+    pub(crate) fn vacate(&self, number: u64) {
         let mut state = self.state.lock();
         if state.occupied_until == number + 1 {
             state.occupied_until = 0;
@@ -104,7 +104,7 @@ impl Health {
     }
 
     /// The collectives that this rank has entered.
-    pub(super) fn calls(&self) -> u64 {
+    pub(crate) fn calls(&self) -> u64 {
         self.state.lock().calls
     }
 
@@ -119,18 +119,18 @@ impl Health {
 
     /// Whether collective `number` is ruled out.
     #[inline]
-    pub(super) fn is_ruled_out(&self, number: u64) -> bool {
+    pub(crate) fn is_ruled_out(&self, number: u64) -> bool {
         number >= self.ruled_out_from.load(Ordering::Acquire)
     }
 
     /// Whether the group has failed, or a member has left.
     #[inline]
-    pub(super) fn is_disturbed(&self) -> bool {
+    pub(crate) fn is_disturbed(&self) -> bool {
         self.is_ruled_out(u64::MAX - 1)
     }
 
     /// What rules out the earliest collective, once [`Health::is_ruled_out`].
-    pub(super) fn first_cause(&self) -> Option<Cause> {
+    pub(crate) fn first_cause(&self) -> Option<Cause> {
         let state = self.state.lock();
         let first_to_leave =
             state.departures.iter().min_by_key(|(rank, departure)| (departure.calls, **rank));
@@ -138,26 +138,26 @@ impl Health {
         state.failure.as_ref().map(|failure| failure.cause.clone()).or(left)
     }
 
-    pub(super) fn failure(&self) -> Option<Failure> {
+    pub(crate) fn failure(&self) -> Option<Failure> {
         self.state.lock().failure.clone()
     }
 
-    pub(super) fn departure(&self, rank: usize) -> Option<Departure> {
+    pub(crate) fn departure(&self, rank: usize) -> Option<Departure> {
         self.state.lock().departures.get(&rank).copied()
     }
 
     /// The cause of needing `rank` after it has left.
-    pub(super) fn left(&self, rank: usize) -> Cause {
+    pub(crate) fn left(&self, rank: usize) -> Cause {
         left(rank, self.departure(rank).is_some_and(|departure| departure.panicked))
     }
 
     /// Whether the loss of `rank` matters, which it does not once the rank has left.
-    pub(super) fn misses(&self, rank: usize) -> bool {
+    pub(crate) fn misses(&self, rank: usize) -> bool {
         self.members.contains(&rank) && self.departure(rank).is_none()
     }
 
     /// Fails the group for a cause that this rank found, tells the others, and returns the first cause.
-    pub(super) fn fail(&self, transport: &dyn Transport, mut failure: Failure) -> Error {
+    pub(crate) fn fail(&self, transport: &dyn Transport, mut failure: Failure) -> Error {
         let message = &mut failure.cause.message;
         message.truncate(message.floor_char_boundary(MAX_CAUSE_BYTES));
         let (first, has_changed) = self.record(failure);
@@ -169,7 +169,7 @@ impl Health {
     }
 
     /// Keeps the first cause and the earliest call, and tells whether either changed.
-    pub(super) fn record(&self, failure: Failure) -> (Failure, bool) {
+    pub(crate) fn record(&self, failure: Failure) -> (Failure, bool) {
         let mut state = self.state.lock();
         let (from_call, is_first) = (failure.from_call, state.failure.is_none());
         let has_changed = state.failure.as_ref().is_none_or(|known| from_call < known.from_call);
@@ -184,38 +184,38 @@ impl Health {
         (known, has_changed)
     }
 
-    pub(super) fn record_departure(&self, rank: usize, departure: Departure) {
+    pub(crate) fn record_departure(&self, rank: usize, departure: Departure) {
         self.state.lock().departures.insert(rank, departure);
         self.ruled_out_from.fetch_min(departure.calls, Ordering::Release);
     }
 
     /// Asks every member how many collectives it has entered.
-    pub(super) fn query_progress(&self, transport: &dyn Transport) {
+    pub(crate) fn query_progress(&self, transport: &dyn Transport) {
         self.state.lock().answers.clear();
         self.tell_all(transport, &GroupEvent::ProgressQuery);
     }
 
-    pub(super) fn record_answer(&self, rank: usize, calls: u64) {
+    pub(crate) fn record_answer(&self, rank: usize, calls: u64) {
         self.state.lock().answers.insert(rank, calls);
     }
 
     /// The members that have not entered collective `number`, and those that have not answered.
-    pub(super) fn absentees(&self, number: u64) -> (Vec<usize>, Vec<usize>) {
+    pub(crate) fn absentees(&self, number: u64) -> (Vec<usize>, Vec<usize>) {
         let answers = &self.state.lock().answers;
         let absent = self.peers().filter(|rank| answers.get(rank).is_some_and(|&calls| calls <= number));
         (absent.collect(), self.peers().filter(|rank| !answers.contains_key(rank)).collect())
     }
 
-    pub(super) fn record_ballot(&self, rank: usize, ballot: Ballot) {
+    pub(crate) fn record_ballot(&self, rank: usize, ballot: Ballot) {
         self.state.lock().ballots.insert(rank, ballot);
     }
 
     /// The latest ballot of each member that is shrinking the group.
-    pub(super) fn ballots(&self) -> HashMap<usize, Ballot> {
+    pub(crate) fn ballots(&self) -> HashMap<usize, Ballot> {
         self.state.lock().ballots.clone()
     }
 
-    pub(super) fn tell_all(&self, transport: &dyn Transport, event: &GroupEvent) {
+    pub(crate) fn tell_all(&self, transport: &dyn Transport, event: &GroupEvent) {
         let message = ControlMessage { group: self.id, event: event.clone() };
         self.peers().for_each(|peer| message.send(transport, peer));
     }

@@ -11,14 +11,14 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
-use super::Engine;
+use crate::Engine;
 use crate::{Error, ErrorKind, Result};
 
 type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// Started by the first non-blocking call. It sleeps while there is none.
 #[derive(Default)]
-pub(crate) struct ProgressThread {
+pub struct ProgressThread {
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -102,7 +102,7 @@ fn run(engine: &Engine) {
 
 /// Counts a group's non-blocking calls, so that its communicator can wait for them.
 #[derive(Default)]
-pub(crate) struct InFlight {
+pub struct InFlight {
     count: Mutex<usize>,
     emptied: Condvar,
 }
@@ -118,7 +118,7 @@ impl InFlight {
     }
 
     /// Tells whether all calls ended within `timeout`.
-    pub(super) fn wait(&self, timeout: Duration) -> bool {
+    pub(crate) fn wait(&self, timeout: Duration) -> bool {
         let mut count = self.count.lock();
         self.emptied.wait_while_for(&mut count, |count| *count > 0, timeout);
         *count == 0
