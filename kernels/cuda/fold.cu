@@ -21,7 +21,7 @@ constexpr u32 PACK_BYTES = 16;
 enum Operation : u32 { SUM, PRODUCT, MIN, MAX, AND, OR, XOR };
 enum Finish : u32 { KEEP, DIVIDE, MULTIPLY, MULTIPLY_BY_ELEMENT };
 
-// The only parameter of every kernel. `Pass` in crates/device/src/cuda/launch.rs has the same layout.
+// The only parameter of every kernel. `Pass` in crates/device/src/cuda/parameters.rs has the same layout.
 struct Pass {
     u64 bytes;
     // The first pack is short by this many bytes, so that all the others are aligned.

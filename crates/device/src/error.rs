@@ -34,3 +34,21 @@ impl DeviceError {
         self.kind
     }
 }
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+#[cold]
+pub(crate) fn invalid(message: impl Into<String>) -> DeviceError {
+    DeviceError::new(DeviceErrorKind::InvalidArgument, message)
+}
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+#[cold]
+pub(crate) fn unsupported(message: impl Into<String>) -> DeviceError {
+    DeviceError::new(DeviceErrorKind::Unsupported, message)
+}
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+#[cold]
+pub(crate) fn failed(message: impl Into<String>) -> DeviceError {
+    DeviceError::new(DeviceErrorKind::Failed, message)
+}

@@ -12,8 +12,8 @@ use cudarc::driver::{
     CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
 };
 
-use super::{Cuda, driver::Region, invalid};
-use crate::{Element, Result};
+use super::{device::Cuda, driver::Region};
+use crate::{Element, Result, error::invalid};
 
 /// Elements on a GPU, as calls on [`Cuda`] take them.
 ///

@@ -11,15 +11,26 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use cudarc::driver::{CudaContext, CudaSlice, CudaStream, result, sys};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError, result, sys};
 
-use super::{launch::Pass, unsupported};
-use crate::Result;
+use super::parameters::Pass;
+use crate::{
+    DeviceError, Result,
+    error::{failed, unsupported},
+};
 
 /// CUDA 12.0, whose compiler made the built-in kernels.
 const OLDEST_DRIVER: i32 = 12_000;
 /// Beyond the range of every GPU, so the driver takes its most urgent.
 const URGENT: i32 = -100;
+
+impl From<DriverError> for DeviceError {
+    #[cold]
+    fn from(error: DriverError) -> Self {
+        let reason = error.error_string().map_or("unknown error".into(), |text| text.to_string_lossy());
+        failed(format!("CUDA failed: {reason} ({:?})", error.0))
+    }
+}
 
 /// Loads the driver, which cudarc would panic without.
 pub fn start() -> Result<()> {
@@ -76,9 +87,11 @@ pub fn new_stream(context: &Arc<CudaContext>) -> Result<Arc<CudaStream>> {
 }
 
 /// Device memory with any contents, which comes and goes in the order of `stream`.
-pub fn allocate(stream: &Arc<CudaStream>, bytes: usize) -> Result<CudaSlice<u8>> {
+pub fn allocate(stream: &Arc<CudaStream>, bytes: usize) -> Result<(CudaSlice<u8>, Region)> {
     // SAFETY: any byte is a valid `u8`.
-    Ok(unsafe { stream.alloc(bytes) }?)
+    let slice = unsafe { stream.alloc(bytes) }?;
+    let region = Region { address: slice.device_ptr(stream).0, len: bytes };
+    Ok((slice, region))
 }
 
 /// Bytes that a GPU can address.
@@ -141,7 +154,7 @@ impl Pinned {
         context.bind_to_thread()?;
         // SAFETY: the memory is zeroed before any use. With no flags it is cached, so quick to read.
         let start = unsafe { result::malloc_host(len, 0) }?.cast::<u8>();
-        let start = NonNull::new(start).ok_or_else(|| super::failed("CUDA gave no pinned memory"))?;
+        let start = NonNull::new(start).ok_or_else(|| failed("CUDA gave no pinned memory"))?;
         // SAFETY: `len` bytes were just allocated there.
         unsafe { start.write_bytes(0, len) };
         Ok(Self(start, len))

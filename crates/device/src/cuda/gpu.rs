@@ -8,10 +8,9 @@ use parking_lot::Mutex;
 use super::{
     driver::{self, Function, Module},
     pool::{Exports, Imports},
-    unsupported,
     workspace::Workspace,
 };
-use crate::{DType, Result};
+use crate::{DType, Result, error::unsupported};
 
 /// What the built-in PTX was compiled for.
 const OLDEST_GPU: (i32, i32) = (7, 5);

@@ -5,12 +5,12 @@ use std::{fmt, marker::PhantomData};
 use allfold_kernels::cuda::{CUSTOM_NAME, Elements, custom};
 
 use super::{
-    Cuda,
+    device::Cuda,
     driver::{Function, Module},
     gpu::Gpu,
-    invalid, nvrtc,
+    nvrtc,
 };
-use crate::{Element, ElementType, Result};
+use crate::{Element, ElementType, Result, error::invalid};
 
 /// A user's own reduction on [`Cuda`], compiled by NVRTC.
 ///

@@ -5,44 +5,15 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::{
-    CudaKernel,
     buffer::Memory,
     driver::{Function, Region},
     gpu::Gpu,
-    invalid,
+    kernel::CudaKernel,
+    parameters::{INLINE_ADDRESSES, Operation, PACK_BYTES, Pass},
 };
-use crate::{Combine, DType, ElementType, ReduceOp, Result};
+use crate::{Combine, DType, ElementType, ReduceOp, Result, error::invalid};
 
 const BLOCK_THREADS: u32 = 256;
-const INLINE_ADDRESSES: usize = 64;
-/// The bytes of a 128-bit access.
-pub const PACK_BYTES: usize = 16;
-
-/// A kernel's parameter. Its fields are explained in `fold.cu`.
-#[repr(C)]
-pub struct Pass {
-    bytes: u64,
-    skew: u64,
-    argument: u64,
-    table: u64,
-    sources: u32,
-    destinations: u32,
-    operation: Operation,
-    finish: u32,
-    addresses: [u64; INLINE_ADDRESSES],
-}
-
-#[derive(Clone, Copy)]
-#[repr(u32)]
-enum Operation {
-    Sum,
-    Product,
-    Min,
-    Max,
-    And,
-    Or,
-    Xor,
-}
 
 /// What is done to a float result before it is rounded.
 #[derive(Clone, Copy)]

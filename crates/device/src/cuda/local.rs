@@ -9,13 +9,13 @@ use std::{
 use cudarc::driver::{CudaEvent, CudaStream};
 
 use super::{
-    Cuda,
-    buffer::{Memory, Use},
+    buffer::Use,
+    device::Cuda,
     driver::{self, Region},
-    failed,
-    launch::{Finish, Fold, PACK_BYTES},
+    launch::{Finish, Fold},
+    parameters::PACK_BYTES,
 };
-use crate::{Element, Factor, LocalCall, LocalCollective, LocalDevice, Result};
+use crate::{Element, Factor, LocalCall, LocalCollective, LocalDevice, Result, error::failed};
 
 /// How much of each buffer on another GPU is brought to the root's at a time.
 const PIECE_BYTES: usize = 16 << 20;
@@ -88,7 +88,7 @@ fn enqueue(members: &[Member], root: usize, element_bytes: usize, fold: Fold, fi
     let piece_len = if far_sources == 0 { result.len } else { result.len.min(longest_piece) };
     let stride = piece_len.next_multiple_of(PACK_BYTES);
     let landing = (far_sources > 0).then(|| driver::allocate(stream, far_sources * stride)).transpose()?;
-    let landing = landing.as_ref().map_or(0, |landing| landing.read_on(stream).address);
+    let landing = landing.as_ref().map_or(0, |(_, region)| region.address);
 
     for offset in (0..result.len).step_by(piece_len) {
         let len = piece_len.min(result.len - offset);

@@ -8,8 +8,10 @@ use cudarc::nvrtc::{
     sys::{self, nvrtcResult},
 };
 
-use super::{failed, invalid, unsupported};
-use crate::Result;
+use crate::{
+    Result,
+    error::{failed, invalid, unsupported},
+};
 
 /// Compiles `source` into an image that the driver of a GPU with this compute capability can load.
 pub fn compile(source: &str, (major, minor): (i32, i32)) -> Result<Vec<u8>> {

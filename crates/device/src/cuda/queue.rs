@@ -4,17 +4,17 @@ use cudarc::driver::CudaEvent;
 use smallvec::SmallVec;
 
 use super::{
-    Cuda, CudaBuffer, CudaKernel,
-    buffer::Use,
+    buffer::{CudaBuffer, Use},
+    device::Cuda,
     driver::{self, Region},
-    invalid,
+    kernel::CudaKernel,
     launch::{Finish, Fold},
     pool::Export,
     workspace::Workspace,
 };
 use crate::{
     Area, Bindings, Combine, DType, Download, Element, ElementType, Operand, Operands, Queue, ReduceOp,
-    Result, Sharing, Span,
+    Result, Sharing, Span, error::invalid,
 };
 
 /// The work of one call on [`Cuda`].

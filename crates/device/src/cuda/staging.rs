@@ -6,7 +6,7 @@ use cudarc::driver::CudaContext;
 
 use super::{
     driver::{Pinned, Region},
-    launch::PACK_BYTES,
+    parameters::PACK_BYTES,
     timeline::Timeline,
 };
 use crate::Result;

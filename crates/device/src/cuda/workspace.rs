@@ -5,14 +5,12 @@ use std::{collections::VecDeque, sync::Arc};
 use cudarc::driver::{CudaContext, CudaEvent, CudaSlice};
 
 use super::{
-    buffer::Memory,
     driver::{self, Pinned, Region},
-    invalid,
     pool::Import,
     staging::{Blocks, Uploads},
     timeline::Timeline,
 };
-use crate::{Download, Result};
+use crate::{Download, Result, error::invalid};
 
 /// Two streams, so that both directions of the bus are busy at once: one for downloads, and one for
 /// kernels and uploads. They wait for each other only where a download and a write meet.
@@ -79,9 +77,7 @@ impl Workspace {
             return Ok(region);
         }
         self.scratch = None;
-        let stream = self.work.enqueue();
-        let slice = driver::allocate(stream, bytes.next_power_of_two())?;
-        let region = slice.read_on(stream);
+        let (slice, region) = driver::allocate(self.work.enqueue(), bytes.next_power_of_two())?;
         self.scratch = Some((slice, region));
         Ok(Region { len: bytes, ..region })
     }

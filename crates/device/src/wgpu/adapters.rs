@@ -2,8 +2,11 @@
 
 use wgpu::{Backends, DeviceType, Features};
 
-use super::{Wgpu, failed, unsupported};
-use crate::Result;
+use super::device::Wgpu;
+use crate::{
+    Result,
+    error::{failed, unsupported},
+};
 
 impl Wgpu {
     /// This machine's adapters: discrete GPUs, then integrated ones, and software last.

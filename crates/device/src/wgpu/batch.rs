@@ -11,9 +11,10 @@ use smallvec::SmallVec;
 use wgpu::MapMode;
 
 use super::{
-    buffer::Place,
-    context::{Context, checked},
-    pool::{Mapping, STORAGE, UPLOAD, lost},
+    context::Context,
+    errors::{checked, lost},
+    pool::{Mapping, STORAGE, UPLOAD},
+    region::Place,
     shader::Pipeline,
 };
 use crate::Result;

@@ -1,21 +1,19 @@
 //! What all calls on one wgpu device share.
 
-use std::{
-    collections::HashMap,
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
-use wgpu::{BufferUsages, ErrorFilter};
+use wgpu::BufferUsages;
 
 use super::{
-    failed,
-    pool::Pool,
+    errors::contain,
+    pool::{Pool, create_buffer},
     shader::{Shader, WORKGROUP_SIZE},
-    unsupported,
 };
-use crate::{DType, Result};
+use crate::{
+    DType, Result,
+    error::{failed, unsupported},
+};
 
 /// The buffers that a call's own shaders bind: its input, an output and its scratch.
 pub const CALL_SLOTS: usize = 3;
@@ -26,6 +24,7 @@ const BATCH_BYTES: u64 = 1 << 20;
 /// Keeps a shader's addresses within 32 bits.
 const MAX_WINDOW_BYTES: u64 = 1 << 30;
 const MIN_WINDOW_BYTES: u64 = 64 << 10;
+const MIN_POOLED_BYTES: u64 = 4 << 10;
 
 pub struct Context {
     pub device: wgpu::Device,
@@ -100,6 +99,13 @@ impl Context {
         Ok(Self { device, queue, limits, pool: Pool::default(), filler, shaders: Mutex::default() })
     }
 
+    /// A pooled buffer of `bytes` or more, with any contents.
+    pub fn borrow_buffer(&self, usage: BufferUsages, bytes: u64) -> Result<wgpu::Buffer> {
+        let class = bytes.max(MIN_POOLED_BYTES).next_power_of_two();
+        let size = if class <= self.limits.buffer_bytes { class } else { bytes.next_multiple_of(4) };
+        self.pool.take_or_create(&self.device, usage, size)
+    }
+
     /// The shader of the built-in operations on `dtype`.
     pub fn shader(&self, dtype: DType) -> Arc<Shader> {
         self.shaders.lock().entry(dtype).or_insert_with(|| Arc::new(Shader::builtin(dtype))).clone()
@@ -124,40 +130,4 @@ impl Context {
         let polled = contain(|| self.device.poll(wgpu::PollType::Poll))?;
         polled.map(drop).map_err(|error| failed(format!("wgpu: {error}")))
     }
-}
-
-/// Runs `work`, and returns the errors that wgpu would have given to the device's handler, which
-/// by default panics.
-pub fn checked<R>(device: &wgpu::Device, work: impl FnOnce() -> R) -> Result<R> {
-    let filters = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory];
-    let scopes = filters.map(|filter| device.push_error_scope(filter));
-    let outcome = contain(work);
-    // Every scope is popped, innermost first. Lack of memory comes first, as the cause of the rest.
-    let errors = scopes.into_iter().rev().map(|scope| pollster::block_on(scope.pop()));
-    match errors.fold(None, Option::or) {
-        Some(error) => Err(failed(format!("wgpu: {}", error.to_string().trim_end()))),
-        None => outcome,
-    }
-}
-
-/// wgpu panics when it finds that the driver has lost a device.
-fn contain<R>(work: impl FnOnce() -> R) -> Result<R> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
-        failed(format!(
-            "wgpu: {}",
-            panic.downcast_ref::<String>().map_or("a fatal error", |text| text.trim_end())
-        ))
-    })
-}
-
-/// A buffer of zeros, mapped if it is for uploads.
-pub fn create_buffer(
-    device: &wgpu::Device,
-    label: &str,
-    size: u64,
-    usage: BufferUsages,
-) -> Result<wgpu::Buffer> {
-    let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);
-    let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation };
-    checked(device, || device.create_buffer(&descriptor))
 }

@@ -8,13 +8,14 @@ use wgpu::{
 };
 
 use super::{
-    Wgpu,
     context::{CALL_SLOTS, Context},
-    invalid,
+    device::Wgpu,
     shader::{Pipeline, Shader, format_of},
-    unsupported,
 };
-use crate::{DType, Element, ElementType, Result};
+use crate::{
+    DType, Element, ElementType, Result,
+    error::{invalid, unsupported},
+};
 
 /// A user's own reduction on one [`Wgpu`] device.
 pub struct WgpuKernel<T> {

@@ -6,11 +6,11 @@
 use std::collections::VecDeque;
 
 use super::{
-    Wgpu,
-    buffer::{Place, Region},
     context::CALL_SLOTS,
-    pool::lost,
+    device::Wgpu,
+    errors::lost,
     reducer::{Ending, Reducer},
+    region::{Place, Region},
     step::Source,
     stream::{CHUNKS_AHEAD, Deadline, Stream},
 };

@@ -8,11 +8,8 @@ use std::sync::{
 use parking_lot::Mutex;
 use wgpu::{BufferAsyncError, BufferUsages};
 
-use super::{
-    context::{Context, create_buffer},
-    failed,
-};
-use crate::{DeviceError, Result};
+use super::errors::{checked, lost};
+use crate::Result;
 
 /// Written by the host. It is mapped whenever the pool lends it.
 pub const UPLOAD: BufferUsages = BufferUsages::MAP_WRITE.union(BufferUsages::COPY_SRC);
@@ -22,7 +19,6 @@ pub const READBACK: BufferUsages = BufferUsages::MAP_READ.union(BufferUsages::CO
 pub const STORAGE: BufferUsages =
     BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
 
-const SMALLEST_BYTES: u64 = 4 << 10;
 /// The most that a device keeps between calls. The buffers that have been idle longest go first.
 const KEPT_BYTES: u64 = 128 << 20;
 
@@ -42,12 +38,6 @@ impl Mapping {
             outcome => Ok(outcome.is_some()),
         }
     }
-}
-
-/// wgpu reports the loss of a device only to a callback that belongs to its owner. Here it shows as
-/// a staging buffer that cannot be mapped.
-pub fn lost() -> DeviceError {
-    failed("the wgpu device was lost or destroyed")
 }
 
 #[derive(Default)]
@@ -76,19 +66,32 @@ impl Pool {
         })?;
         Some(idle.remove(found).0)
     }
-}
 
-impl Context {
-    /// A buffer of `bytes` or more, with any contents.
-    pub fn borrow_buffer(&self, usage: BufferUsages, bytes: u64) -> Result<wgpu::Buffer> {
-        let class = bytes.max(SMALLEST_BYTES).next_power_of_two();
-        let size = if class <= self.limits.buffer_bytes { class } else { bytes.next_multiple_of(4) };
-        match self.pool.take(usage, size) {
+    /// An idle buffer of exactly this size, or else a new one.
+    pub fn take_or_create(
+        &self,
+        device: &wgpu::Device,
+        usage: BufferUsages,
+        size: u64,
+    ) -> Result<wgpu::Buffer> {
+        match self.take(usage, size) {
             Some(buffer) => Ok(buffer),
             None => {
-                let label = format!("allfold staging {}", self.pool.made.fetch_add(1, Relaxed));
-                create_buffer(&self.device, &label, size, usage)
+                let label = format!("allfold staging {}", self.made.fetch_add(1, Relaxed));
+                create_buffer(device, &label, size, usage)
             }
         }
     }
+}
+
+/// A buffer of zeros, mapped if it is for uploads.
+pub fn create_buffer(
+    device: &wgpu::Device,
+    label: &str,
+    size: u64,
+    usage: BufferUsages,
+) -> Result<wgpu::Buffer> {
+    let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);
+    let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation };
+    checked(device, || device.create_buffer(&descriptor))
 }

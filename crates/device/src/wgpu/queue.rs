@@ -3,17 +3,18 @@
 use smallvec::SmallVec;
 
 use super::{
-    WgpuBuffer, WgpuKernel,
-    buffer::{Place, Region},
+    buffer::WgpuBuffer,
     context::{CALL_SLOTS, Context},
-    invalid,
+    custom::WgpuKernel,
     pool::STORAGE,
     reducer::Reducer,
+    region::{Place, Region},
     step::Source,
     stream::Stream,
 };
 use crate::{
     Area, Bindings, Combine, DType, Download, Element, ElementType, Operand, Operands, Queue, Result, Span,
+    error::invalid,
 };
 
 /// The work of one call on [`Wgpu`](super::Wgpu), submitted in batches.

@@ -2,8 +2,8 @@
 
 use wgpu::Features;
 
-use super::{WgpuKernel, buffer::Region, context::Context, invalid, shader::Pipeline};
-use crate::{Combine, DType, ElementType, ReduceOp, Result};
+use super::{context::Context, custom::WgpuKernel, region::Region, shader::Pipeline};
+use crate::{Combine, DType, ElementType, ReduceOp, Result, error::invalid};
 
 /// A compiled reduction.
 pub struct Reducer {

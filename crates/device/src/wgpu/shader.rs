@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use allfold_kernels::wgsl;
 use parking_lot::Mutex;
 
-use super::{context::checked, failed};
-use crate::{DType, Result};
+use super::errors::checked;
+use crate::{DType, Result, error::failed};
 
 /// The most that every Vulkan device allows. A GPU starts only so many workgroups a second.
 pub const WORKGROUP_SIZE: u32 = 128;

@@ -4,9 +4,9 @@ use smallvec::SmallVec;
 
 use super::{
     batch::{Dispatch, Window},
-    buffer::Place,
     context::{CALL_SLOTS, Limits},
     reducer::{Ending, Reducer},
+    region::Place,
     shader::WORKGROUP_SIZE,
     stream::Stream,
 };

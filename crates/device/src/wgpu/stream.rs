@@ -9,12 +9,15 @@ use std::{
 
 use super::{
     batch::Batch,
-    buffer::{Place, Region},
-    context::{Context, checked},
-    failed, invalid,
-    pool::{Mapping, READBACK, lost},
+    context::Context,
+    errors::{checked, lost},
+    pool::{Mapping, READBACK},
+    region::{Place, Region},
 };
-use crate::{Download, Result};
+use crate::{
+    Download, Result,
+    error::{failed, invalid},
+};
 
 /// Enough for the host to fill one batch while the device has the next one waiting.
 const BATCHES_IN_FLIGHT: usize = 3;
