@@ -18,7 +18,7 @@ from .units import size_name
 OUR_COLOURS = ["#0060c0", "#00a0a0", "#7040c0"]
 PEER_COLOURS = ["#e07000", "#707070", "#c03060", "#a09000", "#805030", "#e090b0", "#70a040", "#202020"]
 PEER_MARKERS = "s^vDP<>X"
-MOST_TICKS = 7
+MAX_TICKS = 7
 
 
 def draw(results: Results) -> Figure:
@@ -63,10 +63,10 @@ def draw_contest(contest: Contest, time_axes: Axes, bandwidth_axes: Axes) -> Non
 
 def size_ticks(sizes: list[int]) -> list[int]:
     """The sizes themselves if their labels fit, or else evenly spaced powers of two."""
-    if len(sizes) <= MOST_TICKS and all(size.bit_count() == 1 for size in sizes):
+    if len(sizes) <= MAX_TICKS and all(size.bit_count() == 1 for size in sizes):
         return sizes
     powers = range(sizes[0].bit_length() - 1, sizes[-1].bit_length() + 1)
-    return [1 << power for power in powers[:: 1 + len(powers) // MOST_TICKS]]
+    return [1 << power for power in powers[:: 1 + len(powers) // MAX_TICKS]]
 
 
 def duration(microseconds: float) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from .results import Contest, Results
 from .units import size_name, time_name
 
-MOST_PEERS_LISTED = 3
+MAX_PEERS_LISTED = 3
 
 
 def section(results: Results) -> str:
@@ -16,7 +16,7 @@ def section(results: Results) -> str:
 
 def table(contest: Contest) -> str:
     sizes, peers = contest.sizes(), contest.peers
-    listed = peers if len(peers) <= MOST_PEERS_LISTED else []
+    listed = peers if len(peers) <= MAX_PEERS_LISTED else []
     rows = [[f"{each.name}, µs", *map(time_name, each.best().values())] for each in [*contest.ours, *listed]]
     for each in [*contest.ours, *listed]:
         shares = [row.get("communication_share") for row in each.best_rows().values()]

@@ -58,7 +58,7 @@ pub fn main(invocation: Invocation) -> ExitCode {
         Command::Tune(args) => tune::run(args),
     });
     outcome.unwrap_or_else(|error| {
-        complain(format_args!("{error:#}"));
+        print_message(format_args!("{error:#}"));
         ExitCode::FAILURE
     })
 }
@@ -70,6 +70,6 @@ fn own_command_with(flag: &str) -> (OsString, Vec<OsString>) {
 }
 
 /// Prints a line on standard error in one write, and unlike `eprintln!` survives a closed pipe.
-fn complain(message: impl Display) {
+fn print_message(message: impl Display) {
     let _ = io::stderr().write_all(format!("allfold: {message}\n").as_bytes());
 }

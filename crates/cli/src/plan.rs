@@ -18,7 +18,7 @@ use anyhow::{Result, ensure};
 
 use crate::size::parse_size;
 
-const MOST_RANKS: usize = 1 << 20;
+const MAX_RANKS: usize = 1 << 20;
 
 /// Shows the algorithms for a call, their predicted times, and the winner's rounds
 #[derive(clap::Args)]
@@ -134,7 +134,7 @@ impl Args {
         };
         let listed = hosts.iter().fold(0usize, |sum, &size| sum.saturating_add(size));
         let ranks = self.ranks.unwrap_or(if hosts.len() == 1 { listed.saturating_mul(2) } else { listed });
-        ensure!((1..=MOST_RANKS).contains(&ranks), "a plan takes 1 to {MOST_RANKS} ranks, not {ranks}");
+        ensure!((1..=MAX_RANKS).contains(&ranks), "a plan takes 1 to {MAX_RANKS} ranks, not {ranks}");
         if let [hosts] = hosts[..] {
             ensure!(hosts <= ranks, "--ranks {ranks} cannot fill {hosts} hosts");
             return Ok((0..hosts).map(|host| ranks / hosts + usize::from(host < ranks % hosts)).collect());

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, process::ExitCode};
 
-use crate::launch::{Job, parse_ranks};
+use crate::launch::{Launch, parse_ranks};
 
 /// Start the ranks of a job on this machine.
 ///
@@ -31,5 +31,5 @@ pub fn run(Args { ranks, min_ranks, bind, mut command }: Args) -> anyhow::Result
     let min_ranks = min_ranks.unwrap_or(ranks);
     anyhow::ensure!(min_ranks <= ranks, "--min-ranks is {min_ranks}, but there are only {ranks} ranks");
     let program = command.remove(0);
-    Job { program, arguments: command, ranks, min_ranks, bind, first_rank_draws: false }.run()
+    Launch { program, arguments: command, ranks, min_ranks, bind, first_rank_draws: false }.run()
 }

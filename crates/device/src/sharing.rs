@@ -11,7 +11,7 @@ pub trait Sharing {
     /// Makes the call's scratch at least this large. No work has been enqueued yet.
     fn grow_scratch(&mut self, bytes: usize);
 
-    /// This call's pool, with the ticket that opens it, or `None` if the device has none to show.
+    /// This call's pool, with the IPC handle that opens it, or `None` if the device has none to show.
     ///
     /// A peer may go on reading a pool after this call has failed, so it must never be freed.
     fn export(&mut self) -> Option<(Span, &[u8])>;
@@ -19,9 +19,9 @@ pub trait Sharing {
     /// Says whether peers may be reading the pool. If the call ends so, no later call may write it.
     fn set_lent(&mut self, is_lent: bool);
 
-    /// The pool behind a peer's ticket, for reading, or `None` if it is out of this device's reach.
-    /// The ticket may be of any length, and from any kind of device on any machine.
-    fn import(&mut self, ticket: &[u8]) -> Option<Span>;
+    /// The pool behind a peer's IPC handle, for reading, or `None` if it is out of this device's reach.
+    /// The handle may be of any length, and from any kind of device on any machine.
+    fn import(&mut self, ipc_handle: &[u8]) -> Option<Span>;
 
     /// Names the moment at which all the work enqueued so far has completed.
     fn mark(&mut self) -> Result<u64>;

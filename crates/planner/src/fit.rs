@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use allfold_algorithms::{Call, Method};
 
-use crate::{LinkClass, LinkProfile, Planner, Profile, Topology, profile::MOST_COST};
+use crate::{LinkClass, LinkProfile, Planner, Profile, Topology, profile::MAX_COST};
 
-/// How hard each cost is drawn to where it started, so that one that the times say nothing of stays.
-const PULL: f64 = 0.01;
+/// The penalty for moving a cost, so that one that no sample depends on keeps its first value.
+const REGULARISATION: f64 = 0.01;
 /// Errors beyond this logarithm count in proportion and not squared, so that a disturbed time does little harm.
 const OUTLIER: f64 = 0.2;
-/// The factors by which costs are moved, from bold to fine.
+/// The factors by which costs are moved, from coarse to fine.
 const STEPS: [f64; 6] = [4.0, 2.0, 1.4, 1.15, 1.05, 1.02];
-const MOST_SWEEPS_A_STEP: usize = 12;
+const MAX_SWEEPS_PER_STEP: usize = 12;
 
 const COSTS: [fn(&mut LinkProfile) -> &mut u64; 5] = [
     |link| &mut link.latency_ns,
@@ -58,7 +58,7 @@ pub fn fit(start: Profile, samples: &[Sample]) -> Fit {
         };
         let drift = (0..costs.len()).map(|index| (value(profile, index) / value(start, index)).ln().powi(2));
         let misses = errors(profile, samples).map(|error| error.hypot(OUTLIER));
-        misses.sum::<f64>() + PULL * drift.sum::<f64>()
+        misses.sum::<f64>() + REGULARISATION * drift.sum::<f64>()
     };
     // Two costs often stand in for each other, and then only trading one for the other gets anywhere.
     let pairs = (0..costs.len()).flat_map(|first| (0..=first).map(move |second| (first, second)));
@@ -66,7 +66,7 @@ pub fn fit(start: Profile, samples: &[Sample]) -> Fit {
 
     let (mut best, mut least) = (start, loss(start));
     for step in STEPS {
-        for _ in 0..MOST_SWEEPS_A_STEP {
+        for _ in 0..MAX_SWEEPS_PER_STEP {
             let before = least;
             for &(first, second) in &pairs {
                 for factors in
@@ -76,7 +76,7 @@ pub fn fit(start: Profile, samples: &[Sample]) -> Fit {
                     for (index, factor) in [first, second].into_iter().zip(factors) {
                         let (class, cost) = costs[index];
                         let cost = cost(trial.link_mut(class));
-                        *cost = ((*cost as f64 * factor).round() as u64).clamp(1, MOST_COST);
+                        *cost = ((*cost as f64 * factor).round() as u64).clamp(1, MAX_COST);
                     }
                     let loss = loss(trial);
                     if loss < least {

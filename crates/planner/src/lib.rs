@@ -35,7 +35,7 @@ mod topology;
 mod tuning;
 mod window;
 
-pub use drawing::{ByteSize, MOST_RANKS_DRAWN, counted, draw, draw_rank};
+pub use drawing::{ByteSize, MAX_RANKS_DRAWN, counted, draw, draw_rank};
 pub use fit::{Fit, Sample, fit};
 pub use planner::{Candidate, Choice, Overrides, Planner};
 pub use profile::{LinkProfile, Profile};

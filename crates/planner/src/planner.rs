@@ -7,7 +7,7 @@ use allfold_algorithms::{Algorithm, Call, Collective, Counts, Method, NotApplica
 use crate::{
     Cluster, Form, Profile, Rules, Topology, Tuning,
     formulas::Formulas,
-    stage::{self, Flow, Stage},
+    stage::{self, Pipelining, Stage},
     window::{self, Window},
 };
 
@@ -175,12 +175,12 @@ impl Planner {
         if method.scales(call, self.hosts()) {
             stages.push(Stage::IDLE.copying(whole));
         }
-        let flow = Flow {
+        let pipelining = Pipelining {
             segments: longest_chunk.div_ceil(segment).max(1) as u128,
             lanes: lanes as u128,
             one_way: matches!(call.collective, Collective::Reduce | Collective::Broadcast),
         };
-        let nanoseconds = stage::nanoseconds(&stages, flow, &self.profile, &self.topology);
+        let nanoseconds = stage::nanoseconds(&stages, pipelining, &self.profile, &self.topology);
         let total = |amount: fn(&Stage) -> u128| saturate(stages.iter().map(amount).sum());
         Candidate {
             choice: Choice { method, segment, lanes },

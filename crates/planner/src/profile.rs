@@ -3,7 +3,7 @@
 use crate::LinkClass;
 
 /// The largest time or rate that a profile file can give.
-pub(crate) const MOST_COST: u64 = 1_000_000_000_000;
+pub(crate) const MAX_COST: u64 = 1_000_000_000_000;
 
 /// The costs of one class of link. A rate of 0 counts as 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

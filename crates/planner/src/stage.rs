@@ -1,4 +1,4 @@
-//! A stretch of an algorithm as amounts of work, and the time that work takes.
+//! A part of an algorithm as amounts of work, and the time that work takes.
 
 use crate::{LinkProfile, Profile, Topology};
 
@@ -89,7 +89,7 @@ impl Stage {
 
 /// How a buffer passes through its stages.
 #[derive(Clone, Copy)]
-pub(crate) struct Flow {
+pub(crate) struct Pipelining {
     pub segments: u128,
     pub lanes: u128,
     /// Whether a rank is done with a segment once it has passed it on, and waits for no answer.
@@ -101,7 +101,12 @@ pub(crate) struct Flow {
 ///
 /// Where ranks share cores, a hop also waits for the turns of the others on its core, and the cores
 /// must get through the work of all ranks.
-pub(crate) fn nanoseconds(stages: &[Stage], flow: Flow, profile: &Profile, topology: &Topology) -> u128 {
+pub(crate) fn nanoseconds(
+    stages: &[Stage],
+    pipelining: Pipelining,
+    profile: &Profile,
+    topology: &Topology,
+) -> u128 {
     let (near, far) = (profile.link(topology.within_host()), &profile.network);
     let neighbours = topology.sizes().last().map_or(1, |(size, _)| size);
     let cores = topology.shared_cores().map(|cores| cores as u128);
@@ -110,7 +115,7 @@ pub(crate) fn nanoseconds(stages: &[Stage], flow: Flow, profile: &Profile, topol
         hops * (u128::from(link.latency_ns) + turns) * PICOSECONDS_PER_NS
     };
     let per_segment = |bytes: u128, rate: u64| {
-        bytes.saturating_mul(PICOSECONDS_PER_US) / (u128::from(rate.max(1)) * flow.segments)
+        bytes.saturating_mul(PICOSECONDS_PER_US) / (u128::from(rate.max(1)) * pipelining.segments)
     };
     let (mut trip, mut busy, mut cores_busy) = (0u128, 0u128, 0u128);
     for stage in stages {
@@ -131,6 +136,6 @@ pub(crate) fn nanoseconds(stages: &[Stage], flow: Flow, profile: &Profile, topol
         busy += work;
         cores_busy += each_core;
     }
-    let pace = busy.max(cores_busy).max(if flow.one_way { 0 } else { trip / flow.lanes });
-    trip.saturating_add(pace.saturating_mul(flow.segments - 1)) / PICOSECONDS_PER_NS
+    let pace = busy.max(cores_busy).max(if pipelining.one_way { 0 } else { trip / pipelining.lanes });
+    trip.saturating_add(pace.saturating_mul(pipelining.segments - 1)) / PICOSECONDS_PER_NS
 }

@@ -1,4 +1,4 @@
-//! Runs one case and judges what it did.
+//! Runs one case and verifies its result.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -10,10 +10,10 @@ use crate::TestDevice;
 impl Suite {
     /// Makes this rank's call of `case`, and compares its buffers with the reference.
     pub fn check(&self, world: &Communicator, device: &impl TestDevice, case: &Case) -> Result<(), Failure> {
-        self.judge(world, device, case).map_err(|fault| Failure::new(world, fault, case))
+        self.verify(world, device, case).map_err(|fault| Failure::new(world, fault, case))
     }
 
-    fn judge(&self, world: &Communicator, device: &impl TestDevice, case: &Case) -> Result<(), String> {
+    fn verify(&self, world: &Communicator, device: &impl TestDevice, case: &Case) -> Result<(), String> {
         let expected = Expectation::of(case, world.rank(), world.world_size());
         let outcome = match call(world, device, case, &expected) {
             Ok(outcome) => outcome,

@@ -59,7 +59,7 @@ where
         let rows: Vec<_> = (0..len).map(|_| shares(dtype, devices.len(), &mut random)).collect();
         let inputs = (0..devices.len()).map(|index| rows.iter().map(|row| row[index]).collect());
         run(devices, call, inputs)
-            .and_then(|outputs| judge(call, &rows, &outputs))
+            .and_then(|outputs| verify(call, &rows, &outputs))
             .map_err(|fault| format!("{fault}, in {call:?} on {} buffers of {len}", devices.len()))?;
     }
     Ok(calls.len())
@@ -104,7 +104,7 @@ where
     Ok(devices.iter().zip(&buffers).map(get).collect())
 }
 
-fn judge(call: Call, rows: &[Vec<u64>], outputs: &[Vec<u8>]) -> Result<(), String> {
+fn verify(call: Call, rows: &[Vec<u64>], outputs: &[Vec<u8>]) -> Result<(), String> {
     let size = call.dtype.size();
     for (position, row) in rows.iter().enumerate() {
         let result = match call.collective {

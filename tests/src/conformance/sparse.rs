@@ -18,7 +18,7 @@ impl Suite {
             let (row_len, most_rows) =
                 [(3, 3), (1, 3), (17, 2), (2, 0), (0, 3)][(number + world.world_size()) % 5];
             let case = SparseCase { dtype, row_len, most_rows, seed: self.seed + number as u64 };
-            case.judge(world, device, number % 2 == 1).map_err(|fault| Failure::new(world, fault, &case))?;
+            case.verify(world, device, number % 2 == 1).map_err(|fault| Failure::new(world, fault, &case))?;
         }
         Ok(self.types.len())
     }
@@ -44,7 +44,7 @@ impl SparseCase {
         (0..random.below(self.most_rows + 1)).map(|_| row(Random::new(&[random.bits()]))).collect()
     }
 
-    fn judge(
+    fn verify(
         &self,
         world: &Communicator,
         device: &impl TestDevice,

@@ -108,7 +108,7 @@ impl Draw<'_> {
     }
 
     /// A sum of 32-bit integers where the suite has them: of all reductions it hides the least.
-    fn telling_case(&mut self, method: Method, count: usize) -> Case {
+    fn sensitive_case(&mut self, method: Method, count: usize) -> Case {
         let case = self.case(method, count);
         if self.suite.types.contains(&DType::I32) {
             Case { dtype: DType::I32, op: ReduceOp::Sum, ..case }
@@ -128,7 +128,7 @@ impl Suite {
         let (mut draw, mut cases) = (self.draw(size, 0), Vec::new());
         let short_counts = [0, 1, 3, size - 1, size + 1, 2 * size + 1];
         for method in methods() {
-            cases.push(draw.telling_case(method, self.long_count));
+            cases.push(draw.sensitive_case(method, self.long_count));
             if self.effort == Effort::Sample {
                 let count = draw.random.pick(&short_counts);
                 cases.push(draw.case(method, count));
@@ -136,9 +136,9 @@ impl Suite {
             }
             cases.push(draw.case(method, self.long_count));
             for count in short_counts {
-                let case = draw.telling_case(method, count);
+                let case = draw.sensitive_case(method, count);
                 cases.extend(
-                    case.forms().iter().map(|&form| Case { form, ..draw.telling_case(method, count) }),
+                    case.forms().iter().map(|&form| Case { form, ..draw.sensitive_case(method, count) }),
                 );
             }
         }

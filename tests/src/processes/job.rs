@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use super::{
     Notes,
-    notes::{LATE, NUMBER, casualty},
+    notes::{NUMBER, TOO_SLOW, died_on_purpose},
 };
 use crate::watchdog;
 
@@ -46,12 +46,12 @@ pub fn as_role(role: &str, body: impl FnOnce(&Notes)) {
 
 /// A run in which all went right, but something took longer than allfold promises.
 #[derive(Debug)]
-pub struct Late(pub(super) String);
+pub struct TooSlow(pub(super) String);
 
 /// Runs `attempt` until it is in time. A busy machine can make one run late, but not all.
-pub fn punctually(mut attempt: impl FnMut() -> Result<(), Late>) {
-    let excuses: Vec<_> = (0..4).map_while(|_| attempt().err()).map(|Late(excuse)| excuse).collect();
-    assert!(excuses.len() < 4, "every attempt was late: {excuses:#?}");
+pub fn retry_if_slow(mut attempt: impl FnMut() -> Result<(), TooSlow>) {
+    let misses: Vec<_> = (0..4).map_while(|_| attempt().err()).map(|TooSlow(miss)| miss).collect();
+    assert!(misses.len() < 4, "every attempt was late: {misses:#?}");
 }
 
 /// The processes of one run of a test. Dropping it kills them.
@@ -112,30 +112,30 @@ impl Job {
         self.processes.push(started.unwrap_or_else(|error| panic!("{:?}: {error}", command.get_program())));
     }
 
-    /// Waits until every process has passed, or has made itself a casualty. Panics if one fails.
-    pub fn finish(self) -> Result<(), Late> {
+    /// Waits until every process has passed, or has died on purpose. Panics if one fails.
+    pub fn finish(self) -> Result<(), TooSlow> {
         let _watchdog = watchdog();
         self.finish_unwatched()
     }
 
     /// [`Job::finish`] with no time limit, for a job that has its own.
-    pub fn finish_unwatched(mut self) -> Result<(), Late> {
+    pub fn finish_unwatched(mut self) -> Result<(), TooSlow> {
         let mut running: Vec<usize> = (0..self.processes.len()).collect();
         while !running.is_empty() {
             thread::sleep(Duration::from_millis(10));
             running.retain(|&number| {
-                // A casualty is not reaped yet: the others must notice its death without that.
+                // One that died on purpose is not reaped yet: the others must notice its death without that.
                 let name = number.to_string();
-                if self.notes.has(&casualty(&name)) {
+                if self.notes.has(&died_on_purpose(&name)) {
                     return false;
                 }
                 let Some(status) = self.processes[number].try_wait().unwrap() else { return true };
                 let has_passed = status.success() && self.notes.has(&passed(&name));
-                assert!(has_passed || self.notes.has(&casualty(&name)), "process {number}: {status}");
+                assert!(has_passed || self.notes.has(&died_on_purpose(&name)), "process {number}: {status}");
                 false
             });
         }
-        if self.notes.has(LATE) { Err(Late(self.notes.read(LATE))) } else { Ok(()) }
+        if self.notes.has(TOO_SLOW) { Err(TooSlow(self.notes.read(TOO_SLOW))) } else { Ok(()) }
     }
 }
 

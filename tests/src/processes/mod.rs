@@ -10,7 +10,7 @@ mod scenario;
 mod usage;
 
 use allfold::{Communicator, Error, ErrorKind, Host, ReduceOp};
-pub use job::{Job, Late, as_rank, as_role, punctually};
+pub use job::{Job, TooSlow, as_rank, as_role, retry_if_slow};
 pub use notes::Notes;
 pub use scenario::Scenario;
 pub use usage::{Usage, cpu_time};

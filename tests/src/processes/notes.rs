@@ -1,4 +1,4 @@
-//! How a test's ranks keep in step without allfold, which may have failed: files in a folder.
+//! Synchronises a test's ranks through files in a folder, since allfold itself may have failed.
 
 use std::{
     env, fs,
@@ -16,9 +16,9 @@ use tempfile::NamedTempFile;
 pub(super) const NUMBER: &str = "ALLFOLD_TEST_PROCESS";
 
 /// The note that tells of a missed time bound.
-pub(super) const LATE: &str = "late";
+pub(super) const TOO_SLOW: &str = "late";
 
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Named notes, which any thread or process of a job can post and wait for.
 pub struct Notes(PathBuf);
@@ -54,7 +54,7 @@ impl Notes {
     pub fn wait(&self, name: &str) {
         let start = Instant::now();
         while !self.has(name) {
-            assert!(start.elapsed() < PATIENCE, "no one posted {name:?}");
+            assert!(start.elapsed() < TIMEOUT, "no one posted {name:?}");
             thread::sleep(Duration::from_millis(5));
         }
     }
@@ -71,39 +71,39 @@ impl Notes {
     }
 
     /// Waits until every rank of `world` has come here with this `name`.
-    pub fn meet(&self, name: &str, world: &Communicator) {
-        self.meet_among(name, world.rank(), 0..world.world_size());
+    pub fn barrier(&self, name: &str, world: &Communicator) {
+        self.barrier_among(name, world.rank(), 0..world.world_size());
     }
 
     /// Waits until all these `ranks` have come here with this `name`.
-    pub fn meet_among(&self, name: &str, own_rank: usize, ranks: impl IntoIterator<Item = usize>) {
+    pub fn barrier_among(&self, name: &str, own_rank: usize, ranks: impl IntoIterator<Item = usize>) {
         self.post(&format!("{name} {own_rank}"));
         ranks.into_iter().for_each(|rank| self.wait(&format!("{name} {rank}")));
     }
 
-    /// Makes the run [`Late`](super::Late) if `what` took longer than was `promised`.
+    /// Makes the run [`TooSlow`](super::TooSlow) if `what` took longer than was `promised`.
     pub fn time(&self, what: &str, took: Duration, promised: Duration) {
         println!("{what} took {took:.1?} of {promised:?}");
         if took > promised {
-            self.write(LATE, format!("{what} took {took:?}, not {promised:?}"));
+            self.write(TOO_SLOW, format!("{what} took {took:?}, not {promised:?}"));
         }
     }
 
     /// Posts the notes `pid` and `death`, and sends this process `signal`, or else just exits.
     pub fn die(&self, signal: Option<Signal>) -> ! {
         self.write("pid", process::id());
-        self.post(&casualty(&env::var(NUMBER).unwrap()));
+        self.post(&died_on_purpose(&env::var(NUMBER).unwrap()));
         self.post("death");
         if let Some(signal) = signal {
             kill_process(getpid(), signal).unwrap();
-            thread::sleep(PATIENCE);
+            thread::sleep(TIMEOUT);
         }
         process::exit(0)
     }
 }
 
-pub(super) fn casualty(number: &str) -> String {
-    format!("process {number} is a casualty")
+pub(super) fn died_on_purpose(number: &str) -> String {
+    format!("process {number} died on purpose")
 }
 
 fn now() -> Duration {

@@ -4,7 +4,7 @@ use std::{thread, time::Duration};
 
 use allfold::{Builder, Communicator};
 
-use super::{Job, Late, Notes, as_rank, punctually};
+use super::{Job, Notes, TooSlow, as_rank, retry_if_slow};
 use crate::{CALL_TIMEOUT, watchdog};
 
 /// The ranks of a test. A test runs one scenario, and nothing before it.
@@ -42,12 +42,12 @@ impl Scenario {
         thread::scope(|scope| {
             for &link in links {
                 let thread = thread::Builder::new().name(test.name().unwrap().to_owned());
-                thread.spawn_scoped(scope, move || punctually(|| attempt(link))).unwrap();
+                thread.spawn_scoped(scope, move || retry_if_slow(|| attempt(link))).unwrap();
             }
         });
     }
 
-    fn over(&self, link: &str) -> Result<(), Late> {
+    fn over(&self, link: &str) -> Result<(), TooSlow> {
         let mut job = Job::default();
         println!("job {} is over {link}", job.master_port);
         for rank in 0..self.size {
@@ -56,7 +56,7 @@ impl Scenario {
         job.finish()
     }
 
-    fn in_threads(&self, rank: &(impl Fn(Communicator, &Notes) + Sync)) -> Result<(), Late> {
+    fn in_threads(&self, rank: &(impl Fn(Communicator, &Notes) + Sync)) -> Result<(), TooSlow> {
         let (job, _watchdog) = (Job::default(), watchdog());
         thread::scope(|scope| {
             for world in self.builder.clone().connect_local(self.size).unwrap() {

@@ -71,7 +71,7 @@ fn a_driver_without_ipc_stages() {
 }
 
 #[test]
-fn links_too_narrow_for_a_ticket_stage() {
+fn links_too_narrow_for_an_ipc_handle_stage() {
     Links::Memory.run_narrow(3, |world| {
         // On wider links the same call downloads nothing: see `threads_conform_on_one_gpu_and_on_peers`.
         let staged = downloaded_bytes(world, 0);

@@ -34,7 +34,7 @@ fn an_abort_from_another_thread_ends_every_waiting_call() {
 #[test]
 fn the_first_cause_outlives_the_rank_that_found_it_and_later_aborts() {
     Scenario::of(3).on_every_link(|world, notes| {
-        notes.meet("connected", &world);
+        notes.barrier("connected", &world);
         match world.rank() {
             0 => {
                 world.abort("first");

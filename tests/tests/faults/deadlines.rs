@@ -51,7 +51,7 @@ fn a_timeout_names_the_call_and_the_ranks_that_never_entered_it() {
 #[test]
 fn a_timeout_names_a_rank_that_is_stopped() {
     Scenario::of(2).in_processes(|world, notes| {
-        notes.meet("connected", &world);
+        notes.barrier("connected", &world);
         if world.rank() == 1 {
             notes.die(Some(Signal::STOP));
         }
@@ -88,7 +88,7 @@ fn a_deadline_starts_with_its_call_and_may_be_endless() {
         let on = world.on::<u8, _>(&Host);
         for (timeout, idle) in [(Duration::MAX, Duration::ZERO), (4 * DEADLINE, 5 * DEADLINE)] {
             thread::sleep(idle);
-            notes.meet(&format!("{idle:?}"), &world);
+            notes.barrier(&format!("{idle:?}"), &world);
             thread::sleep(Duration::from_millis(50) * world.rank() as u32);
             on.timeout(timeout).barrier().unwrap();
         }

@@ -51,7 +51,7 @@ fn a_child_that_drops_the_communicator_and_exits_changes_nothing() {
 fn a_death_is_noticed_while_a_child_holds_the_sockets() {
     Scenario::of(2).in_processes(|world, notes| {
         checked_sum(&world, 100_000).unwrap();
-        notes.meet("summed", &world);
+        notes.barrier("summed", &world);
         if world.rank() == 1 {
             if fork().is_some() {
                 notes.die(Some(Signal::KILL));

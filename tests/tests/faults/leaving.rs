@@ -105,7 +105,7 @@ fn a_receive_from_any_rank_ignores_the_death_of_one_that_left() {
     Scenario::of(3).in_processes(|world, notes| {
         let group = world.group("all", &[0, 1, 2]).unwrap();
         checked_sum(&group, 10).unwrap();
-        notes.meet("summed", &world);
+        notes.barrier("summed", &world);
         if world.rank() == 2 {
             drop(group);
             thread::sleep(SLACK);
@@ -151,7 +151,7 @@ fn a_root_that_leaves_at_once_has_still_broadcast() {
 fn a_healthy_drop_waits_at_most_the_liveness_timeout(signal: Signal, has_work: bool) {
     Scenario::of(2).liveness(LIVENESS).in_processes(|world, notes| {
         checked_sum(&world, 10).unwrap();
-        notes.meet("summed", &world);
+        notes.barrier("summed", &world);
         if world.rank() == 1 {
             notes.die(Some(signal));
         }
@@ -194,7 +194,7 @@ fn a_drop_gives_up_on_work_that_a_live_rank_never_joins() {
 #[test]
 fn a_failed_drop_is_quick_even_with_work_for_a_stopped_rank() {
     Scenario::of(2).in_processes(|world, notes| {
-        notes.meet("connected", &world);
+        notes.barrier("connected", &world);
         if world.rank() == 1 {
             notes.die(Some(Signal::STOP));
         }

@@ -11,7 +11,7 @@ const LIVENESS: Duration = Duration::from_secs(2);
 /// Sums until `victim` dies, which it does in the middle of a call.
 fn sum_until_death(world: &Communicator, notes: &Notes, victim: usize, signal: Option<Signal>) -> Error {
     world.barrier().unwrap();
-    notes.meet("connected", world);
+    notes.barrier("connected", world);
     thread::scope(|scope| {
         if world.rank() == victim {
             scope.spawn(|| {
@@ -72,7 +72,7 @@ fn both_others_name_a_stopped_rank() {
 fn a_death_ends_sends_receives_and_calls_that_come_later() {
     Scenario::of(4).in_processes(|world, notes| {
         let on = world.on(&Host);
-        notes.meet("connected", &world);
+        notes.barrier("connected", &world);
         let error = match world.rank() {
             0 => on.send(&vec![0u8; 32 << 20], 3, 0).unwrap_err(),
             1 => on.non_blocking().receive_any(vec![0], 0).wait().unwrap_err().error,
@@ -104,7 +104,7 @@ fn resume(notes: &Notes, rank: usize) {
 #[test]
 fn a_rank_that_comes_back_too_late_is_told_that_it_was_the_one_lost() {
     Scenario::of(3).liveness(LIVENESS).in_processes(|world, notes| {
-        notes.meet("connected", &world);
+        notes.barrier("connected", &world);
         if world.rank() == 2 {
             stop(notes, 2);
         }
@@ -112,7 +112,7 @@ fn a_rank_that_comes_back_too_late_is_told_that_it_was_the_one_lost() {
         if world.rank() == 0 {
             resume(notes, 2);
         }
-        notes.meet("failed", &world);
+        notes.barrier("failed", &world);
         match error.ranks() {
             &[other] if world.rank() == 2 && other != 2 => {
                 assert_cause(&error, Lost, &[other], "gave up on this rank, which had been silent for 2 s")
@@ -131,11 +131,11 @@ fn a_job_that_is_stopped_as_a_whole_goes_on() {
         drop(world);
         if rank == 0 {
             drop(pair);
-            notes.meet_among("ready", rank, 0..3);
+            notes.barrier_among("ready", rank, 0..3);
             thread::sleep(2 * LIVENESS);
             return (1..3).for_each(|rank| resume(notes, rank));
         }
-        notes.meet_among("ready", rank, 0..3);
+        notes.barrier_among("ready", rank, 0..3);
         stop(notes, rank);
         checked_sum(&pair, 1000).unwrap();
     });

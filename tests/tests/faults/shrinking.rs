@@ -38,7 +38,7 @@ fn survivors_go_on_without_rank_0_and_then_without_another() {
     Scenario::of(4).in_processes(|mut world, notes| {
         let rank = world.rank();
         for (victim, members) in [(0, &[1, 2, 3][..]), (2, &[1, 3])] {
-            notes.meet_among(&format!("before {victim}"), rank, world.global_ranks().to_vec());
+            notes.barrier_among(&format!("before {victim}"), rank, world.global_ranks().to_vec());
             let error = thread::scope(|scope| {
                 if rank == victim {
                     scope.spawn(|| {
@@ -60,12 +60,12 @@ fn survivors_go_on_without_rank_0_and_then_without_another() {
 #[test]
 fn a_rank_that_stops_while_the_others_shrink_is_left_out_too() {
     Scenario::of(4).liveness(LIVENESS).in_processes(|world, notes| {
-        notes.meet("connected", &world);
+        notes.barrier("connected", &world);
         if world.rank() == 3 {
             notes.die(Some(Signal::KILL));
         }
         sum_until_failure(&world);
-        notes.meet_among("failed", world.rank(), 0..3);
+        notes.barrier_among("failed", world.rank(), 0..3);
         if world.rank() == 0 {
             notes.die(Some(Signal::STOP));
         }
@@ -87,14 +87,14 @@ fn too_few_survivors_all_fail() {
 #[test]
 fn a_survivor_that_gave_up_first_is_not_blamed() {
     Scenario::of(3).in_processes(|world, notes| {
-        notes.meet("connected", &world);
+        notes.barrier("connected", &world);
         if world.rank() == 0 {
             notes.die(Some(Signal::KILL));
         }
         sum_until_failure(&world);
         let give_up = |rank| (world.rank() == rank).then(|| world.shrink(3).unwrap_err());
         let first = give_up(1);
-        notes.meet_among("given up", world.rank(), 1..3);
+        notes.barrier_among("given up", world.rank(), 1..3);
         let error = first.or_else(|| give_up(2)).unwrap();
         assert_eq!((error.kind(), error.ranks()), (Lost, &[0][..]), "{error}");
         assert!(error.to_string().ends_with("rank 0 would leave 2 of the 3 ranks needed"), "{error}");
@@ -106,7 +106,7 @@ fn all_ranks_go_on_after_an_abort_with_calls_in_flight() {
     Scenario::of(3).on_every_link(|world, notes| {
         let (on, next_rank) = (world.on(&Host).non_blocking(), (world.rank() + 1) % 3);
         let unmatched = [on.send(vec![7u32], next_rank, 0), on.send(vec![7; 4 << 20], next_rank, 0)];
-        notes.meet("sent", &world);
+        notes.barrier("sent", &world);
         // Shrinking a healthy group aborts it.
         let next = shrink_to(&world, &[0, 1, 2]);
         let [_, large] = unmatched.map(|work| work.wait());
@@ -123,7 +123,7 @@ fn all_ranks_go_on_after_an_abort_with_calls_in_flight() {
 #[test]
 fn a_rank_that_made_the_group_time_out_is_left_behind_and_told() {
     Scenario::of(3).liveness(LIVENESS).on_every_link(|world, notes| {
-        notes.meet("connected", &world);
+        notes.barrier("connected", &world);
         if world.rank() == 1 {
             notes.wait("shrunk");
             assert_eq!(world.barrier().unwrap_err().kind(), Timeout);
@@ -165,7 +165,7 @@ fn the_frames_of_failed_groups_are_freed() {
             for tag in (0..8).filter(|_| world.rank() == 0) {
                 group.on(&Host).send(&[1u8; 16 << 10], 1, tag).unwrap();
             }
-            notes.meet(&format!("sent {number}"), &world);
+            notes.barrier(&format!("sent {number}"), &world);
             let next = group.shrink(2).unwrap();
             drop(group);
             next.barrier().unwrap();

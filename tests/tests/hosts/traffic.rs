@@ -3,7 +3,7 @@
 use std::{fs, time::Duration};
 
 use allfold::{Algorithm, Communicator, ErrorKind, Host, ReduceOp};
-use allfold_tests::processes::{Notes, as_rank, checked_sum, punctually};
+use allfold_tests::processes::{Notes, as_rank, checked_sum, retry_if_slow};
 
 use crate::network::Network;
 
@@ -19,9 +19,9 @@ fn bytes_on_the_wire() -> usize {
 fn traffic(world: &Communicator, notes: &Notes, algorithm: Algorithm) -> f64 {
     let mut values: Vec<u32> = (0..1 << 21).map(|at| at << world.rank()).collect();
     let before = bytes_on_the_wire();
-    notes.meet(&format!("before {algorithm}"), world);
+    notes.barrier(&format!("before {algorithm}"), world);
     world.on(&Host).algorithm(algorithm).all_reduce(&mut values, ReduceOp::Sum).unwrap();
-    notes.meet(&format!("after {algorithm}"), world);
+    notes.barrier(&format!("after {algorithm}"), world);
     let bytes = bytes_on_the_wire() - before;
     assert!(values.iter().zip(0..).all(|(&sum, at)| sum == 31 * at));
     bytes as f64 / size_of_val(&values[..]) as f64
@@ -111,7 +111,7 @@ fn after_a_partition_every_rank_fails_within_the_liveness_timeout_and_2_seconds(
         let message = error.to_string();
         assert!(message.contains("(192.0.2.") && message.ends_with("has been silent for 3 s"), "{error}");
     });
-    punctually(|| {
+    retry_if_slow(|| {
         let network = Network::ipv4(3);
         let job = network.start(&PLACEMENT, |rank| rank);
         (0..5).for_each(|rank| job.notes.wait(&format!("running {rank}")));

@@ -9,7 +9,7 @@ use std::{
 use allfold::{Builder, ErrorKind::Setup, MemoryStore};
 use allfold_tests::{
     Random,
-    processes::{Job, checked_sum, punctually},
+    processes::{Job, checked_sum, retry_if_slow},
     watchdog,
 };
 
@@ -19,7 +19,7 @@ use crate::support::{SECRET, assert_all_join, assert_error, join, rank, rank_at}
 fn turn_strangers_away(
     job: Job,
     at: impl Fn(usize) -> Builder,
-) -> Result<(), allfold_tests::processes::Late> {
+) -> Result<(), allfold_tests::processes::TooSlow> {
     let first = at(0).secret(SECRET);
     let first = thread::spawn(|| join(first));
     let strangers = [(at(1).secret("the secret of another job"), "is not the same"), (at(1), "is not set")];
@@ -36,12 +36,12 @@ fn turn_strangers_away(
 #[test]
 fn a_wrong_secret_at_an_address_fails_the_joiner_within_a_second() {
     let place = Job::default();
-    punctually(|| turn_strangers_away(Job::default(), |number| rank_at(&place, number, 2)));
+    retry_if_slow(|| turn_strangers_away(Job::default(), |number| rank_at(&place, number, 2)));
 }
 
 #[test]
 fn a_wrong_secret_at_a_store_fails_the_joiner_within_a_second() {
-    punctually(|| {
+    retry_if_slow(|| {
         let store = MemoryStore::new();
         turn_strangers_away(Job::default(), |number| rank(number, 2).store(store.clone()))
     });

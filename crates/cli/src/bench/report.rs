@@ -15,10 +15,10 @@ use super::{
     Args,
     trial::{BATCHES, Measurement},
 };
-use crate::complain;
+use crate::print_message;
 
 /// A sweep that is over sooner shows no progress bar.
-const PATIENCE: Duration = Duration::from_millis(500);
+const PROGRESS_BAR_DELAY: Duration = Duration::from_millis(500);
 
 const HEADINGS: [[&str; 10]; 2] = [
     ["size", "count", "type", "redop", "root", "time", "algbw", "busbw", "#wrong", "algorithm"],
@@ -72,7 +72,7 @@ impl<'a> Report<'a> {
 
     /// Counts one batch. The bar is drawn only here, so it never disturbs a timed call.
     pub fn advance(&self) {
-        if self.bar.is_hidden() && self.bar.elapsed() > PATIENCE {
+        if self.bar.is_hidden() && self.bar.elapsed() > PROGRESS_BAR_DELAY {
             self.bar.set_draw_target(ProgressDrawTarget::stderr());
         }
         self.bar.inc(1);
@@ -86,7 +86,7 @@ impl<'a> Report<'a> {
             let share = if pattern.has_equal_blocks() { " for each rank" } else { "" };
             let warning =
                 format!("size {asked_bytes} is less than one {dtype}{share}, so an empty call was timed");
-            self.bar.suspend(|| complain(format_args!("warning: {warning}")));
+            self.bar.suspend(|| print_message(format_args!("warning: {warning}")));
         }
         let algbw = if bytes == 0 { 0.0 } else { bytes as f64 / seconds / 1e9 };
         let row = Row {

@@ -75,14 +75,14 @@ impl Values {
             DType::F16 => 1 << 11,
             _ => 1 << 24,
         };
-        let turn = (rank + position) % self.ranks;
+        let place = (rank + position) % self.ranks;
         match self.op {
             None | Some(ReduceOp::Min | ReduceOp::Max) => up_to(largest_exact),
-            Some(ReduceOp::Prod) if turn == 0 => up_to(15),
-            Some(ReduceOp::Prod) if turn < CONTRIBUTORS => sign * [0.5, 1.0, 2.0][random as usize % 3],
+            Some(ReduceOp::Prod) if place == 0 => up_to(15),
+            Some(ReduceOp::Prod) if place < CONTRIBUTORS => sign * [0.5, 1.0, 2.0][random as usize % 3],
             Some(ReduceOp::Prod) => 1.0,
             // Half the range, because a pre-multiplied sum has halves.
-            Some(_) if turn < CONTRIBUTORS => up_to(largest_exact / 2 / self.ranks.min(CONTRIBUTORS) as u64),
+            Some(_) if place < CONTRIBUTORS => up_to(largest_exact / 2 / self.ranks.min(CONTRIBUTORS) as u64),
             Some(_) => 0.0,
         }
     }

@@ -16,7 +16,7 @@ use rustix::{
 
 use super::Finding;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 /// What the QUIC link asks for in each direction.
 const SOCKET_BYTES: usize = 4 << 20;
 /// Set-up takes about a dozen, and the `tcp` link one more for each peer.
@@ -60,7 +60,7 @@ fn sum_over(link: &str) -> Result<()> {
         ensure!(values.into_iter().eq(ramp(3)), "a sum was wrong");
         Ok(())
     };
-    let worlds = Communicator::builder().transport(link.parse()?).timeout(PATIENCE).connect_local(2)?;
+    let worlds = Communicator::builder().transport(link.parse()?).timeout(TIMEOUT).connect_local(2)?;
     thread::scope(|scope| {
         let ranks: Vec<_> = worlds.into_iter().map(|world| scope.spawn(move || sum(world))).collect();
         ranks.into_iter().try_for_each(|rank| rank.join().expect("no call panics"))

@@ -21,7 +21,7 @@ use anyhow::Result;
 pub struct Args {}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Health {
+enum Status {
     Good,
     /// Absent, or slower than it could be.
     Note,
@@ -30,7 +30,7 @@ enum Health {
 
 /// One line of the report.
 struct Finding {
-    health: Health,
+    status: Status,
     subject: String,
     fact: String,
     fix: Option<String>,
@@ -38,22 +38,22 @@ struct Finding {
 
 impl Finding {
     fn good(subject: impl Display, fact: impl Display) -> Self {
-        Self { health: Health::Good, subject: subject.to_string(), fact: fact.to_string(), fix: None }
+        Self { status: Status::Good, subject: subject.to_string(), fact: fact.to_string(), fix: None }
     }
 
     fn note(self, fix: impl Display) -> Self {
-        Self { health: Health::Note, fix: Some(fix.to_string()), ..self }
+        Self { status: Status::Note, fix: Some(fix.to_string()), ..self }
     }
 
     fn broken(self, fix: impl Display) -> Self {
-        Self { health: Health::Broken, ..self.note(fix) }
+        Self { status: Status::Broken, ..self.note(fix) }
     }
 }
 
 impl Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let health = ["ok", "note", "BROKEN"][self.health as usize];
-        writeln!(f, "  {health:6}  {:14}  {}", self.subject, self.fact)?;
+        let status = ["ok", "note", "BROKEN"][self.status as usize];
+        writeln!(f, "  {status:6}  {:14}  {}", self.subject, self.fact)?;
         self.fix.iter().try_for_each(|fix| writeln!(f, "{:26}fix: {fix}", ""))
     }
 }
@@ -87,7 +87,7 @@ pub fn run(_: Args) -> Result<ExitCode> {
         // First, so that a driver that crashes shows where.
         writeln!(out, "\n{title}")?;
         for finding in examine() {
-            is_broken |= finding.health == Health::Broken;
+            is_broken |= finding.status == Status::Broken;
             write!(out, "{finding}")?;
         }
     }

@@ -1,10 +1,10 @@
 //! Starts a job's ranks on this machine, and sees that none outlives it.
 
+mod bootstrap;
 mod cores;
 mod descriptors;
 mod group;
 mod output;
-mod rendezvous;
 mod supervisor;
 
 use std::{
@@ -16,9 +16,9 @@ use std::{
 
 use anyhow::Result;
 
-use crate::complain;
+use crate::print_message;
+use bootstrap::Bootstrap;
 use cores::Cores;
-use rendezvous::Rendezvous;
 use supervisor::Supervisor;
 
 /// Far more than one machine runs well: a larger number is a slip, and would swamp it.
@@ -29,7 +29,7 @@ const NOT_FOUND: u8 = 127;
 const NOT_EXECUTABLE: u8 = 126;
 
 /// Copies of one program, each with its own rank.
-pub struct Job {
+pub struct Launch {
     pub program: OsString,
     pub arguments: Vec<OsString>,
     pub ranks: usize,
@@ -41,23 +41,23 @@ pub struct Job {
     pub first_rank_draws: bool,
 }
 
-impl Job {
+impl Launch {
     /// Runs the job to its end. If too many ranks fail, the status is one of theirs.
     pub fn run(&self) -> Result<ExitCode> {
-        let rendezvous = Rendezvous::new()?;
+        let bootstrap = Bootstrap::new()?;
         let cores = self.bind.then(Cores::allowed).transpose()?;
         let mut supervisor = Supervisor::new(self.ranks, self.ranks - self.min_ranks)?;
         for rank in 0..self.ranks {
             if supervisor.is_interrupted() {
                 break;
             }
-            let mut command = self.command(rank, &rendezvous);
+            let mut command = self.command(rank, &bootstrap);
             let started = match &cores {
                 Some(cores) => cores.bound(rank, || supervisor.start(rank, &mut command))?,
                 None => supervisor.start(rank, &mut command),
             };
             if let Err(error) = started {
-                complain(format_args!("cannot start {:?} as rank {rank}: {error}", self.program));
+                print_message(format_args!("cannot start {:?} as rank {rank}: {error}", self.program));
                 return Ok(
                     if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE }.into()
                 );
@@ -66,9 +66,9 @@ impl Job {
         supervisor.wait()
     }
 
-    fn command(&self, rank: usize, rendezvous: &Rendezvous) -> Command {
+    fn command(&self, rank: usize, bootstrap: &Bootstrap) -> Command {
         let mut command = Command::new(&self.program);
-        command.args(&self.arguments).envs(rendezvous.variables());
+        command.args(&self.arguments).envs(bootstrap.variables());
         command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
         command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.ranks.to_string())));
         // Python holds back what it writes to a pipe, and loses it if the job is ended.

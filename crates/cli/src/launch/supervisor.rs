@@ -27,7 +27,7 @@ use super::{
     group::ProcessGroup,
     output,
 };
-use crate::complain;
+use crate::print_message;
 
 /// After a rank fails, how long the others get to notice and print their own errors.
 const TIME_TO_NOTICE: Duration = Duration::from_secs(1);
@@ -47,7 +47,7 @@ enum Event {
 /// What most programs exit with after any error, such as that a peer has left.
 const PLAIN_FAILURE: u8 = 1;
 /// How many further failed ranks the last line lists.
-const MOST_LISTED: usize = 8;
+const MAX_LISTED: usize = 8;
 
 struct Failure {
     rank: usize,
@@ -219,7 +219,7 @@ impl Supervisor {
                 Some(Err(failure)) if !self.has_terminated && !self.is_interrupted() => {
                     if self.spare_ranks > 0 {
                         self.spare_ranks -= 1;
-                        complain(format_args!("{}; the job goes on", failure.message));
+                        print_message(format_args!("{}; the job goes on", failure.message));
                     } else {
                         self.failures.push(failure);
                     }
@@ -231,12 +231,12 @@ impl Supervisor {
 
     fn report(&self) -> ExitCode {
         if let Some(error) = &self.lost_output {
-            complain(format_args!("cannot pass on the ranks' output: {error}"));
+            print_message(format_args!("cannot pass on the ranks' output: {error}"));
         }
         // The culprit says goodbye before it exits, so the ranks that it fails can exit sooner.
         if let Some(failure) = self.failures.iter().min_by_key(|failure| failure.status == PLAIN_FAILURE) {
             let others = self.failures.iter().map(|other| other.rank).filter(|&rank| rank != failure.rank);
-            complain(format_args!("{}{}", failure.message, also_failed(others.collect())));
+            print_message(format_args!("{}{}", failure.message, also_failed(others.collect())));
             return failure.status.into();
         }
         match self.interruptions.first() {
@@ -249,12 +249,12 @@ impl Supervisor {
 
 fn also_failed(mut ranks: Vec<usize>) -> String {
     ranks.sort_unstable();
-    let listed = ranks.iter().take(MOST_LISTED).map(usize::to_string).collect::<Vec<_>>().join(", ");
+    let listed = ranks.iter().take(MAX_LISTED).map(usize::to_string).collect::<Vec<_>>().join(", ");
     match ranks.len() {
         0 => String::new(),
         1 => format!("; rank {listed} failed too"),
-        2..=MOST_LISTED => format!("; ranks {listed} failed too"),
-        count => format!("; ranks {listed} and {} more failed too", count - MOST_LISTED),
+        2..=MAX_LISTED => format!("; ranks {listed} failed too"),
+        count => format!("; ranks {listed} and {} more failed too", count - MAX_LISTED),
     }
 }
 

@@ -1,8 +1,8 @@
 //! `allfold tune`
 
 mod destination;
-mod stopwatch;
-mod survey;
+mod timer;
+mod tuner;
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -16,13 +16,13 @@ use allfold_planner::{ByteSize, Tuning};
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    launch::{Job, parse_ranks},
+    launch::{Launch, parse_ranks},
     size::parse_size,
 };
 use destination::Destination;
-use survey::{Findings, Survey};
+use tuner::{Measurements, Tuner};
 
-const LEAST_MAX_SIZE: usize = 1 << 10;
+const SMALLEST_MAX_SIZE: usize = 1 << 10;
 
 /// Measure a job's links and algorithms, and write a profile for the planner.
 ///
@@ -64,12 +64,12 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    ensure!(args.max_size >= LEAST_MAX_SIZE, "--max-size must be {LEAST_MAX_SIZE} or more");
+    ensure!(args.max_size >= SMALLEST_MAX_SIZE, "--max-size must be {SMALLEST_MAX_SIZE} or more");
     if let Some(ranks) = args.ranks.filter(|_| !args.launched) {
         check_ranks(ranks)?;
         Destination::new(&args.output)?;
         let (program, arguments) = crate::own_command_with("--launched");
-        return Job {
+        return Launch {
             program,
             arguments,
             ranks,
@@ -103,9 +103,9 @@ fn check_ranks(ranks: usize) -> Result<()> {
 
 fn tune(args: &Args, world: &Communicator) -> Result<()> {
     let destination = (world.rank() == 0).then(|| Destination::new(&args.output)).transpose()?;
-    let findings = Survey::run(args, world)?;
+    let measurements = Tuner::run(args, world)?;
     if let Some(destination) = destination {
-        let (tuning, summary) = conclude(&findings);
+        let (tuning, summary) = summarise(&measurements);
         destination.write(&tuning.to_string())?;
         let _ = writeln!(io::stderr(), "{summary}{}", destination.advice());
     }
@@ -114,9 +114,9 @@ fn tune(args: &Args, world: &Communicator) -> Result<()> {
 }
 
 /// The profile, and what a person would ask about it.
-fn conclude(findings: &Findings) -> (Tuning, String) {
-    let fit = findings.fit();
-    let tuning = findings.tuning(fit.profile);
+fn summarise(measurements: &Measurements) -> (Tuning, String) {
+    let fit = measurements.fit();
+    let tuning = measurements.tuning(fit.profile);
     let mut summary = format!(
         "The fitted costs predict a typical all-reduce within {:.0}%.\n",
         (fit.typical_ratio - 1.0) * 100.0

@@ -36,7 +36,7 @@ pub trait CudaBuffer<T>: Memory {
 pub trait Memory: Send + Sync {
     /// The stream that frees this memory, if cudarc owns it.
     #[doc(hidden)]
-    fn home(&self) -> Option<&Arc<CudaStream>>;
+    fn owner_stream(&self) -> Option<&Arc<CudaStream>>;
 
     /// Puts `stream` after the writes that cudarc has tracked, and tracks its work so far as a read.
     #[doc(hidden)]
@@ -62,7 +62,7 @@ macro_rules! cudarc_buffers {
         }
 
         impl<T: Element> Memory for $type {
-            fn home(&self) -> Option<&Arc<CudaStream>> {
+            fn owner_stream(&self) -> Option<&Arc<CudaStream>> {
                 Some(DeviceSlice::stream(self))
             }
 
@@ -117,7 +117,7 @@ impl<T: Element> CudaBuffer<T> for CudaPointer<T> {
 }
 
 impl<T: Element> Memory for CudaPointer<T> {
-    fn home(&self) -> Option<&Arc<CudaStream>> {
+    fn owner_stream(&self) -> Option<&Arc<CudaStream>> {
         None
     }
 
@@ -184,35 +184,37 @@ pub fn zeros<T: Element>(stream: &Arc<CudaStream>, len: usize) -> Result<CudaSli
 }
 
 /// A buffer of a call, as it is used.
-pub enum Use<'a> {
+pub enum Access<'a> {
     Read(&'a dyn Memory),
     Write(&'a mut dyn Memory),
 }
 
-impl Use<'_> {
-    fn home(&self) -> Option<&Arc<CudaStream>> {
+impl Access<'_> {
+    fn owner_stream(&self) -> Option<&Arc<CudaStream>> {
         match self {
-            Self::Read(memory) => memory.home(),
-            Self::Write(memory) => memory.home(),
+            Self::Read(memory) => memory.owner_stream(),
+            Self::Write(memory) => memory.owner_stream(),
         }
     }
 
     /// Orders the user's `stream` with the work that cudarc has tracked, and finds the bytes.
     pub fn acquire(&mut self, stream: &CudaStream) -> Result<Region> {
-        if let Some(home) = self.home().filter(|home| home.context() != stream.context()) {
-            let (found, expected) = (home.context().ordinal(), stream.context().ordinal());
+        if let Some(owner_stream) =
+            self.owner_stream().filter(|owner_stream| owner_stream.context() != stream.context())
+        {
+            let (found, expected) = (owner_stream.context().ordinal(), stream.context().ordinal());
             return Err(invalid(format!(
                 "a buffer is in another CUDA context (on device {found}) than the call (on device {expected})"
             )));
         }
-        self.untracked_home(stream).map_or(Ok(()), |home| stream.join(home))?;
+        self.untracked_owner_stream(stream).map_or(Ok(()), |owner_stream| stream.join(owner_stream))?;
         self.track(stream)
     }
 
     /// Keeps the buffer until `done`, which the user's `stream` has been made to wait for.
     pub fn release(&mut self, stream: &CudaStream, done: &CudaEvent) -> Result<()> {
         self.track(stream)?;
-        Ok(self.untracked_home(stream).map_or(Ok(()), |home| home.wait(done))?)
+        Ok(self.untracked_owner_stream(stream).map_or(Ok(()), |owner_stream| owner_stream.wait(done))?)
     }
 
     fn track(&mut self, stream: &CudaStream) -> Result<Region> {
@@ -225,8 +227,9 @@ impl Use<'_> {
     }
 
     /// The other stream that fills and frees this buffer, where cudarc does not order the two.
-    fn untracked_home(&self, stream: &CudaStream) -> Option<&Arc<CudaStream>> {
+    fn untracked_owner_stream(&self, stream: &CudaStream) -> Option<&Arc<CudaStream>> {
         let tracks = |stream: &CudaStream| stream.context().is_managing_stream_synchronization();
-        self.home().filter(|home| ***home != *stream && !(tracks(stream) && tracks(home)))
+        self.owner_stream()
+            .filter(|owner_stream| ***owner_stream != *stream && !(tracks(stream) && tracks(owner_stream)))
     }
 }

@@ -32,7 +32,7 @@ pub struct Cuda {
     pub(super) gpu: &'static Gpu,
     pub(super) stream: Arc<CudaStream>,
     /// Whether local collectives wait for their results, since the caller named no stream.
-    pub(super) waits: bool,
+    pub(super) is_blocking: bool,
     pub(super) is_direct: bool,
 }
 
@@ -49,7 +49,7 @@ impl Cuda {
         if ordinal >= count {
             return Err(invalid(format!("there is no CUDA device {ordinal}: the driver shows {count}")));
         }
-        Ok(Self { waits: true, ..Self::on_stream(CudaContext::new(ordinal)?.default_stream())? })
+        Ok(Self { is_blocking: true, ..Self::on_stream(CudaContext::new(ordinal)?.default_stream())? })
     }
 
     /// The GPU of your `stream`, with calls ordered on it. Local collectives return without waiting.
@@ -60,7 +60,12 @@ impl Cuda {
         if stream.cu_stream().addr() == PER_THREAD_STREAM {
             return Err(invalid("a per-thread default stream cannot order calls that run on another thread"));
         }
-        Ok(Self { gpu: Gpu::of(stream.context())?, stream, waits: false, is_direct: direct_by_default()? })
+        Ok(Self {
+            gpu: Gpu::of(stream.context())?,
+            stream,
+            is_blocking: false,
+            is_direct: direct_by_default()?,
+        })
     }
 
     /// Sets whether long calls go from GPU to GPU among the ranks of a host, where the driver allows

@@ -17,7 +17,7 @@ const BLOCK_THREADS: u32 = 256;
 
 /// What is done to a float result before it is rounded.
 #[derive(Clone, Copy)]
-pub enum Finish {
+pub enum Epilogue {
     Keep,
     Divide(f64),
     Multiply(f64),
@@ -32,7 +32,7 @@ pub struct Fold {
     operation: Operation,
     element: ElementType,
     /// Whether the kernel can divide and multiply.
-    finishes: bool,
+    has_epilogue: bool,
     /// An `f16` average stays in range even where it is not asked to divide.
     saturates: bool,
 }
@@ -67,7 +67,7 @@ impl Fold {
         let is_bitwise = matches!(operation, Operation::And | Operation::Or | Operation::Xor);
         let function = if is_bitwise && !is_bool { gpu.bitwise } else { gpu.kernel(dtype) };
         let saturates = dtype == DType::F16 && op == ReduceOp::Avg;
-        Ok(Self { function, operation, element, finishes: dtype.is_float(), saturates })
+        Ok(Self { function, operation, element, has_epilogue: dtype.is_float(), saturates })
     }
 
     /// The copy of one source. A `bool` arrives as 0 or 1 whatever its byte was.
@@ -77,15 +77,17 @@ impl Fold {
     }
 
     fn plain(function: Function, element: ElementType) -> Self {
-        Self { function, operation: Operation::Sum, element, finishes: false, saturates: false }
+        Self { function, operation: Operation::Sum, element, has_epilogue: false, saturates: false }
     }
 
-    /// Fails unless this kernel can end with `finish`.
-    pub fn check(&self, finish: Finish) -> Result<()> {
-        match finish {
-            Finish::Keep => Ok(()),
-            _ if !self.finishes => Err(invalid("only a built-in reduction of floats can divide or multiply")),
-            Finish::MultiplyBy(factor) if factor.len != self.element.size() => {
+    /// Fails unless this kernel can end with `epilogue`.
+    pub fn check(&self, epilogue: Epilogue) -> Result<()> {
+        match epilogue {
+            Epilogue::Keep => Ok(()),
+            _ if !self.has_epilogue => {
+                Err(invalid("only a built-in reduction of floats can divide or multiply"))
+            }
+            Epilogue::MultiplyBy(factor) if factor.len != self.element.size() => {
                 Err(invalid(format!("the factor must be one {}", self.element)))
             }
             _ => Ok(()),
@@ -100,19 +102,19 @@ impl Fold {
         addresses: &[u64],
         sources: usize,
         bytes: usize,
-        finish: Finish,
+        epilogue: Epilogue,
     ) -> Result<()> {
-        self.check(finish)?;
+        self.check(epilogue)?;
         let size = self.element.size();
         if !bytes.is_multiple_of(size) {
             return Err(invalid(format!("{bytes} bytes are not whole elements of {}", self.element)));
         }
-        let (finish, argument) = match finish {
-            Finish::Keep if self.saturates => (1, 1.0_f64.to_bits()),
-            Finish::Keep => (0, 0),
-            Finish::Divide(divisor) => (1, divisor.to_bits()),
-            Finish::Multiply(factor) => (2, factor.to_bits()),
-            Finish::MultiplyBy(factor) => (3, factor.address),
+        let (epilogue, argument) = match epilogue {
+            Epilogue::Keep if self.saturates => (1, 1.0_f64.to_bits()),
+            Epilogue::Keep => (0, 0),
+            Epilogue::Divide(divisor) => (1, divisor.to_bits()),
+            Epilogue::Multiply(factor) => (2, factor.to_bits()),
+            Epilogue::MultiplyBy(factor) => (3, factor.address),
         };
         // A pack holds whole elements, so it can be aligned only if they are.
         let skew =
@@ -133,7 +135,7 @@ impl Fold {
             sources: sources as u32,
             destinations: (addresses.len() - sources) as u32,
             operation: self.operation,
-            finish,
+            finish: epilogue,
             addresses: [0; INLINE_ADDRESSES],
         };
         if table.is_none() {

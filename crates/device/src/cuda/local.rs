@@ -9,10 +9,10 @@ use std::{
 use cudarc::driver::{CudaEvent, CudaStream};
 
 use super::{
-    buffer::Use,
+    buffer::Access,
     device::Cuda,
     driver::{self, Region},
-    launch::{Finish, Fold},
+    launch::{Epilogue, Fold},
     parameters::PACK_BYTES,
 };
 use crate::{Element, Factor, LocalCall, LocalCollective, LocalDevice, Result, error::failed};
@@ -31,20 +31,20 @@ impl<T: Element> LocalDevice<T> for Cuda {
             None => Fold::copy(root.gpu, T::TYPE),
         };
         let mut uses = Vec::new();
-        let finish = match call.factor {
-            Some(Factor::Number(factor)) => Finish::Multiply(factor),
+        let epilogue = match call.factor {
+            Some(Factor::Number(factor)) => Epilogue::Multiply(factor),
             Some(Factor::Buffer(factor)) => {
-                uses.push((root, Use::Read(factor)));
-                Finish::MultiplyBy(uses[0].1.acquire(&root.stream)?)
+                uses.push((root, Access::Read(factor)));
+                Epilogue::MultiplyBy(uses[0].1.acquire(&root.stream)?)
             }
-            None => call.divisor.map_or(Finish::Keep, Finish::Divide),
+            None => call.divisor.map_or(Epilogue::Keep, Epilogue::Divide),
         };
-        fold.check(finish)?;
+        fold.check(epilogue)?;
 
         let mut members = Vec::new();
         let mut other_streams: Vec<&Arc<CudaStream>> = Vec::new();
         for (index, (device, buffer)) in call.buffers.into_iter().enumerate() {
-            let mut buffer = Use::Write(buffer);
+            let mut buffer = Access::Write(buffer);
             let (is_read, is_written) = match call.collective {
                 LocalCollective::Reduce => (true, index == call.root),
                 LocalCollective::Broadcast => (index == call.root, index != call.root),
@@ -59,12 +59,16 @@ impl<T: Element> LocalDevice<T> for Cuda {
         other_streams.iter().try_for_each(|stream| root.stream.join(stream))?;
 
         // Even after a failure, some of the work may be in flight.
-        let enqueued = enqueue(&members, call.root, size_of::<T>(), fold, finish);
+        let enqueued = enqueue(&members, call.root, size_of::<T>(), fold, epilogue);
         let done = root.stream.record_event(None)?;
         other_streams.iter().try_for_each(|stream| stream.wait(&done))?;
         uses.iter_mut().try_for_each(|(device, buffer)| buffer.release(&device.stream, &done))?;
         enqueued?;
-        if members.iter().any(|member| member.device.waits) { wait(&done, call.timeout) } else { Ok(()) }
+        if members.iter().any(|member| member.device.is_blocking) {
+            wait(&done, call.timeout)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -77,26 +81,33 @@ struct Member<'a> {
 
 /// One pass if all buffers are on the root's GPU. Others are copied, piece by piece: stream-ordered
 /// memory is closed to a peer's kernels, and not every pair of GPUs has peer access at all.
-fn enqueue(members: &[Member], root: usize, element_bytes: usize, fold: Fold, finish: Finish) -> Result<()> {
+fn enqueue(
+    members: &[Member],
+    root: usize,
+    element_bytes: usize,
+    fold: Fold,
+    epilogue: Epilogue,
+) -> Result<()> {
     let Member { device: Cuda { gpu, stream, .. }, region: result, .. } = members[root];
-    let is_near = |member: &&Member| std::ptr::eq(member.device.gpu, *gpu);
-    let far = || members.iter().filter(|member| !is_near(member));
-    far().for_each(|member| _ = driver::enable_peer_access(&gpu.context, &member.device.gpu.context));
+    let is_on_root_gpu = |member: &&Member| std::ptr::eq(member.device.gpu, *gpu);
+    let remote = || members.iter().filter(|member| !is_on_root_gpu(member));
+    remote().for_each(|member| _ = driver::enable_peer_access(&gpu.context, &member.device.gpu.context));
 
-    let far_sources = far().filter(|member| member.is_read).count();
+    let remote_sources = remote().filter(|member| member.is_read).count();
     let longest_piece = (PIECE_BYTES / element_bytes).max(1) * element_bytes;
-    let piece_len = if far_sources == 0 { result.len } else { result.len.min(longest_piece) };
+    let piece_len = if remote_sources == 0 { result.len } else { result.len.min(longest_piece) };
     let stride = piece_len.next_multiple_of(PACK_BYTES);
-    let landing = (far_sources > 0).then(|| driver::allocate(stream, far_sources * stride)).transpose()?;
-    let landing = landing.as_ref().map_or(0, |(_, region)| region.address);
+    let staging =
+        (remote_sources > 0).then(|| driver::allocate(stream, remote_sources * stride)).transpose()?;
+    let staging = staging.as_ref().map_or(0, |(_, region)| region.address);
 
     for offset in (0..result.len).step_by(piece_len) {
         let len = piece_len.min(result.len - offset);
         let piece = |region: Region| region.part(offset, len).expect("the buffers are equally long");
         let mut addresses = Vec::new();
-        let mut copy = Region { address: landing, len };
+        let mut copy = Region { address: staging, len };
         for member in members.iter().filter(|member| member.is_read) {
-            if is_near(&member) {
+            if is_on_root_gpu(&member) {
                 addresses.push(piece(member.region).address);
             } else {
                 driver::copy_between(
@@ -109,12 +120,12 @@ fn enqueue(members: &[Member], root: usize, element_bytes: usize, fold: Fold, fi
             }
         }
         let sources = addresses.len();
-        let near_destinations = members.iter().filter(is_near).filter(|member| member.is_written);
-        addresses.extend(near_destinations.map(|member| piece(member.region).address));
+        let local_destinations = members.iter().filter(is_on_root_gpu).filter(|member| member.is_written);
+        addresses.extend(local_destinations.map(|member| piece(member.region).address));
         if addresses.len() > sources {
-            fold.launch(stream, &addresses, sources, len, finish)?;
+            fold.launch(stream, &addresses, sources, len, epilogue)?;
         }
-        for member in far().filter(|member| member.is_written) {
+        for member in remote().filter(|member| member.is_written) {
             let to = (&*member.device.gpu.context, piece(member.region));
             driver::copy_between(stream, to, (&gpu.context, piece(result)))?;
         }

@@ -4,11 +4,11 @@ use cudarc::driver::CudaEvent;
 use smallvec::SmallVec;
 
 use super::{
-    buffer::{CudaBuffer, Use},
+    buffer::{Access, CudaBuffer},
     device::Cuda,
     driver::{self, Region},
     kernel::CudaKernel,
-    launch::{Finish, Fold},
+    launch::{Epilogue, Fold},
     pool::Export,
     workspace::Workspace,
 };
@@ -26,7 +26,7 @@ pub struct CudaQueue<'a> {
     element: ElementType,
     reducer: Option<Fold>,
     is_exact: bool,
-    buffers: SmallVec<[Use<'a>; 2]>,
+    buffers: SmallVec<[Access<'a>; 2]>,
     input: Region,
     /// The call's outputs, then the pools.
     outputs: SmallVec<[Region; 10]>,
@@ -53,17 +53,17 @@ impl<'a> CudaQueue<'a> {
         let reducer =
             bindings.combine.as_ref().map(|combine| Fold::new(device.gpu, element, combine)).transpose()?;
         let mut buffers = SmallVec::new();
-        let mut acquire = |mut buffer: Use<'a>| {
+        let mut acquire = |mut buffer: Access<'a>| {
             let region = buffer.acquire(&device.stream);
             buffers.push(buffer);
             region
         };
-        let input = bindings.input.map(|input| acquire(Use::Read(input))).transpose()?.unwrap_or_default();
-        let factor = bindings.factor.map(|factor| acquire(Use::Read(factor))).transpose()?;
+        let input = bindings.input.map(|input| acquire(Access::Read(input))).transpose()?.unwrap_or_default();
+        let factor = bindings.factor.map(|factor| acquire(Access::Read(factor))).transpose()?;
         let outputs = bindings
             .outputs
             .into_buffers()
-            .map(|output| acquire(Use::Write(output)))
+            .map(|output| acquire(Access::Write(output)))
             .collect::<Result<_>>()?;
         Ok(Self {
             device,
@@ -139,7 +139,7 @@ impl<'a> CudaQueue<'a> {
         fold: Fold,
         to: Span,
         operands: impl IntoIterator<Item = Operand<'o>>,
-        finish: Finish,
+        epilogue: Epilogue,
     ) -> Result<()> {
         let to = self.destination(to)?;
         let mut addresses = SmallVec::<[u64; 64]>::new();
@@ -148,7 +148,7 @@ impl<'a> CudaQueue<'a> {
         }
         let sources = addresses.len();
         addresses.push(to.address);
-        self.workspace()?.write(to, |work| fold.launch(work.enqueue(), &addresses, sources, to.len, finish))
+        self.workspace()?.write(to, |work| fold.launch(work.enqueue(), &addresses, sources, to.len, epilogue))
     }
 
     fn add_pool(&mut self, pool: Region) -> Span {
@@ -157,7 +157,7 @@ impl<'a> CudaQueue<'a> {
     }
 
     /// Orders the user's stream and buffers after the work that is still in flight.
-    fn hand_over(&mut self, workspace: &mut Workspace) -> Result<()> {
+    fn order_user_work(&mut self, workspace: &mut Workspace) -> Result<()> {
         let Some(end) = workspace.end()? else { return Ok(()) };
         self.device.stream.wait(end)?;
         self.buffers.iter_mut().try_for_each(|buffer| buffer.release(&self.device.stream, end))
@@ -167,7 +167,7 @@ impl<'a> CudaQueue<'a> {
 impl Queue for CudaQueue<'_> {
     fn copy(&mut self, to: Span, from: Operand<'_>) -> Result<()> {
         if self.element == DType::Bool.into() {
-            return self.fold(Fold::copy(self.device.gpu, self.element), to, [from], Finish::Keep);
+            return self.fold(Fold::copy(self.device.gpu, self.element), to, [from], Epilogue::Keep);
         }
         let to = self.destination(to)?;
         match self.source(from, to)? {
@@ -180,15 +180,15 @@ impl Queue for CudaQueue<'_> {
         let reducer = self.reducer.ok_or_else(|| invalid("the call was begun with no reduction"))?;
         match operands.iter().len() {
             count @ ..2 => Err(invalid(format!("a reduction needs two operands or more, not {count}"))),
-            _ => self.fold(reducer, to, operands.iter(), divisor.map_or(Finish::Keep, Finish::Divide)),
+            _ => self.fold(reducer, to, operands.iter(), divisor.map_or(Epilogue::Keep, Epilogue::Divide)),
         }
     }
 
     fn scale(&mut self, to: Span, from: Span, factor: Option<f64>) -> Result<()> {
-        let finish = factor.map(Finish::Multiply).or(self.factor.map(Finish::MultiplyBy));
-        let finish = finish.ok_or_else(|| invalid("the call was begun with no factor"))?;
+        let epilogue = factor.map(Epilogue::Multiply).or(self.factor.map(Epilogue::MultiplyBy));
+        let epilogue = epilogue.ok_or_else(|| invalid("the call was begun with no factor"))?;
         let product = Fold::builtin(self.device.gpu, self.element, ReduceOp::Prod)?;
-        self.fold(product, to, [Operand::Local(from)], finish)
+        self.fold(product, to, [Operand::Local(from)], epilogue)
     }
 
     fn is_staged(&self) -> bool {
@@ -243,17 +243,17 @@ impl Sharing for CudaQueue<'_> {
             let export = gpu.exports.take(self.hold_workspace().ok()?.work.enqueue())?;
             self.pool = Some((self.add_pool(export.region), export));
         }
-        self.pool.map(|(span, export)| (span, export.ticket()))
+        self.pool.map(|(span, export)| (span, export.ipc_handle()))
     }
 
     fn set_lent(&mut self, is_lent: bool) {
         self.pool_is_lent = is_lent;
     }
 
-    fn import(&mut self, ticket: &[u8]) -> Option<Span> {
+    fn import(&mut self, ipc_handle: &[u8]) -> Option<Span> {
         let gpu = self.device.gpu;
         let workspace = self.hold_workspace().ok()?;
-        let import = gpu.imports.open(workspace.work.enqueue(), ticket)?;
+        let import = gpu.imports.open(workspace.work.enqueue(), ipc_handle)?;
         let region = import.region;
         workspace.imports.push(import);
         Some(self.add_pool(region))
@@ -277,7 +277,7 @@ impl Drop for CudaQueue<'_> {
         let _ = context.bind_to_thread();
         if let Some(mut workspace) = self.workspace.take() {
             // The driver refuses these calls only once the context has failed and runs nothing more.
-            let _ = self.hand_over(&mut workspace);
+            let _ = self.order_user_work(&mut workspace);
             self.device.gpu.return_workspace(workspace);
         }
         if let Some((_, export)) = self.pool {

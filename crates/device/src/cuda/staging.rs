@@ -11,7 +11,7 @@ use super::{
 };
 use crate::Result;
 
-const LEAST_BLOCK_BYTES: usize = 64 << 10;
+const MIN_BLOCK_BYTES: usize = 64 << 10;
 const UPLOAD_BLOCK_BYTES: usize = 1 << 20;
 /// Full blocks that the GPU may be behind by.
 const UPLOAD_BLOCKS: usize = 8;
@@ -29,7 +29,7 @@ impl Blocks {
 
     /// A block of `len` bytes or more. Sizes are powers of two, so that few kinds pile up.
     pub fn take(&mut self, len: usize) -> Result<Pinned> {
-        let len = len.max(LEAST_BLOCK_BYTES).next_power_of_two();
+        let len = len.max(MIN_BLOCK_BYTES).next_power_of_two();
         match self.spare.iter().rposition(|block| block.region().len == len) {
             Some(index) => Ok(self.spare.swap_remove(index)),
             None => Pinned::new(&self.context, len),

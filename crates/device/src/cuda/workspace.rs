@@ -18,7 +18,7 @@ pub struct Workspace {
     pub work: Timeline,
     /// Peers' pools, which stay open while work may read them.
     pub imports: Vec<Arc<Import>>,
-    download_line: Timeline,
+    download_stream: Timeline,
     /// The last mark of `work` that downloads already wait for.
     downloads_follow: u64,
     /// Oldest first. Each is named by its mark.
@@ -39,7 +39,7 @@ impl Workspace {
         Ok(Self {
             work: Timeline::new(context)?,
             imports: Vec::new(),
-            download_line: Timeline::new(context)?,
+            download_stream: Timeline::new(context)?,
             downloads_follow: 0,
             downloads: VecDeque::new(),
             uploads: Uploads::default(),
@@ -60,13 +60,13 @@ impl Workspace {
     }
 
     pub fn is_idle(&mut self) -> Result<bool> {
-        Ok(self.work.is_idle()? & self.download_line.is_idle()?)
+        Ok(self.work.is_idle()? & self.download_stream.is_idle()?)
     }
 
     /// An event after all the work in flight, if there may be any.
     pub fn end(&mut self) -> Result<Option<&CudaEvent>> {
-        let downloaded = self.download_line.mark()?;
-        self.work.follow(&self.download_line, downloaded)?;
+        let downloaded = self.download_stream.mark()?;
+        self.work.follow(&self.download_stream, downloaded)?;
         let end = self.work.mark()?;
         Ok(self.work.event(end))
     }
@@ -90,7 +90,7 @@ impl Workspace {
     /// Has `enqueue` put its work, which writes `to`, after the downloads that still read it.
     pub fn write(&mut self, to: Region, enqueue: impl FnOnce(&mut Timeline) -> Result<()>) -> Result<()> {
         if let Some(transfer) = self.downloads.iter().rfind(|transfer| transfer.from.overlaps(to)) {
-            self.work.follow(&self.download_line, transfer.mark)?;
+            self.work.follow(&self.download_stream, transfer.mark)?;
         }
         enqueue(&mut self.work)?;
         self.uploads.seal(&mut self.work)
@@ -103,11 +103,11 @@ impl Workspace {
     pub fn start_download(&mut self, from: Region) -> Result<Download> {
         let written = self.work.mark()?;
         if std::mem::replace(&mut self.downloads_follow, written) < written {
-            self.download_line.follow(&self.work, written)?;
+            self.download_stream.follow(&self.work, written)?;
         }
         let block = self.blocks.take(from.len)?;
-        driver::copy(self.download_line.enqueue(), Region { len: from.len, ..block.region() }, from)?;
-        let mark = self.download_line.mark()?;
+        driver::copy(self.download_stream.enqueue(), Region { len: from.len, ..block.region() }, from)?;
+        let mark = self.download_stream.mark()?;
         self.downloads.push_back(Transfer { mark, from, block });
         Ok(mark)
     }
@@ -115,12 +115,12 @@ impl Workspace {
     pub fn poll_download(&mut self, download: Download) -> Result<Option<&[u8]>> {
         let index = self.find(download).ok_or_else(|| invalid("there is no such download"))?;
         let transfer = &self.downloads[index];
-        Ok(self.download_line.has_passed(download)?.then(|| transfer.block.read(transfer.from.len)))
+        Ok(self.download_stream.has_passed(download)?.then(|| transfer.block.read(transfer.from.len)))
     }
 
     /// One that has not arrived keeps its block until the call ends.
     pub fn end_download(&mut self, download: Download) {
-        if self.download_line.event(download).is_none()
+        if self.download_stream.event(download).is_none()
             && let Some(transfer) = self.find(download).and_then(|index| self.downloads.remove(index))
         {
             self.blocks.give_back(transfer.block);

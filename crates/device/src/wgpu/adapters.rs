@@ -46,6 +46,6 @@ impl Wgpu {
         };
         let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
             .map_err(|error| failed(format!("cannot open {}: {error}", adapter.get_info().name)))?;
-        Ok(Self { waits: true, ..Self::new(&device, &queue)? })
+        Ok(Self { is_blocking: true, ..Self::new(&device, &queue)? })
     }
 }

@@ -168,7 +168,7 @@ fn encode(context: &Context, encoder: &mut wgpu::CommandEncoder, arena: &wgpu::B
 fn bind(context: &Context, arena: &wgpu::Buffer, dispatch: &Dispatch) -> wgpu::BindGroup {
     let slots = (0..dispatch.pipeline.slots).map(|slot| match dispatch.windows.get(slot) {
         Some(Window { buffer, bytes }) => (buffer, bytes.start, bytes.end - bytes.start),
-        None => (&context.filler, slot as u64 * context.limits.alignment, 4),
+        None => (&context.placeholder, slot as u64 * context.limits.alignment, 4),
     });
     let bindings = [(arena, dispatch.step, arena.size() - dispatch.step)].into_iter().chain(slots);
     let entry = |(binding, (buffer, offset, size))| wgpu::BindGroupEntry {

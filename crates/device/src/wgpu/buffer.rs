@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// How long [`Wgpu::upload`] and [`Wgpu::download`] wait: the default deadline of a collective.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A run of `T` in a wgpu buffer, from [`Wgpu::view`] or [`Wgpu::upload`].
 ///
@@ -137,7 +137,7 @@ impl Wgpu {
     /// A new buffer that holds `elements`.
     pub fn upload<T: Element>(&self, elements: &[T]) -> Result<WgpuBuffer<T>> {
         let buffer = WgpuBuffer::zeroed(&self.context, elements.len())?;
-        let (mut stream, deadline) = (Stream::new(&self.context), Deadline::after(PATIENCE));
+        let (mut stream, deadline) = (Stream::new(&self.context), Deadline::after(TIMEOUT));
         let chunk_bytes = self.context.limits.batch_bytes as usize;
         for (index, chunk) in bytemuck::cast_slice::<T, u8>(elements).chunks(chunk_bytes).enumerate() {
             deadline.wait(|| stream.has_room())?;
@@ -154,7 +154,7 @@ impl Wgpu {
         let mut elements = Host.allocate(buffer.len())?;
         // The host's queue knows how to make valid elements of any bytes.
         let mut host = Host.begin(Bindings::new(T::TYPE, None, [&mut elements[..]]))?;
-        let (mut stream, deadline) = (Stream::new(&self.context), Deadline::after(PATIENCE));
+        let (mut stream, deadline) = (Stream::new(&self.context), Deadline::after(TIMEOUT));
         stream.read_in_chunks(&buffer.region, &deadline, |offset, bytes| {
             let to = Span { area: Area::Output(0), offset: offset as usize, len: bytes.len() };
             host.copy(to, Operand::Remote(bytes))

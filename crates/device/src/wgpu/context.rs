@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use wgpu::BufferUsages;
 
 use super::{
-    errors::contain,
+    errors::catch_panic,
     pool::{Pool, create_buffer},
     shader::{Shader, WORKGROUP_SIZE},
 };
@@ -32,7 +32,7 @@ pub struct Context {
     pub limits: Limits,
     pub pool: Pool,
     /// Fills the slots that a dispatch does not use, each with a range of its own.
-    pub filler: wgpu::Buffer,
+    pub placeholder: wgpu::Buffer,
     shaders: Mutex<HashMap<DType, Arc<Shader>>>,
 }
 
@@ -90,13 +90,13 @@ impl Limits {
 impl Context {
     pub fn new(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
         let limits = Limits::of(&device.limits())?;
-        let filler = create_buffer(
+        let placeholder = create_buffer(
             &device,
-            "allfold filler",
+            "allfold placeholder",
             MAX_SLOTS as u64 * limits.alignment,
             BufferUsages::STORAGE,
         )?;
-        Ok(Self { device, queue, limits, pool: Pool::default(), filler, shaders: Mutex::default() })
+        Ok(Self { device, queue, limits, pool: Pool::default(), placeholder, shaders: Mutex::default() })
     }
 
     /// A pooled buffer of `bytes` or more, with any contents.
@@ -127,7 +127,7 @@ impl Context {
 
     /// Runs the callbacks of the work that has completed, without waiting.
     pub fn poll(&self) -> Result<()> {
-        let polled = contain(|| self.device.poll(wgpu::PollType::Poll))?;
+        let polled = catch_panic(|| self.device.poll(wgpu::PollType::Poll))?;
         polled.map(drop).map_err(|error| failed(format!("wgpu: {error}")))
     }
 }

@@ -13,7 +13,7 @@ use crate::{Result, error::invalid};
 pub struct Wgpu {
     pub(super) context: Arc<Context>,
     /// Whether local collectives wait, because the user did not supply the queue.
-    pub(super) waits: bool,
+    pub(super) is_blocking: bool,
 }
 
 impl Wgpu {
@@ -24,7 +24,7 @@ impl Wgpu {
         if device.queue() != *queue {
             return Err(invalid("the wgpu queue belongs to another device"));
         }
-        Ok(Self { context: Arc::new(Context::new(device.clone(), queue.clone())?), waits: false })
+        Ok(Self { context: Arc::new(Context::new(device.clone(), queue.clone())?), is_blocking: false })
     }
 
     /// The device that buffers must be made on.

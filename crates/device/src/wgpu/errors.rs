@@ -11,7 +11,7 @@ use crate::{DeviceError, Result, error::failed};
 pub fn checked<R>(device: &wgpu::Device, work: impl FnOnce() -> R) -> Result<R> {
     let filters = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory];
     let scopes = filters.map(|filter| device.push_error_scope(filter));
-    let outcome = contain(work);
+    let outcome = catch_panic(work);
     // Every scope is popped, innermost first. Lack of memory comes first, as the cause of the rest.
     let errors = scopes.into_iter().rev().map(|scope| pollster::block_on(scope.pop()));
     match errors.fold(None, Option::or) {
@@ -21,7 +21,7 @@ pub fn checked<R>(device: &wgpu::Device, work: impl FnOnce() -> R) -> Result<R> 
 }
 
 /// wgpu panics when it finds that the driver has lost a device.
-pub fn contain<R>(work: impl FnOnce() -> R) -> Result<R> {
+pub fn catch_panic<R>(work: impl FnOnce() -> R) -> Result<R> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
         failed(format!(
             "wgpu: {}",

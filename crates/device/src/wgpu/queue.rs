@@ -143,12 +143,12 @@ impl Queue for WgpuQueue<'_> {
 
     fn scale(&mut self, to: Span, from: Span, factor: Option<f64>) -> Result<()> {
         let reducer = reducer(&self.reducer)?;
-        let ending = match factor {
+        let epilogue = match factor {
             Some(factor) => reducer.multiplying(factor)?,
             None => reducer.multiplying_by(self.factor)?,
         };
         let from = self.areas.source(Operand::Local(from), to)?;
-        self.stream.fold(reducer, &[self.areas.destination(to)?], &[from], to.len as u64, ending)
+        self.stream.fold(reducer, &[self.areas.destination(to)?], &[from], to.len as u64, epilogue)
     }
 
     fn is_staged(&self) -> bool {

@@ -18,7 +18,7 @@ pub struct Reducer {
 
 /// What becomes of a folded value.
 #[derive(Clone, Copy)]
-pub enum Ending<'a> {
+pub enum Epilogue<'a> {
     Keep,
     /// The number is the bits of the type that values are folded in.
     Divide(u64),
@@ -26,7 +26,7 @@ pub enum Ending<'a> {
     MultiplyByElement(&'a Region),
 }
 
-impl Ending<'_> {
+impl Epilogue<'_> {
     /// The shader's `Step.ending`, and its number.
     pub fn encode(self) -> (u32, u64) {
         match self {
@@ -83,22 +83,22 @@ impl Reducer {
         })
     }
 
-    pub fn dividing(&self, divisor: Option<f64>) -> Result<Ending<'static>> {
+    pub fn dividing(&self, divisor: Option<f64>) -> Result<Epilogue<'static>> {
         match divisor.or(self.saturates.then_some(1.0)) {
-            Some(divisor) => self.bits(divisor).map(Ending::Divide),
-            None => Ok(Ending::Keep),
+            Some(divisor) => self.bits(divisor).map(Epilogue::Divide),
+            None => Ok(Epilogue::Keep),
         }
     }
 
-    pub fn multiplying(&self, factor: f64) -> Result<Ending<'static>> {
-        self.bits(factor).map(Ending::Multiply)
+    pub fn multiplying(&self, factor: f64) -> Result<Epilogue<'static>> {
+        self.bits(factor).map(Epilogue::Multiply)
     }
 
-    pub fn multiplying_by<'a>(&self, factor: Option<&'a Region>) -> Result<Ending<'a>> {
+    pub fn multiplying_by<'a>(&self, factor: Option<&'a Region>) -> Result<Epilogue<'a>> {
         let dtype = self.float()?;
         let factor = factor.filter(|factor| factor.len == dtype.size() as u64);
         let factor = factor.ok_or_else(|| invalid(format!("the factor must be one {dtype}")))?;
-        Ok(Ending::MultiplyByElement(factor))
+        Ok(Epilogue::MultiplyByElement(factor))
     }
 
     fn bits(&self, number: f64) -> Result<u64> {

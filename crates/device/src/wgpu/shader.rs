@@ -18,7 +18,7 @@ pub struct Shader {
     element_bytes: usize,
     fragments: String,
     /// A user's source, and the code that joins it to the fragments.
-    foreign: String,
+    user_source: String,
     pipelines: Mutex<HashMap<usize, Pipeline>>,
 }
 
@@ -55,10 +55,10 @@ impl Shader {
         Self::new(dtype.size(), &[format_of(dtype), arithmetic], String::new())
     }
 
-    /// `foreign` comes first, so that errors have its line numbers. It uses and declares the
+    /// `user_source` comes first, so that errors have its line numbers. It uses and declares the
     /// fragments' names with their prefix.
-    pub fn new(element_bytes: usize, fragments: &[&str], foreign: String) -> Self {
-        Self { element_bytes, fragments: fragments.join("\n"), foreign, pipelines: Mutex::default() }
+    pub fn new(element_bytes: usize, fragments: &[&str], user_source: String) -> Self {
+        Self { element_bytes, fragments: fragments.join("\n"), user_source, pipelines: Mutex::default() }
     }
 
     pub fn pipeline(&self, device: &wgpu::Device, slots: usize) -> Result<Pipeline> {
@@ -77,7 +77,7 @@ impl Shader {
             "const LANES = {lanes}u;\nconst WORDS = {words}u;\nconst WORKGROUP_SIZE = {WORKGROUP_SIZE}u;"
         );
         let own = [&constants, wgsl::FOLD, &bindings(slots), &self.fragments].join("\n");
-        let module = create_module(device, format!("{}\n{}", self.foreign, prefixed(&own)))?;
+        let module = create_module(device, format!("{}\n{}", self.user_source, prefixed(&own)))?;
         checked(device, || {
             let compute = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
                 label: Some("allfold"),

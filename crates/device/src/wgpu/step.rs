@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::{
     batch::{Dispatch, Window},
     context::{CALL_SLOTS, Limits},
-    reducer::{Ending, Reducer},
+    reducer::{Epilogue, Reducer},
     region::Place,
     shader::WORKGROUP_SIZE,
     stream::Stream,
@@ -139,7 +139,7 @@ impl Stream<'_> {
             }
         }
         let slots = (to.len() + 1).clamp(CALL_SLOTS, self.context.limits.slots);
-        self.fold(&Reducer::copier(self.context, slots)?, to, &[from], len, Ending::Keep)
+        self.fold(&Reducer::copier(self.context, slots)?, to, &[from], len, Epilogue::Keep)
     }
 
     /// Enqueues a fold of `len` bytes of `from` into each of `to`. An operand is a destination, or
@@ -150,7 +150,7 @@ impl Stream<'_> {
         to: &[Place<'p>],
         from: &[Source<'p>],
         len: u64,
-        ending: Ending<'_>,
+        epilogue: Epilogue<'_>,
     ) -> Result<()> {
         let mut done = 0;
         while done < len {
@@ -158,7 +158,7 @@ impl Stream<'_> {
             let from: SmallVec<[_; 4]> = from.iter().map(|source| source.skip(done)).collect();
             let mut step = Step::plan(&self.context.limits, reducer, &to, &from, len - done);
             let (step_len, left_out) = (step.len, std::mem::take(&mut step.left_out));
-            self.enqueue(reducer, step, ending)?;
+            self.enqueue(reducer, step, epilogue)?;
             if !left_out.is_empty() {
                 self.copy(&left_out, Source::Device(to[0]), step_len)?;
             }
@@ -168,13 +168,13 @@ impl Stream<'_> {
     }
 
     /// Writes the shader's `Step`, stages the operands that it does not bind, and dispatches it.
-    fn enqueue(&mut self, reducer: &Reducer, step: Step<'_>, ending: Ending<'_>) -> Result<()> {
+    fn enqueue(&mut self, reducer: &Reducer, step: Step<'_>, epilogue: Epilogue<'_>) -> Result<()> {
         let Step { len, phase, windows, operands, destinations, .. } = step;
         let (unit, alignment) = (reducer.pipeline.unit_bytes, self.context.limits.alignment);
         // Each with its length, and how far before it the shader starts reading.
         let mut routes: SmallVec<[_; 6]> =
             operands.iter().chain(&destinations).map(|&route| (route, len, phase)).collect();
-        if let Ending::MultiplyByElement(factor) = ending {
+        if let Epilogue::MultiplyByElement(factor) = epilogue {
             routes.push((Route::Spilled(factor.start()), factor.len, 0));
         }
         let step_bytes = 4 * (HEADER_WORDS + PLACE_WORDS * routes.len()) as u64;
@@ -186,13 +186,13 @@ impl Stream<'_> {
         let units = (phase + len).div_ceil(unit) as u32;
         let (first_mask, last_mask) =
             (u32::MAX << (8 * phase), u32::MAX >> (8 * ((phase + len).wrapping_neg() % 4)));
-        let (ending, number) = ending.encode();
+        let (epilogue, number) = epilogue.encode();
         let mut words = SmallVec::<[u32; 32]>::from_slice(&[
             units,
             first_mask,
             last_mask,
             reducer.operation,
-            ending,
+            epilogue,
             number as u32,
             (number >> 32) as u32,
             operands.len() as u32,

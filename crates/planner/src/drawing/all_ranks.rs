@@ -4,13 +4,13 @@ use std::cmp::Ordering;
 
 use allfold_algorithms::checker::Message;
 
-use super::{Cargo, MARGIN, abridged, under_round};
+use super::{MARGIN, Payload, abridged, under_round};
 
 /// Characters from one rank's column to the next.
-const PITCH: usize = 4;
+const COLUMN_WIDTH: usize = 4;
 /// Enough for every algorithm with a logarithmic number of rounds to show whole.
-const MOST_ROUNDS: usize = 8;
-const MOST_LINES_A_ROUND: usize = 16;
+const MAX_ROUNDS: usize = 8;
+const MAX_LINES_PER_ROUND: usize = 16;
 
 /// Messages with the same blocks that meet in one reduction, or leave one rank.
 struct Fan<'a> {
@@ -27,17 +27,17 @@ impl Fan<'_> {
     }
 
     fn line(&self, ranks: usize) -> String {
-        let mut cells = vec![' '; (ranks - 1) * PITCH + 1];
-        cells.iter_mut().step_by(PITCH).for_each(|cell| *cell = '.');
+        let mut cells = vec![' '; (ranks - 1) * COLUMN_WIDTH + 1];
+        cells.iter_mut().step_by(COLUMN_WIDTH).for_each(|cell| *cell = '.');
         for (&from, &to) in self.senders.iter().zip(&self.receivers) {
-            cells[from.min(to) * PITCH..from.max(to) * PITCH].fill('-');
+            cells[from.min(to) * COLUMN_WIDTH..from.max(to) * COLUMN_WIDTH].fill('-');
         }
         for (&from, &to) in self.senders.iter().zip(&self.receivers) {
-            cells[from * PITCH] = 'o';
-            cells[to * PITCH] = if self.first.reduced { '+' } else { '*' };
+            cells[from * COLUMN_WIDTH] = 'o';
+            cells[to * COLUMN_WIDTH] = if self.first.reduced { '+' } else { '*' };
             match from.cmp(&to) {
-                Ordering::Less => cells[to * PITCH - 1] = '>',
-                _ => cells[to * PITCH + 1] = '<',
+                Ordering::Less => cells[to * COLUMN_WIDTH - 1] = '>',
+                _ => cells[to * COLUMN_WIDTH + 1] = '<',
             }
         }
         cells.into_iter().collect()
@@ -58,9 +58,9 @@ fn fans(round: &[Message]) -> Vec<Fan<'_>> {
     fans
 }
 
-pub fn diagram(messages: &[Message], hosts: &[usize], cargo: Cargo) -> String {
+pub fn diagram(messages: &[Message], hosts: &[usize], payload: Payload) -> String {
     let heading = |name: &str, numbers: &[usize]| {
-        let columns: String = numbers.iter().map(|number| format!("{number:<PITCH$}")).collect();
+        let columns: String = numbers.iter().map(|number| format!("{number:<COLUMN_WIDTH$}")).collect();
         format!("{name:MARGIN$}{}", columns.trim_end())
     };
     let mut lines = Vec::new();
@@ -70,15 +70,15 @@ pub fn diagram(messages: &[Message], hosts: &[usize], cargo: Cargo) -> String {
     lines.push(heading("rank", &Vec::from_iter(0..hosts.len())));
 
     let rounds: Vec<_> = messages.chunk_by(|a, b| a.round == b.round).collect();
-    lines.extend(abridged(&rounds, MOST_ROUNDS, "rounds", |index, round| {
+    lines.extend(abridged(&rounds, MAX_ROUNDS, "rounds", |index, round| {
         let line = |_, fan: &Fan| {
             vec![format!(
                 "{}   {}",
                 fan.line(hosts.len()),
-                cargo.describe(&fan.first.blocks, fan.first.elements)
+                payload.describe(&fan.first.blocks, fan.first.elements)
             )]
         };
-        under_round(index, abridged(&fans(round), MOST_LINES_A_ROUND, "messages", line))
+        under_round(index, abridged(&fans(round), MAX_LINES_PER_ROUND, "messages", line))
     }));
     lines.push("o sends, + receives and reduces, * receives\n".into());
     lines.join("\n")

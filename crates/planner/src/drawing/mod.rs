@@ -8,11 +8,11 @@ use std::fmt;
 use allfold_algorithms::{Call, Counts, Method, NotApplicable, build, checker::check};
 
 /// The largest group that [`draw`] shows whole.
-pub const MOST_RANKS_DRAWN: usize = 16;
+pub const MAX_RANKS_DRAWN: usize = 16;
 
 /// Draws how `method` carries out `call`, on elements of `element_bytes`, among members on `hosts`.
 ///
-/// Up to [`MOST_RANKS_DRAWN`] members get a diagram of all their messages. For more, and with counts
+/// Up to [`MAX_RANKS_DRAWN`] members get a diagram of all their messages. For more, and with counts
 /// for each pair, this is [`draw_rank`] of the root, which is rank 0 where the call has none.
 ///
 /// # Errors
@@ -24,7 +24,7 @@ pub fn draw(
     method: Method,
     hosts: &[usize],
 ) -> Result<String, NotApplicable> {
-    if !(2..=MOST_RANKS_DRAWN).contains(&hosts.len()) || matches!(call.counts, Counts::PerPair { .. }) {
+    if !(2..=MAX_RANKS_DRAWN).contains(&hosts.len()) || matches!(call.counts, Counts::PerPair { .. }) {
         return draw_rank(call, element_bytes, method, hosts, call.root);
     }
     let plans = (0..hosts.len()).map(|position| build(call, method, position, hosts));
@@ -32,7 +32,7 @@ pub fn draw(
     // A rank counts only its own rounds. The checker's run puts them all on one clock.
     let report = check(&vec![call.clone(); hosts.len()], &plans).expect("built plans are sound");
     let cut = plans[0].layout.input.len() > 1;
-    Ok(all_ranks::diagram(&report.messages, hosts, Cargo { element_bytes, cut }))
+    Ok(all_ranks::diagram(&report.messages, hosts, Payload { element_bytes, cut }))
 }
 
 /// Lists the steps of the member at `position`, leaving out the middle of anything long.
@@ -52,7 +52,7 @@ pub fn draw_rank(
     position: usize,
 ) -> Result<String, NotApplicable> {
     let plan = build(call, method, position, hosts)?;
-    Ok(one_rank::listing(&plan, position, Cargo { element_bytes, cut: plan.layout.input.len() > 1 }))
+    Ok(one_rank::listing(&plan, position, Payload { element_bytes, cut: plan.layout.input.len() > 1 }))
 }
 
 /// A number of bytes that shows with a binary unit, as in `1.5 MiB`.
@@ -73,15 +73,15 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Puts what a step works on into words.
+/// Describes the data of a step.
 #[derive(Clone, Copy)]
-struct Cargo {
+struct Payload {
     element_bytes: usize,
     /// Whether the buffer is more than one block.
     cut: bool,
 }
 
-impl Cargo {
+impl Payload {
     fn describe(self, blocks: &[usize], elements: usize) -> String {
         let size = ByteSize((elements as u64).saturating_mul(self.element_bytes as u64));
         match blocks {
@@ -94,7 +94,7 @@ impl Cargo {
 
 /// `block 3`, `blocks 0-3, 8`, or for a long list `512 blocks 1, 3, 5 ... 1023`.
 fn numbered(noun: &str, numbers: &[usize]) -> String {
-    const MOST_RUNS: usize = 5;
+    const MAX_RUNS: usize = 5;
     let mut numbers = numbers.to_vec();
     numbers.sort_unstable();
     let run = |run: &[usize]| match run {
@@ -104,7 +104,7 @@ fn numbered(noun: &str, numbers: &[usize]) -> String {
     let runs: Vec<_> = numbers.chunk_by(|a, b| a + 1 == *b).map(run).collect();
     match &runs[..] {
         [only] if numbers.len() == 1 => format!("{noun} {only}"),
-        [.., last] if runs.len() > MOST_RUNS => {
+        [.., last] if runs.len() > MAX_RUNS => {
             format!("{} {noun}s {} ... {last}", numbers.len(), runs[..3].join(", "))
         }
         _ => format!("{noun}s {}", runs.join(", ")),

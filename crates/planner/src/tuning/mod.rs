@@ -9,7 +9,7 @@ use allfold_algorithms::{Algorithm, Collective, Method};
 
 pub use read::ProfileError;
 
-use crate::{LinkClass, LinkProfile, Profile, Topology, counted, profile::MOST_COST};
+use crate::{LinkClass, LinkProfile, Profile, Topology, counted, profile::MAX_COST};
 
 /// The newest format that can be read, and the one that is written.
 const VERSION: u64 = 1;
@@ -134,11 +134,11 @@ macro_rules! keys {
 }
 
 const LINK_KEYS: &[Key] = keys! {
-    latency_ns: 0..=MOST_COST,
-    overhead_ns: 0..=MOST_COST,
-    switch_ns: 0..=MOST_COST,
-    bytes_per_us: 1..=MOST_COST,
-    reduce_bytes_per_us: 1..=MOST_COST,
+    latency_ns: 0..=MAX_COST,
+    overhead_ns: 0..=MAX_COST,
+    switch_ns: 0..=MAX_COST,
+    bytes_per_us: 1..=MAX_COST,
+    reduce_bytes_per_us: 1..=MAX_COST,
     segment_bytes: 1 << 10..=64 << 20,
     lanes: 1..=64,
 };

@@ -15,8 +15,8 @@ use super::{CLASSES, Form, LINK_KEYS, Rules, Tuning, VERSION, class_name};
 use crate::LinkClass;
 
 /// Far more than any profile takes.
-const MOST_BYTES: u64 = 1 << 20;
-const MOST_RANKS: u64 = 1 << 20;
+const MAX_BYTES: u64 = 1 << 20;
+const MAX_RANKS: u64 = 1 << 20;
 const SCRATCH_BYTES: RangeInclusive<u64> = 1 << 20..=1 << 31;
 
 /// Why a profile's file cannot be used.
@@ -47,12 +47,12 @@ impl Tuning {
     /// If it cannot be read, is damaged or has a later version.
     pub fn load(path: &Path) -> Result<Self, ProfileError> {
         let mut bytes = Vec::new();
-        let outcome =
-            match File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes)) {
-                Err(error) => Err(error.to_string()),
-                Ok(length) if length as u64 > MOST_BYTES => Err("it is too long to be a profile".to_owned()),
-                Ok(_) => decode(&bytes).parse(),
-            };
+        let outcome = match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+        {
+            Err(error) => Err(error.to_string()),
+            Ok(length) if length as u64 > MAX_BYTES => Err("it is too long to be a profile".to_owned()),
+            Ok(_) => decode(&bytes).parse(),
+        };
         outcome.map_err(|fault| ProfileError { path: path.to_owned(), fault })
     }
 
@@ -67,7 +67,7 @@ impl Tuning {
             }
             (Section::Topology, "network") => self.cluster.network = Some(value.to_owned()),
             (Section::Topology, "shared_cores") => {
-                self.cluster.shared_cores = Some(number(key, value, 0..=MOST_RANKS)? as usize);
+                self.cluster.shared_cores = Some(number(key, value, 0..=MAX_RANKS)? as usize);
             }
             (Section::Topology, _) => return unknown("hosts, within_host, network, shared_cores"),
             (Section::Link(class), _) => match LINK_KEYS.iter().find(|known| known.name == key) {
@@ -201,11 +201,11 @@ fn hosts(list: &str) -> Result<Vec<usize>, String> {
     let (mut hosts, mut total) = (Vec::new(), 0);
     for run in list.split(',') {
         let (ranks, count) = run.split_once('x').unwrap_or((run, "1"));
-        let ranks = number("a host's ranks", ranks, 1..=MOST_RANKS)?;
-        let count = number("a number of hosts", count, 1..=MOST_RANKS)?;
+        let ranks = number("a host's ranks", ranks, 1..=MAX_RANKS)?;
+        let count = number("a number of hosts", count, 1..=MAX_RANKS)?;
         total += ranks * count;
-        if total > MOST_RANKS {
-            return Err(format!("hosts lists more than {MOST_RANKS} ranks"));
+        if total > MAX_RANKS {
+            return Err(format!("hosts lists more than {MAX_RANKS} ranks"));
         }
         hosts.resize(hosts.len() + count as usize, ranks as usize);
     }

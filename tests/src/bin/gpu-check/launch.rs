@@ -17,11 +17,11 @@ pub const ROW_FLAG: &str = "--rank-of-row";
 /// So that one row that hangs leaves time for the others.
 const ROW_LIMIT: Duration = Duration::from_secs(80);
 /// A row that is cut shorter than this would fail for no fault of its own.
-const LEAST_LIMIT: Duration = Duration::from_secs(15);
+const MIN_LIMIT: Duration = Duration::from_secs(15);
 
 /// Runs the row with this `index`.
 pub fn run(index: usize, processes: usize, time_left: Duration) -> Finding {
-    if time_left < LEAST_LIMIT {
+    if time_left < MIN_LIMIT {
         return Finding::new(Verdict::Skipped, "the five minutes are over; name the row to run it alone");
     }
     let attempt = || -> Result<Finding> {
@@ -35,7 +35,7 @@ pub fn run(index: usize, processes: usize, time_left: Duration) -> Finding {
     attempt().unwrap_or_else(|error| Finding::new(Verdict::Failed, error))
 }
 
-/// Runs `command` as each of `size` ranks, and returns what rank 0 printed, or the first complaint.
+/// Runs `command` as each of `size` ranks, and returns what rank 0 printed, or the first error.
 pub fn run_ranks(command: &mut Command, size: usize, limit: Duration) -> Result<String> {
     let mut ranks = Vec::new();
     for rank in 0..size {
@@ -50,7 +50,7 @@ pub fn run_ranks(command: &mut Command, size: usize, limit: Duration) -> Result<
         for (index, rank) in ranks.iter_mut().enumerate() {
             match rank.process.try_wait()? {
                 Some(status) if !status.success() => {
-                    return Err(format!("process {index}, {status}: {}", complaints(&mut ranks)?).into());
+                    return Err(format!("process {index}, {status}: {}", last_errors(&mut ranks)?).into());
                 }
                 status => is_running |= status.is_none(),
             }
@@ -65,8 +65,8 @@ pub fn run_ranks(command: &mut Command, size: usize, limit: Duration) -> Result<
     }
 }
 
-/// Passes on all that the ranks have complained of, and returns the last line of each.
-fn complaints(ranks: &mut [Rank]) -> io::Result<String> {
+/// Passes on the ranks' standard error, and returns the last line of each.
+fn last_errors(ranks: &mut [Rank]) -> io::Result<String> {
     // The rank that found the fault may be the last to say so.
     thread::sleep(Duration::from_millis(300));
     let mut last_lines = Vec::new();

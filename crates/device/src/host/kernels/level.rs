@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use super::x86::{Avx2, Avx512};
 use super::{
     format::{F16, Format},
-    pass::{self, Pass, Recipe},
+    pass::{self, Pass, PassTypes},
     table::{self, Kernels},
 };
 use crate::{DType, ReduceOp};
@@ -24,7 +24,7 @@ pub trait InstructionSet {
     /// # Safety
     ///
     /// They must be available.
-    unsafe fn run<R: Recipe, const LANES: usize>(pass: &mut Pass<'_>);
+    unsafe fn run<R: PassTypes, const LANES: usize>(pass: &mut Pass<'_>);
 }
 
 /// What the whole program is compiled for: SSE2 on x86-64, NEON on AArch64.
@@ -37,7 +37,7 @@ impl InstructionSet for Baseline {
         true
     }
 
-    unsafe fn run<R: Recipe, const LANES: usize>(pass: &mut Pass<'_>) {
+    unsafe fn run<R: PassTypes, const LANES: usize>(pass: &mut Pass<'_>) {
         pass::run::<R, LANES>(pass);
     }
 }
@@ -82,7 +82,7 @@ impl Level {
 pub struct Kernel(unsafe fn(&mut Pass<'_>));
 
 impl Kernel {
-    pub(super) const fn new<I: InstructionSet, R: Recipe, const LANES: usize>() -> Self {
+    pub(super) const fn new<I: InstructionSet, R: PassTypes, const LANES: usize>() -> Self {
         Self(I::run::<R, LANES>)
     }
 

@@ -24,7 +24,7 @@ impl<'a> Pass<'a> {
 }
 
 /// The formats and the operation of a pass.
-pub trait Recipe {
+pub trait PassTypes {
     type Value: Number;
     type Left: Format<Value = Self::Value>;
     type Right: Format<Value = Self::Value>;
@@ -32,7 +32,7 @@ pub trait Recipe {
     type Operation: Operation<Self::Value>;
 }
 
-impl<Left, Right, To, Op> Recipe for (Left, Op, Right, To)
+impl<Left, Right, To, Op> PassTypes for (Left, Op, Right, To)
 where
     To: Format,
     Left: Format<Value = To::Value>,
@@ -53,7 +53,7 @@ type Stored<F> = <F as Format>::Stored;
 /// A block is read whole before it is written, so one loop on pointers serves whichever operand is
 /// the destination, and the compiler needs no proof that they are apart to vectorise it.
 #[inline(always)]
-pub fn run<R: Recipe, const LANES: usize>(pass: &mut Pass<'_>) {
+pub fn run<R: PassTypes, const LANES: usize>(pass: &mut Pass<'_>) {
     let len = pass.to.len();
     let count = len / size_of::<Stored<R::To>>();
     assert!(
@@ -100,7 +100,7 @@ pub fn run<R: Recipe, const LANES: usize>(pass: &mut Pass<'_>) {
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "iterators are slow in lightly optimised builds")]
-fn combine<R: Recipe, const LANES: usize>(
+fn combine<R: PassTypes, const LANES: usize>(
     mut values: [R::Value; LANES],
     right: [R::Value; LANES],
     divisor: Option<f64>,

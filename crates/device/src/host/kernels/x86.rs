@@ -8,7 +8,7 @@ use bytemuck::cast;
 use super::{
     format::{F16, Format},
     level::InstructionSet,
-    pass::{self, Pass, Recipe},
+    pass::{self, Pass, PassTypes},
 };
 
 macro_rules! instruction_set {
@@ -23,7 +23,7 @@ macro_rules! instruction_set {
             }
 
             $(#[target_feature(enable = $feature)])*
-            unsafe fn run<R: Recipe, const LANES: usize>(pass: &mut Pass<'_>) {
+            unsafe fn run<R: PassTypes, const LANES: usize>(pass: &mut Pass<'_>) {
                 pass::run::<R, LANES>(pass);
             }
         }

@@ -1,4 +1,4 @@
-//! Where a job's ranks meet, and the secret that lets them in.
+//! A job's bootstrap address and secret.
 
 use std::{
     env,
@@ -17,7 +17,7 @@ const SECRET: &str = "ALLFOLD_SECRET";
 const PORTS: Range<u16> = 16384..32768;
 
 /// A port and a secret. No other launcher picks the port while this exists.
-pub struct Rendezvous {
+pub struct Bootstrap {
     port: u16,
     /// `None` if the user has set one.
     secret: Option<String>,
@@ -26,7 +26,7 @@ pub struct Rendezvous {
     _claim: UdpSocket,
 }
 
-impl Rendezvous {
+impl Bootstrap {
     pub fn new() -> Result<Self> {
         let has_secret = env::var_os(SECRET).is_some_and(|secret| !secret.is_empty());
         let secret = if has_secret { None } else { Some(format!("{:016x}{:016x}", random()?, random()?)) };
@@ -43,7 +43,7 @@ impl Rendezvous {
         bail!("no port of {ADDRESS} from {} to {} is free", PORTS.start, PORTS.end - 1)
     }
 
-    /// The environment that leads a rank here.
+    /// The variables that give a rank the address and the secret.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
         let place = [("MASTER_ADDR", ADDRESS.to_string()), ("MASTER_PORT", self.port.to_string())];
         place.into_iter().chain(self.secret.clone().map(|secret| (SECRET, secret)))

@@ -15,7 +15,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{
     Args,
-    stopwatch::{Stopwatch, Timing, Way},
+    timer::{Timer, Timing, Variant},
 };
 use crate::plan::equal_call;
 
@@ -24,38 +24,38 @@ const SMALLEST_BYTES: usize = 16;
 /// From one size to the next. A rule starts half way between, at half its size.
 const SIZE_FACTOR: usize = 4;
 /// A method that is predicted to be this many times slower than the best, and slow, is not tried.
-const HOPELESS: u32 = 10;
+const MAX_SLOWDOWN: u32 = 10;
 const SLOW: Duration = Duration::from_millis(1);
 
 const SEGMENT_BYTES: [usize; 4] = [16 << 10, 64 << 10, 256 << 10, 1 << 20];
 const LANES: [usize; 4] = [1, 2, 4, 8];
 
 /// The times of the methods of one call.
-struct Race {
+struct Comparison {
     call: Call<'static>,
     bytes: usize,
     times: Vec<(Method, Timing)>,
 }
 
 /// All that was measured.
-pub struct Findings {
+pub struct Measurements {
     cluster: Cluster,
     /// The built-in costs, with the fastest segments and lanes.
     start: Profile,
     /// The whole job, then rank 0's host if that has links of its own.
-    groups: Vec<(Topology, Vec<Race>)>,
+    groups: Vec<(Topology, Vec<Comparison>)>,
 }
 
-/// The measuring, which all ranks do together.
-pub struct Survey {
-    stopwatch: Stopwatch,
+/// Takes the measurements. All ranks run it together.
+pub struct Tuner {
+    timer: Timer,
     sizes: Vec<usize>,
     profile: Profile,
     bar: ProgressBar,
 }
 
-impl Survey {
-    pub fn run(args: &Args, world: &Communicator) -> Result<Findings> {
+impl Tuner {
+    pub fn run(args: &Args, world: &Communicator) -> Result<Measurements> {
         let (topology, cluster) = world.surroundings();
         let smaller = |size: &usize| Some(size / SIZE_FACTOR).filter(|&size| size >= SMALLEST_BYTES);
         let mut sizes: Vec<_> = successors(Some(args.max_size), smaller).collect();
@@ -78,25 +78,25 @@ impl Survey {
 
         let bar = if world.rank() == 0 { ProgressBar::no_length() } else { ProgressBar::hidden() };
         let style = ProgressStyle::with_template("{msg:28} {wide_bar} {percent:>3}% {elapsed}")?;
-        let mut survey = Self {
-            stopwatch: Stopwatch::new(args.max_size / ELEMENT_BYTES, args.rounds.get())?,
+        let mut tuner = Self {
+            timer: Timer::new(args.max_size / ELEMENT_BYTES, args.rounds.get())?,
             sizes,
             profile: Profile::default(),
             bar: bar.with_style(style).with_finish(ProgressFinish::AndClear),
         };
-        let calls = |group: &Communicator, collectives| survey.calls(group.world_size(), collectives).len();
+        let calls = |group: &Communicator, collectives| tuner.calls(group.world_size(), collectives).len();
         let host_steps = host.as_ref().map_or(0, |host| 1 + calls(host, &[AllReduce]));
-        survey.bar.set_length((1 + calls(world, &collectives) + host_steps) as u64);
+        tuner.bar.set_length((1 + calls(world, &collectives) + host_steps) as u64);
 
         let mut groups = Vec::new();
         if let Some(host) = &host {
-            survey.find_window(host)?;
-            groups.push(survey.races(host, &[AllReduce])?);
+            tuner.find_window(host)?;
+            groups.push(tuner.comparisons(host, &[AllReduce])?);
         }
         // Only the slowest links' segments and lanes are used from here on, so the ranks still agree.
-        survey.find_window(world)?;
-        groups.insert(0, survey.races(world, &collectives)?);
-        Ok(Findings { cluster, start: survey.profile, groups })
+        tuner.find_window(world)?;
+        groups.insert(0, tuner.comparisons(world, &collectives)?);
+        Ok(Measurements { cluster, start: tuner.profile, groups })
     }
 
     /// Each call to measure, with the bytes of its whole array.
@@ -122,7 +122,7 @@ impl Survey {
         let form = choose(Profile::default(), Overrides::default())?.method.into();
         let class = topology.slowest();
 
-        let mut ways = vec![Way { form, profile: self.profile }];
+        let mut variants = vec![Variant { form, profile: self.profile }];
         for (segment_bytes, lanes) in
             SEGMENT_BYTES.into_iter().flat_map(|bytes| LANES.map(|lanes| (bytes, lanes)))
         {
@@ -131,46 +131,52 @@ impl Survey {
                 let mut profile = self.profile;
                 let link = profile.link_mut(class);
                 (link.segment_bytes, link.lanes) = (segment_bytes, lanes);
-                ways.push(Way { form, profile });
+                variants.push(Variant { form, profile });
             }
         }
-        let times = self.stopwatch.compare(group, AllReduce, largest / ELEMENT_BYTES, &ways)?;
-        let fastest = (0..ways.len()).min_by_key(|&way| times[way].median).unwrap_or(0);
+        let times = self.timer.compare(group, AllReduce, largest / ELEMENT_BYTES, &variants)?;
+        let fastest = (0..variants.len()).min_by_key(|&variant| times[variant].median).unwrap_or(0);
         if times[0].clearly_loses_to(times[fastest]) {
-            self.profile = ways[fastest].profile;
+            self.profile = variants[fastest].profile;
         }
         self.bar.inc(1);
         Ok(())
     }
 
-    fn races(&mut self, group: &Communicator, collectives: &[Collective]) -> Result<(Topology, Vec<Race>)> {
+    fn comparisons(
+        &mut self,
+        group: &Communicator,
+        collectives: &[Collective],
+    ) -> Result<(Topology, Vec<Comparison>)> {
         let (topology, _) = group.surroundings();
         let planner = Planner::new(topology.clone(), self.profile);
-        let mut races = Vec::new();
+        let mut comparisons = Vec::new();
         for (call, bytes) in self.calls(group.world_size(), collectives) {
             self.bar.set_message(format!("{} of {}", call.collective, ByteSize(bytes as u64)));
             let candidates = planner.candidates(&call, ELEMENT_BYTES);
-            let limit = candidates[0].time.saturating_mul(HOPELESS).max(SLOW);
+            let limit = candidates[0].time.saturating_mul(MAX_SLOWDOWN).max(SLOW);
             let worth_trying = candidates.iter().filter(|candidate| candidate.time <= limit);
             let methods: Vec<_> = worth_trying.map(|candidate| candidate.choice.method).collect();
-            let way = |&method: &Method| Way { form: method.into(), profile: self.profile };
-            let ways: Vec<_> = methods.iter().map(way).collect();
+            let variant = |&method: &Method| Variant { form: method.into(), profile: self.profile };
+            let variants: Vec<_> = methods.iter().map(variant).collect();
             let Counts::Equal(count) = call.counts else { unreachable!("the blocks are equal") };
-            let times = self.stopwatch.compare(group, call.collective, count, &ways)?;
-            races.push(Race { call, bytes, times: methods.into_iter().zip(times).collect() });
+            let times = self.timer.compare(group, call.collective, count, &variants)?;
+            comparisons.push(Comparison { call, bytes, times: methods.into_iter().zip(times).collect() });
             self.bar.inc(1);
         }
-        Ok((topology, races))
+        Ok((topology, comparisons))
     }
 }
 
-impl Findings {
+impl Measurements {
     /// The costs that best predict the all-reduces. Those are in place and wait for every rank, so
     /// their times hold no copy that the model leaves out, and no overlap of one call with the next.
     pub fn fit(&self) -> Fit {
         let mut samples = Vec::new();
-        for (topology, races) in &self.groups {
-            for Race { call, times, .. } in races.iter().filter(|race| race.call.collective == AllReduce) {
+        for (topology, comparisons) in &self.groups {
+            for Comparison { call, times, .. } in
+                comparisons.iter().filter(|comparison| comparison.call.collective == AllReduce)
+            {
                 let sample = |&(method, Timing { median: time, .. })| Sample {
                     topology,
                     call: call.clone(),
@@ -186,11 +192,11 @@ impl Findings {
 
     /// A profile with these costs, and a rule wherever they would choose clearly worse than was measured.
     pub fn tuning(&self, profile: Profile) -> Tuning {
-        let (topology, races) = &self.groups[0];
+        let (topology, comparisons) = &self.groups[0];
         let planner = Planner::new(topology.clone(), profile);
         let mut all_rules = Vec::new();
-        for races in races.chunk_by(|a, b| a.call.collective == b.call.collective) {
-            let (collective, rules) = (races[0].call.collective, rules(&planner, races));
+        for comparisons in comparisons.chunk_by(|a, b| a.call.collective == b.call.collective) {
+            let (collective, rules) = (comparisons[0].call.collective, rules(&planner, comparisons));
             if !rules.is_empty() {
                 all_rules.push((collective, rules.clone()));
                 all_rules.extend((collective == AllGather).then_some((AllGatherV, rules)));
@@ -200,10 +206,10 @@ impl Findings {
     }
 }
 
-/// The rules for the races of one collective, from the smallest size up.
-fn rules(planner: &Planner, races: &[Race]) -> Rules {
+/// The rules for the comparisons of one collective, from the smallest size up.
+fn rules(planner: &Planner, comparisons: &[Comparison]) -> Rules {
     let (mut rules, mut current) = (Rules::new(), None);
-    for (index, Race { call, bytes, times }) in races.iter().enumerate() {
+    for (index, Comparison { call, bytes, times }) in comparisons.iter().enumerate() {
         let Some(&(fastest, least)) = times.iter().min_by_key(|(_, time)| time.median) else { continue };
         let is_good = |form| {
             times.iter().any(|&(method, time)| form == Form::from(method) && !time.clearly_loses_to(least))
@@ -237,15 +243,24 @@ mod tests {
             best: Duration::from_micros(best),
             median: Duration::from_micros(median),
         };
-        let race = |bytes, direct| {
+        let comparison = |bytes, direct| {
             let (call, bytes) = equal_call(Collective::AllToAll, bytes, ELEMENT_BYTES, 4);
             assert_eq!(planner.candidates(&call, ELEMENT_BYTES)[0].choice.method, method(Direct));
-            Race { call, bytes, times: vec![(method(Direct), direct), (method(Pairwise), timing(95, 100))] }
+            Comparison {
+                call,
+                bytes,
+                times: vec![(method(Direct), direct), (method(Pairwise), timing(95, 100))],
+            }
         };
         let (close, noisy, slow) = (timing(105, 105), timing(100, 300), timing(120, 150));
-        let races =
-            [race(64, close), race(256, noisy), race(1024, slow), race(4096, slow), race(16384, close)];
-        let found: Vec<(u64, Option<Algorithm>)> = rules(&planner, &races)
+        let comparisons = [
+            comparison(64, close),
+            comparison(256, noisy),
+            comparison(1024, slow),
+            comparison(4096, slow),
+            comparison(16384, close),
+        ];
+        let found: Vec<(u64, Option<Algorithm>)> = rules(&planner, &comparisons)
             .into_iter()
             .map(|(bytes, form)| (bytes, form.map(|form| form.algorithm)))
             .collect();

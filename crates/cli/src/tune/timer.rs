@@ -8,12 +8,12 @@ use anyhow::{Context, Result, bail};
 
 /// How long a batch of calls should take.
 const BATCH_SECONDS: f64 = 0.002;
-const MOST_CALLS_A_BATCH: f64 = 1000.0;
-const CLEAR_GAIN: f64 = 1.1;
+const MAX_CALLS_PER_BATCH: f64 = 1000.0;
+const NOISE_FACTOR: f64 = 1.1;
 
-/// One way to make a call.
+/// An algorithm, with the segments and lanes that it runs in.
 #[derive(Clone, Copy)]
-pub struct Way {
+pub struct Variant {
     pub form: Form,
     pub profile: Profile,
 }
@@ -28,18 +28,18 @@ pub struct Timing {
 impl Timing {
     /// Whether even its best round was well behind a typical one of `other`, so that it is not noise.
     pub fn clearly_loses_to(self, other: Self) -> bool {
-        self.best > other.median.mul_f64(CLEAR_GAIN)
+        self.best > other.median.mul_f64(NOISE_FACTOR)
     }
 }
 
 /// One rank's buffers. They hold zeros, whose sums neither overflow nor go subnormal.
-pub struct Stopwatch {
+pub struct Timer {
     input: Vec<f32>,
     output: Vec<f32>,
     rounds: usize,
 }
 
-impl Stopwatch {
+impl Timer {
     pub fn new(most_elements: usize, rounds: usize) -> Result<Self> {
         let buffer = || -> Result<Vec<f32>> {
             let mut buffer = Vec::new();
@@ -51,35 +51,35 @@ impl Stopwatch {
         Ok(Self { input: buffer()?, output: buffer()?, rounds })
     }
 
-    /// Each way's timing, which is the same on all ranks. `count` is as in
+    /// Each variant's timing, which is the same on all ranks. `count` is as in
     /// [`Counts::Equal`](allfold_algorithms::Counts::Equal).
     pub fn compare(
         &mut self,
         group: &Communicator,
         collective: Collective,
         count: usize,
-        ways: &[Way],
+        variants: &[Variant],
     ) -> Result<Vec<Timing>> {
         // The first round only finds out how many calls make a batch.
-        let mut rounds = vec![vec![BATCH_SECONDS; ways.len()]];
+        let mut rounds = vec![vec![BATCH_SECONDS; variants.len()]];
         for _ in 0..=self.rounds {
             let mut seconds = rounds[rounds.len() - 1].clone();
-            for (way, seconds) in ways.iter().zip(&mut seconds) {
-                let calls = (BATCH_SECONDS / *seconds).clamp(1.0, MOST_CALLS_A_BATCH) as usize;
-                *seconds = self.time_batch(group, collective, count, way, calls)?;
+            for (variant, seconds) in variants.iter().zip(&mut seconds) {
+                let calls = (BATCH_SECONDS / *seconds).clamp(1.0, MAX_CALLS_PER_BATCH) as usize;
+                *seconds = self.time_batch(group, collective, count, variant, calls)?;
             }
             group.retune(&Tuning::default());
             group.on(&Host).all_reduce(&mut seconds, ReduceOp::Max)?;
             rounds.push(seconds);
         }
-        let timing = |way: usize| {
-            let mut seconds: Vec<f64> = rounds[2..].iter().map(|round| round[way]).collect();
+        let timing = |variant: usize| {
+            let mut seconds: Vec<f64> = rounds[2..].iter().map(|round| round[variant]).collect();
             seconds.sort_by(f64::total_cmp);
             let [best, median] =
                 [0, (seconds.len() - 1) / 2].map(|place| Duration::from_secs_f64(seconds[place]));
             Timing { best, median }
         };
-        Ok((0..ways.len()).map(timing).collect())
+        Ok((0..variants.len()).map(timing).collect())
     }
 
     fn time_batch(
@@ -87,7 +87,7 @@ impl Stopwatch {
         group: &Communicator,
         collective: Collective,
         count: usize,
-        &Way { form, profile }: &Way,
+        &Variant { form, profile }: &Variant,
         calls: usize,
     ) -> Result<f64> {
         let rules = vec![(collective, [(0, Some(form))].into())];
