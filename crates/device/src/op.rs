@@ -1,11 +1,12 @@
 //! The built-in reductions.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use crate::{DeviceError, DeviceErrorKind, ElementType, Result};
 
 /// A built-in reduction. It parses from its command-line name, in any letter case.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum ReduceOp {
     /// The sum. Integers wrap; for `bool` it is *or*.
@@ -60,22 +61,6 @@ impl ReduceOp {
             DeviceErrorKind::InvalidArgument,
             format!("{self} needs {needs}, not {element}"),
         ))
-    }
-}
-
-impl fmt::Display for ReduceOp {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Sum => "sum",
-            Self::Avg => "avg",
-            Self::Prod => "prod",
-            Self::Min => "min",
-            Self::Max => "max",
-            Self::Band => "band",
-            Self::Bor => "bor",
-            Self::Bxor => "bxor",
-            Self::PremulSum(_) => "premul-sum",
-        })
     }
 }
 

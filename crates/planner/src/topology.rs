@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-/// A kind of link, as far as costs go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// A kind of link, as far as costs go. Profiles hold the names of its variants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumIter, strum::EnumString)]
+#[strum(serialize_all = "kebab-case")]
 pub enum LinkClass {
     /// Memory that both ranks map.
     SharedMemory,

@@ -98,19 +98,10 @@ impl Cluster {
         let runs = |hosts: &[usize]| Vec::from_iter(hosts.chunk_by(|a, b| a == b).map(run)).join(", ");
         [
             ("hosts", self.hosts.as_deref().map(runs)),
-            ("within_host", self.within_host.map(|class| class_name(class).to_owned())),
+            ("within_host", self.within_host.map(|class| class.to_string())),
             ("network", self.network.clone()),
             ("shared_cores", self.shared_cores.map(|cores| cores.to_string())),
         ]
-    }
-}
-
-const CLASSES: [LinkClass; 2] = [LinkClass::SharedMemory, LinkClass::Network];
-
-fn class_name(class: LinkClass) -> &'static str {
-    match class {
-        LinkClass::SharedMemory => "shared-memory",
-        LinkClass::Network => "network",
     }
 }
 

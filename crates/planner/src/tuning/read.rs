@@ -11,7 +11,7 @@ use std::{
 
 use allfold_algorithms::{Call, Collective, Counts, Method, Scaling};
 
-use super::{CLASSES, Form, LINK_KEYS, Rules, Tuning, VERSION, class_name};
+use super::{Form, LINK_KEYS, Rules, Tuning, VERSION};
 use crate::LinkClass;
 
 /// Far more than any profile takes.
@@ -184,7 +184,7 @@ fn section_named(name: &str) -> Result<Section, String> {
 }
 
 fn link_class(name: &str) -> Option<LinkClass> {
-    CLASSES.into_iter().find(|&class| class_name(class) == name.replace(['_', ' '], "-"))
+    name.replace(['_', ' '], "-").parse().ok()
 }
 
 fn number(what: &str, text: &str, range: RangeInclusive<u64>) -> Result<u64, String> {

@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use super::{CLASSES, LINK_KEYS, Tuning, VERSION, class_name};
+use strum::IntoEnumIterator;
+
+use super::{LINK_KEYS, Tuning, VERSION};
+use crate::LinkClass;
 
 impl fmt::Display for Tuning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -11,8 +14,8 @@ impl fmt::Display for Tuning {
         for (key, value) in self.cluster.entries() {
             value.map_or(Ok(()), |value| writeln!(f, "{key} = {value}"))?;
         }
-        for class in CLASSES {
-            writeln!(f, "\n[{}]", class_name(class))?;
+        for class in LinkClass::iter() {
+            writeln!(f, "\n[{class}]")?;
             for key in LINK_KEYS {
                 writeln!(f, "{} = {}", key.name, (key.get)(self.profile.link(class)))?;
             }

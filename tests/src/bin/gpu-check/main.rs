@@ -69,7 +69,7 @@ fn main() -> ExitCode {
         table.push([
             devices,
             row.name.into(),
-            finding.verdict.name().into(),
+            finding.verdict.to_string(),
             row.goal.into(),
             took,
             finding.text,

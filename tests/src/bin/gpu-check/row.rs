@@ -96,9 +96,11 @@ pub fn rows_of<G: Gpu>() -> [Row; 9] {
     ]
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Verdict {
     Passed,
+    #[strum(serialize = "FAILED")]
     Failed,
     Met,
     Missed,
@@ -106,14 +108,8 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    const ALL: [Self; 5] = [Self::Passed, Self::Failed, Self::Met, Self::Missed, Self::Skipped];
-
     pub fn of_goal(is_met: bool) -> Self {
         if is_met { Self::Met } else { Self::Missed }
-    }
-
-    pub fn name(self) -> &'static str {
-        ["passed", "FAILED", "met", "missed", "skipped"][self as usize]
     }
 }
 
@@ -130,12 +126,12 @@ impl Finding {
 
     pub fn parse(line: &str) -> Option<Self> {
         let (name, text) = line.split_once(": ")?;
-        Some(Self::new(Verdict::ALL.into_iter().find(|verdict| verdict.name() == name)?, text))
+        Some(Self::new(name.parse().ok()?, text))
     }
 }
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.verdict.name(), self.text)
+        write!(f, "{}: {}", self.verdict, self.text)
     }
 }
