@@ -22,15 +22,18 @@ def progress(message: str) -> None:
     print(f"compare: {message}", file=sys.stderr)
 
 
+def clean_environment() -> dict[str, str]:
+    """A setting left in the shell would change what is measured, unseen."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("ALLFOLD_")}
+
+
 def output_of(command: Command, timeout: float | None = None) -> str:
     """Run a command for its standard output. What it started ends with it."""
-    # A setting left in the shell would change what is measured, unseen.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("ALLFOLD_")}
     words = shlex.join(map(str, command))
     try:
         process = subprocess.Popen(
             command,
-            env=environment,
+            env=clean_environment(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             text=True,

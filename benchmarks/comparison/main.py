@@ -12,17 +12,19 @@ import signal
 import sys
 from pathlib import Path
 
-from . import tables
+from . import scale, tables
 from .commands import BENCHMARKS, ComparisonError, output_of, progress
 from .contenders import Call
 from .results import Contest, Results
 from .suites import SUITES, processors
 from .tools import Tools
-from .units import parse_sizes
+from .units import parse_counts, parse_sizes
+
+TITLES = {**{name: suite.title for name, suite in SUITES.items()}, scale.NAME: scale.TITLE}
 
 
 def parse_arguments() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:16}{suite.title}" for name, suite in SUITES.items())
+    listing = "\n".join(f"  {name:16}{title}" for name, title in TITLES.items())
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"suites:\n{listing}",
@@ -40,12 +42,30 @@ def parse_arguments() -> argparse.Namespace:
         "--python", type=Path, metavar="PATH", help="use this interpreter as it is, and install nothing in it"
     )
     add("--host-network", action="store_true", help="use no network namespace for suites on one host")
+    add = parser.add_argument_group("the suite scale").add_argument
+    add("--ranks", type=parse_counts, default=scale.RANKS, metavar="LIST", help="(default: 16,64,256)")
+    add(
+        "--max-peer-ranks",
+        type=int,
+        default=scale.MAX_PEER_RANKS,
+        metavar="N",
+        help="with more ranks, allfold runs alone (default: %(default)s)",
+    )
+    add(
+        "--time-limit",
+        type=float,
+        default=scale.TIME_LIMIT_SECONDS,
+        metavar="SECONDS",
+        help="for each job (default: %(default)s)",
+    )
     arguments = parser.parse_args()
+    if not arguments.time_limit > 0:
+        parser.error("--time-limit must be above 0")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
     for name in arguments.suites:
-        if name not in SUITES:
-            parser.error(f"there is no suite {name!r}; the suites are {', '.join(SUITES)}")
+        if name not in TITLES:
+            parser.error(f"there is no suite {name!r}; the suites are {', '.join(TITLES)}")
     return arguments
 
 
@@ -57,7 +77,6 @@ def machine() -> str:
 def measure(name: str, tools: Tools, sizes: list[int] | None, rounds: int | None) -> Results:
     suite = SUITES[name]
     rounds = rounds or suite.rounds
-    output_of([*tools.one_host, "true"])  # Fail now, and not after the builds.
     lineups = list(suite.lineups(Call(tools, sizes or suite.sizes)))
     for number in range(1, rounds + 1):
         for lineup in lineups:
@@ -76,12 +95,23 @@ def measure(name: str, tools: Tools, sizes: list[int] | None, rounds: int | None
     return Results(name, suite.title, datetime.date.today().isoformat(), machine(), rounds, contests)
 
 
+def measure_scale(tools: Tools, arguments: argparse.Namespace) -> scale.ScaleResults:
+    rounds = arguments.rounds or scale.ROUNDS
+    entries = scale.measure(tools, arguments.ranks, arguments.max_peer_ranks, rounds, arguments.time_limit)
+    return scale.ScaleResults(datetime.date.today().isoformat(), machine(), rounds, entries)
+
+
+def section(path: Path) -> str:
+    if path.stem == scale.NAME:
+        return scale.ScaleResults.load(path).section()
+    return tables.section(Results.load(path))
+
+
 def show(path: Path, tools: Tools, png: bool) -> None:
-    results = Results.load(path)
-    print(tables.section(results), flush=True)
-    kept = [file for name in SUITES if (file := path.with_stem(name)).exists()]
-    path.with_name("tables.md").write_text("\n".join(tables.section(Results.load(file)) for file in kept))
-    if len(results.contests[0].sizes()) > 1:
+    print(section(path), flush=True)
+    kept = [file for name in TITLES if (file := path.with_stem(name)).exists()]
+    path.with_name("tables.md").write_text("\n".join(map(section, kept)))
+    if path.stem in SUITES and len(Results.load(path).contests[0].sizes()) > 1:
         pictures = [path.with_suffix(suffix) for suffix in ([".svg", ".png"] if png else [".svg"])]
         python = tools.python_with("matplotlib")
         output_of(["env", f"PYTHONPATH={BENCHMARKS}", python, "-m", "comparison.plots", path, *pictures])
@@ -90,7 +120,7 @@ def show(path: Path, tools: Tools, png: bool) -> None:
 def run(arguments: argparse.Namespace) -> None:
     allfold, python = (path and path.absolute() for path in [arguments.allfold, arguments.python])
     tools = Tools(allfold, python, arguments.host_network)
-    paths = {name: arguments.results / f"{name}.json" for name in arguments.suites or SUITES}
+    paths = {name: arguments.results / f"{name}.json" for name in arguments.suites or TITLES}
     if not arguments.redraw:
         arguments.results.mkdir(parents=True, exist_ok=True)
     elif not arguments.suites:
@@ -101,7 +131,11 @@ def run(arguments: argparse.Namespace) -> None:
     for name, path in paths.items():
         try:
             if not arguments.redraw:
-                measure(name, tools, arguments.sizes, arguments.rounds).save(path)
+                output_of([*tools.one_host, "true"])  # Fail now, and not after the builds.
+                if name == scale.NAME:
+                    measure_scale(tools, arguments).save(path)
+                else:
+                    measure(name, tools, arguments.sizes, arguments.rounds).save(path)
             show(path, tools, arguments.png)
         except ComparisonError as error:
             progress(f"{name}: {error}")

@@ -56,9 +56,7 @@ class Results:
     contests: list[Contest]
 
     def save(self, path: Path) -> None:
-        unfinished = path.with_suffix(".unfinished")
-        unfinished.write_text(json.dumps(asdict(self), separators=(",", ":")) + "\n")
-        unfinished.replace(path)
+        save_json(asdict(self), path)
 
     @staticmethod
     def load(path: Path) -> "Results":
@@ -70,3 +68,9 @@ class Results:
             return Results(**{**fields, "contests": [Contest(**contest) for contest in fields["contests"]]})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ComparisonError(f"cannot read the results in {path}: {error!r}") from None
+
+
+def save_json(fields: dict[str, Any], path: Path) -> None:
+    unfinished = path.with_suffix(".unfinished")
+    unfinished.write_text(json.dumps(fields, separators=(",", ":")) + "\n")
+    unfinished.replace(path)

@@ -18,6 +18,7 @@ class Mpi:
     name: str
     launcher: Command
     program: Path
+    scale_rank: Path
 
 
 @dataclass
@@ -31,9 +32,24 @@ class Tools:
         if self.given_allfold:
             return self.given_allfold
         manifest = BENCHMARKS.parent / "crates" / "cli" / "Cargo.toml"
-        build = ["cargo", "build", "--release", "--message-format=json-render-diagnostics"]
+        build = [
+            "cargo",
+            "build",
+            "--release",
+            "--bins",
+            "--examples",
+            "--message-format=json-render-diagnostics",
+        ]
         messages = map(json.loads, output_of([*build, "--manifest-path", manifest]).splitlines())
-        return Path(next(message["executable"] for message in messages if message.get("executable")))
+        programs = (Path(message["executable"]) for message in messages if message.get("executable"))
+        return next(program for program in programs if program.name == "allfold")
+
+    @cached_property
+    def scale_rank(self) -> Path:
+        program = self.allfold.parent / "examples" / "scale_rank"
+        if not program.exists():
+            raise ComparisonError(f"there is no {program}; build it with cargo's --example scale_rank")
+        return program
 
     @cached_property
     def open_mpi(self) -> Mpi:
@@ -91,10 +107,12 @@ def build_mpi(name: str, package: str, options: Command) -> Mpi:
     if not launcher.exists():
         progress(f"installing {name} in {prefix}")
         output_of(["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", package])
-    program = prefix / "mpi_bench"
+    programs = [prefix / "mpi_bench", prefix / "mpi_scale_rank"]
     # The wrappers would otherwise look for conda's own compiler.
     compiler = [f"{variable}={os.environ.get('CC', 'cc')}" for variable in ["OMPI_CC", "MPICH_CC"]]
     flags = ["-O2", f"-Wl,-rpath,{prefix / 'lib'}"]
-    output_of(["env", *compiler, prefix / "bin" / "mpicc", *flags, BENCHMARKS / "mpi_bench.c", "-o", program])
+    for program in programs:
+        source = BENCHMARKS / f"{program.name}.c"
+        output_of(["env", *compiler, prefix / "bin" / "mpicc", *flags, source, "-o", program])
     version = re.search(r"\d+\.\d+(\.\d+)?", output_of([launcher, "--version"]))
-    return Mpi(f"{name} {version[0]}" if version else name, [launcher, *options], program)
+    return Mpi(f"{name} {version[0]}" if version else name, [launcher, *options], *programs)

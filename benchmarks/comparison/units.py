@@ -31,3 +31,10 @@ def size_name(size: int) -> str:
 def time_name(microseconds: float) -> str:
     decimals = 2 if microseconds < 10 else 1 if microseconds < 100 else 0
     return f"{microseconds:,.{decimals}f}"
+
+
+def parse_counts(text: str) -> list[int]:
+    counts = [count.strip() for count in text.split(",")]
+    if not all(count.isdecimal() and int(count) > 0 for count in counts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers from 1, such as 16,64")
+    return sorted(set(map(int, counts)))
