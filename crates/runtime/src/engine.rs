@@ -17,8 +17,9 @@ use parking_lot::Mutex;
 
 use crate::{
     Group,
-    control::{ControlMessage, GroupEvent, Registry},
+    control::{ControlMessage, GroupEvent},
     progress::ProgressThread,
+    registry::Registry,
 };
 
 /// Polls between looks at the clock, and before the first yield: a few microseconds.
@@ -118,7 +119,8 @@ impl Engine {
             ControlMessage { group: 0, event: GroupEvent::Closed { panicked: thread::panicking() } },
         );
         let peers = (0..transport.world_size()).filter(|&peer| peer != transport.rank());
-        peers.for_each(|peer| message.send(transport, peer));
+        // The transport tells the others, if it has not connected them all.
+        message.send(transport, peers.filter(|&peer| transport.is_connected(peer)));
         transport.close(timeout);
     }
 

@@ -18,10 +18,7 @@ use allfold_transport::mux::Stream;
 use parking_lot::Mutex;
 
 use crate::{
-    CachedPlan, Engine, PlanKey, Shape,
-    control::{ControlMessage, GroupEvent},
-    health::{Departure, Failure, Health},
-    plan_cache::PlanCache,
+    CachedPlan, Engine, PlanKey, Shape, control::Failure, health::Health, plan_cache::PlanCache,
     progress::InFlight,
 };
 use crate::{Error, ErrorKind, Result, error::Cause};
@@ -133,30 +130,16 @@ impl Group {
             self.abort(&format!("{how} with a call in flight"));
             self.in_flight.wait(UNWIND);
         }
-        let (health, transport) = (&self.health, &*self.engine.transport);
-        // Send the cause first, or a peer could report this departure as the cause.
-        if let Some(failure) = health.failure() {
-            health.tell_all(transport, &GroupEvent::Failed(failure));
-            // A call that is stuck in a device holds the matcher, and no receive needs the counts now.
-            return health.tell_all(
-                transport,
-                &GroupEvent::Left(Departure { calls: health.calls(), messages: 0, panicked }),
-            );
-        }
-        for peer in health.peers() {
-            let departure = Departure {
-                calls: health.calls(),
-                messages: self.matcher.lock().messages_sent(peer),
-                panicked,
-            };
-            ControlMessage { group: health.id, event: GroupEvent::Left(departure) }.send(transport, peer);
-        }
+        // A call that is stuck in a device holds the matcher, and no receive of a failed group needs the counts.
+        let has_failed = self.has_failed();
+        let messages = |peer| if has_failed { 0 } else { self.matcher.lock().messages_sent(peer) };
+        self.health.leave(&*self.engine.transport, panicked, messages);
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.engine.registry.remove(self.health.id);
+        self.engine.registry.remove(&self.health);
         let mut mux = self.engine.mux.lock();
         mux.close(self.stream);
         mux.close(self.matcher.get_mut().stream());

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod absentees;
 mod control;
 mod deadline;
 mod describe;
@@ -18,6 +19,7 @@ mod plan;
 mod plan_cache;
 mod profile;
 mod progress;
+mod registry;
 mod requests;
 mod sequence;
 mod shape;

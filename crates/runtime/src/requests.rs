@@ -71,6 +71,9 @@ impl Group {
         let mut counters = Counters { steps: 1, ..Counters::default() };
         let calls = || requests.iter().map(|request| request.state.describe()).collect::<Vec<_>>().join(", ");
         let _span = CallSpan::open(&self.health, None, calls);
+        if requests.iter().any(|request| request.state.peer.is_none()) {
+            self.health.watch_a_member(&*self.engine.transport);
+        }
         let unfinished = Unfinished(self);
         let outcome = poll_fn(|_| {
             if let [Request { state, .. }] = requests

@@ -9,7 +9,8 @@ use allfold_transport::warn_once;
 use crate::{Error, ErrorKind, Result, error::Cause};
 use crate::{
     Group,
-    deadline::{Deadline, GRACE, GracePeriod, contain, explain, local_cause},
+    absentees::Query,
+    deadline::{Deadline, GracePeriod, contain, explain, local_cause},
     describe,
     trace::CallSpan,
 };
@@ -35,7 +36,7 @@ pub struct ActiveCall<'a> {
     phases: u32,
     deadline: Deadline,
     /// The wait for the members' answers, once the deadline has passed.
-    query: Option<Deadline>,
+    query: Option<Box<Query>>,
     grace: GracePeriod,
     counters: Counters,
     ended: bool,
@@ -198,26 +199,13 @@ impl<'a> ActiveCall<'a> {
     #[cold]
     fn time_out(&mut self) -> Poll<Error> {
         let (health, engine) = (&self.group.health, &self.group.engine);
-        let query = self.query.get_or_insert_with(|| {
-            health.query_progress(&*engine.transport);
-            Deadline::new(GRACE)
-        });
-        let (absent, silent) = health.absentees(self.number);
-        if !query.has_ended(engine.now()) && !silent.is_empty() {
-            return Poll::Pending;
-        }
+        let query = self.query.get_or_insert_with(|| Box::new(Query::start(health, &*engine.transport)));
+        let (findings, ranks) =
+            std::task::ready!(query.poll(health, &*engine.transport, self.number, engine.now()));
         let call =
             describe::call(&self.call_signature) + &describe::labelled(self.options.names.shown_label());
-        let mut message = self.deadline.timed_out(&call, self.group);
-        for (ranks, finding) in [(&absent, "never entered it"), (&silent, "did not answer")] {
-            if !ranks.is_empty() {
-                message += &format!("; {} {finding}", describe::ranks(ranks));
-            }
-        }
-        if absent.is_empty() && silent.is_empty() {
-            message += "; every rank had entered it";
-        }
-        Poll::Ready(self.fail(Cause::new(ErrorKind::Timeout, message, [absent, silent].concat())))
+        let message = self.deadline.timed_out(&call, self.group) + &findings;
+        Poll::Ready(self.fail(Cause::new(ErrorKind::Timeout, message, ranks)))
     }
 
     #[cold]

@@ -1,43 +1,24 @@
 //! How the survivors of a failed group agree on who they are.
 //!
-//! Each rank tells the others whom it *suspects*: the members that it would go on without. It adds
-//! every suspect that it hears of, and stops listening to its own. It decides when all that it
-//! does not suspect name exactly the same ones, or when one of them has decided.
+//! Each rank tells the members that it is connected to whom it *suspects*: those that it would go
+//! on without. It adds every suspect that it hears of, and stops listening to its own. It then runs
+//! a dissemination barrier among the rest, in log N rounds, which ends only if all of them have
+//! named exactly the same suspects. It decides when that ends, or when one of them has decided.
 //!
 //! Suspects are only ever added, so two ranks decide differently only if one of them suspects the
 //! other. That one tells the other that it has left the other's group, unless their link is lost.
 //! There is no leader, so it does not matter who dies, or when.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    future::poll_fn,
-    sync::atomic::Ordering,
-    task::Poll,
-    time::Duration,
-};
+use std::{collections::BTreeMap, future::poll_fn, sync::atomic::Ordering, task::Poll, time::Duration};
 
-use serde::{Deserialize, Serialize};
-
-use crate::{Error, ErrorKind, Result, error::Cause};
 use crate::{
-    Group,
-    control::{ControlMessage, GroupEvent},
-    deadline::Deadline,
+    control::{Ballot, ControlMessage, Departure, GroupEvent, Suspects},
+    deadline::{Deadline, GRACE},
     describe, digest,
-    health::Departure,
+    error::{Cause, Error, ErrorKind, Result},
+    group::Group,
+    health::{Votes, neighbours_among},
 };
-
-/// Ranks of the world.
-type Suspects = BTreeSet<usize>;
-
-/// A rank's latest word on who goes on.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Ballot {
-    Proposal(Suspects),
-    Decision(Suspects),
-    /// The rank does not go on. If that is for want of ranks, these are the ones that it misses.
-    Withdrawal(Suspects),
-}
 
 /// The group that follows a failed one.
 pub struct Successor {
@@ -64,6 +45,8 @@ impl Group {
             min_ranks,
             aborts,
             proposals: Vec::new(),
+            barrier: None,
+            neighbours: BTreeMap::new(),
             missed: Suspects::new(),
             stragglers: timeout.map_or(Vec::new(), |cause| cause.ranks),
             stragglers_deadline: Deadline::new(settings.liveness),
@@ -94,6 +77,10 @@ struct Election<'a> {
     aborts: u64,
     /// All that this rank has proposed, each with more suspects than the last.
     proposals: Vec<Suspects>,
+    /// The barrier for the last of them.
+    barrier: Option<Barrier>,
+    /// This rank's neighbours in the groups that it has proposed, each with its time to send a ballot.
+    neighbours: BTreeMap<usize, Deadline>,
     /// The ranks without which too few are left, once that is so.
     missed: Suspects,
     /// The ranks that made the group time out, and so have had a whole deadline already.
@@ -111,57 +98,67 @@ impl Election<'_> {
         if self.group.aborts.load(Ordering::Relaxed) != self.aborts {
             return Poll::Ready(Err(Cause::new(ErrorKind::Aborted, format!("rank {rank} aborted"), [rank])));
         }
-        // Before the ballots, so that a decision is seen if the goodbye that followed it is.
-        let mut gone = engine.registry.lost();
-        gone.extend(health.peers().filter(|&peer| health.departure(peer).is_some()));
-        let (ballots, now) = (health.ballots(), engine.now());
+        let ((gone, Votes { ballots, agreed }), now) = (health.votes(), engine.now());
         let mut suspects = self.proposals.last().cloned().unwrap_or_default();
         if let Some(outcome) = self.follow(&ballots, &suspects) {
             return Poll::Ready(outcome);
         }
 
-        let absent = self.overdue(now).into_iter().filter(|peer| !ballots.contains_key(peer));
-        gone.extend(absent);
-        suspects.extend(health.peers().filter(|peer| gone.contains(peer)));
-        for peer in health.peers() {
-            match ballots.get(&peer) {
+        suspects.extend(gone);
+        suspects.extend(self.overdue(now).into_iter().filter(|peer| !ballots.contains_key(peer)));
+        for (&peer, ballot) in &ballots {
+            match ballot {
                 _ if suspects.contains(&peer) => {}
-                Some(Ballot::Proposal(theirs)) if theirs.contains(&rank) => {
+                Ballot::Proposal(theirs) if theirs.contains(&rank) => {
                     return Poll::Ready(Err(self.left_behind_by(peer)));
                 }
-                Some(Ballot::Proposal(theirs)) => suspects.extend(theirs),
-                Some(Ballot::Withdrawal(_)) => drop(suspects.insert(peer)),
-                Some(Ballot::Decision(_)) | None => {}
+                Ballot::Proposal(theirs) => suspects.extend(theirs),
+                Ballot::Withdrawal(_) => _ = suspects.insert(peer),
+                Ballot::Decision(_) => {}
             }
         }
-
         if self.proposals.last() != Some(&suspects) {
             self.check_quorum(&suspects, &ballots)?;
-            self.proposals.push(suspects.clone());
-            health.tell_all(&*engine.transport, &GroupEvent::Ballot(Ballot::Proposal(suspects.clone())));
+            self.propose(&suspects, now);
         }
+
+        let barrier = self.barrier.as_mut().expect("a proposal was made");
+        let Some(awaited) = barrier.advance(self.group, &agreed) else { return Poll::Ready(Ok(suspects)) };
+        if !self.deadline.has_ended(now) {
+            return Poll::Pending;
+        }
+        // A rank in the barrier may only be waiting for another, so one that disagrees is the better guess.
         let agrees =
             |peer: &usize| matches!(ballots.get(peer), Some(Ballot::Proposal(theirs)) if *theirs == suspects);
-        let awaited: Vec<_> =
-            health.peers().filter(|peer| !suspects.contains(peer) && !agrees(peer)).collect();
-        if awaited.is_empty() {
-            Poll::Ready(Ok(suspects))
-        } else if self.deadline.has_ended(now) {
-            let message = format!("{} did not answer in time", describe::ranks(&awaited));
-            Poll::Ready(Err(Cause::new(ErrorKind::Timeout, message, awaited)))
-        } else {
-            Poll::Pending
+        let mut late = neighbours_among(&barrier.group.members, rank);
+        late.retain(|peer| !agrees(peer));
+        late.extend(late.is_empty().then_some(awaited));
+        let message = format!("{} did not answer in time", describe::ranks(&late));
+        Poll::Ready(Err(Cause::new(ErrorKind::Timeout, message, late)))
+    }
+
+    fn propose(&mut self, suspects: &Suspects, now: Duration) {
+        let (Group { health, engine, .. }, group) = (self.group, self.group.without(suspects));
+        self.proposals.push(suspects.clone());
+        health.cast(&*engine.transport, Ballot::Proposal(suspects.clone()));
+        for peer in neighbours_among(&group.members, health.own_rank()) {
+            // A new connection brings each end the other's ballot.
+            engine.transport.watch(peer);
+            let time = GRACE.min(engine.settings.liveness / 2);
+            self.neighbours.entry(peer).or_insert(Deadline::new(time)).has_ended(now);
         }
+        let position = group.members.iter().position(|&rank| rank == health.own_rank());
+        self.barrier = position.map(|position| Barrier { group, position, distance: 1, has_sent: false });
     }
 
     /// The outcome, if another rank's decision settles it.
     fn follow(
         &self,
-        ballots: &HashMap<usize, Ballot>,
+        ballots: &BTreeMap<usize, Ballot>,
         suspects: &Suspects,
     ) -> Option<Result<Suspects, Cause>> {
         let health = &self.group.health;
-        health.peers().find_map(|peer| match ballots.get(&peer)? {
+        ballots.iter().find_map(|(&peer, ballot)| match ballot {
             Ballot::Decision(theirs) if theirs.contains(&health.own_rank()) => {
                 Some(Err(self.left_behind_by(peer)))
             }
@@ -170,16 +167,20 @@ impl Election<'_> {
         })
     }
 
-    /// The members whose time to call `shrink` is up.
+    /// The neighbours whose time to call `shrink` is up. Others are for their own neighbours to judge.
     fn overdue(&mut self, now: Duration) -> Vec<usize> {
-        match (self.entry_deadline.has_ended(now), self.stragglers_deadline.has_ended(now)) {
-            (true, _) => self.group.health.peers().collect(),
-            (_, true) => self.stragglers.clone(),
-            _ => Vec::new(),
-        }
+        let (is_late, straggler_is_late) =
+            (self.entry_deadline.has_ended(now), self.stragglers_deadline.has_ended(now));
+        let asked = self
+            .neighbours
+            .iter_mut()
+            .filter_map(|(&peer, deadline)| deadline.has_ended(now).then_some(peer));
+        let is_overdue = |peer: &usize| is_late || (straggler_is_late && self.stragglers.contains(peer));
+        // One that cannot be reached will be lost.
+        asked.filter(is_overdue).filter(|&peer| self.group.engine.transport.is_connected(peer)).collect()
     }
 
-    fn check_quorum(&mut self, suspects: &Suspects, ballots: &HashMap<usize, Ballot>) -> Result<(), Cause> {
+    fn check_quorum(&mut self, suspects: &Suspects, ballots: &BTreeMap<usize, Ballot>) -> Result<(), Cause> {
         let (group, needed) = (self.group, self.min_ranks);
         let left_without = |ranks: &Suspects| group.without(ranks).members.len();
         if left_without(suspects) >= needed {
@@ -210,14 +211,44 @@ impl Election<'_> {
         let (health, transport) = (&self.group.health, &*self.group.engine.transport);
         let ballot =
             decision.cloned().map_or_else(|| Ballot::Withdrawal(self.missed.clone()), Ballot::Decision);
-        health.tell_all(transport, &GroupEvent::Ballot(ballot));
+        health.cast(transport, ballot);
         let stays_with = |peer: &usize| decision.is_some_and(|suspects| !suspects.contains(peer));
-        for proposal in &self.proposals {
+        let others = Vec::from_iter(health.connected(transport).filter(|peer| !stays_with(peer)));
+        for proposal in
+            self.proposals.iter().filter(|proposal| others.iter().any(|peer| !proposal.contains(peer)))
+        {
             let event = GroupEvent::Left(Departure { calls: 0, messages: 0, panicked: false });
-            let message = ControlMessage { group: self.group.without(proposal).id, event };
-            for peer in health.peers().filter(|peer| !proposal.contains(peer) && !stays_with(peer)) {
-                message.send(transport, peer);
-            }
+            let members = others.iter().copied().filter(|peer| !proposal.contains(peer));
+            ControlMessage { group: self.group.without(proposal).id, event }.send(transport, members);
         }
+    }
+}
+
+/// A dissemination barrier among the members of a proposed group.
+struct Barrier {
+    group: Successor,
+    position: usize,
+    /// How far the message of the current round goes.
+    distance: usize,
+    has_sent: bool,
+}
+
+impl Barrier {
+    /// Runs the rounds that `agreed` allows, and gives the rank that the next one waits for.
+    fn advance(&mut self, old: &Group, agreed: &BTreeMap<usize, u64>) -> Option<usize> {
+        let Successor { id, members } = &self.group;
+        let size = members.len();
+        while self.distance < size {
+            if !std::mem::replace(&mut self.has_sent, true) {
+                let to = members[(self.position + self.distance) % size];
+                old.health.send(&*old.engine.transport, GroupEvent::Agreed(*id), [to]);
+            }
+            let from = members[(self.position + size - self.distance) % size];
+            if agreed.get(&from) != Some(id) {
+                return Some(from);
+            }
+            (self.distance, self.has_sent) = (2 * self.distance, false);
+        }
+        None
     }
 }

@@ -3,16 +3,17 @@
 //! A seed fixes a run. `ALLFOLD_TEST_SEEDS=7..8` repeats one, with the ignored test.
 
 mod calls;
+mod control;
 mod network;
+mod scale;
 mod scheduler;
 mod story;
 
-use std::{collections::BTreeMap, env, ops::Range};
+use std::{collections::BTreeMap, env, ops::Range, sync::Arc};
 
 use allfold::{Communicator, ErrorKind};
 use allfold_tests::watchdog;
-use network::Cut;
-use scheduler::Scheduler;
+use control::{Control, Cut};
 use story::{Chapter, LIVENESS, Slip, Story, TIMEOUT, run_job};
 
 /// How often each kind of ending came about.
@@ -124,7 +125,8 @@ fn a_rank_that_is_cut_off_before_a_group_is_made_fails_it_for_all() {
     let _watchdog = watchdog();
     let cuts = [Cut { rank: 0, step: 0, counts_notices: false, pairs: vec![(0, 1)] }];
     for seed in 0..10 {
-        let rank = |world: Communicator, scheduler: &Scheduler| {
+        let rank = |world: Communicator, control: &Arc<Control>| {
+            let scheduler = &control.scheduler;
             // Rank 0's first frame makes the cut, and the second barrier cannot miss it.
             let before = world.barrier().and_then(|()| world.barrier()).unwrap_err();
             assert_eq!(before.kind(), ErrorKind::Lost, "the cut must come before the group: {before}");

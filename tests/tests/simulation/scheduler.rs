@@ -1,7 +1,7 @@
 //! Simulated time. Each rank has a thread, but only one runs at once, so a seed fixes a whole run.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Condvar, Mutex, MutexGuard},
     time::Duration,
 };
@@ -25,15 +25,28 @@ struct State {
     running: Option<usize>,
     /// When each rank runs next; `None` once it has ended.
     alarms: Vec<Option<Duration>>,
+    /// The same, in order of time.
+    queue: BTreeSet<(Duration, usize)>,
     /// By time, and then in the order of their making.
     actions: BTreeMap<(Duration, u64), Action>,
     actions_made: u64,
 }
 
+impl State {
+    fn set_alarm(&mut self, rank: usize, alarm: Option<Duration>) {
+        if let Some(old) = std::mem::replace(&mut self.alarms[rank], alarm) {
+            self.queue.remove(&(old, rank));
+        }
+        self.queue.extend(alarm.map(|alarm| (alarm, rank)));
+    }
+}
+
 impl Scheduler {
     pub fn new(size: usize, random: Random) -> Arc<Self> {
         let (now, alarms) = (Duration::ZERO, vec![Some(Duration::ZERO); size]);
-        let state = State { now, random, running: None, alarms, actions: BTreeMap::new(), actions_made: 0 };
+        let queue = (0..size).map(|rank| (now, rank)).collect();
+        let state =
+            State { now, random, running: None, alarms, queue, actions: BTreeMap::new(), actions_made: 0 };
         Arc::new(Self { state: Mutex::new(state), turns: (0..size).map(|_| Condvar::new()).collect() })
     }
 
@@ -62,7 +75,7 @@ impl Scheduler {
     /// Ends the pause of `rank`.
     pub fn wake(&self, rank: usize) {
         let state = &mut *self.lock();
-        state.alarms[rank] = state.alarms[rank].map(|_| state.now);
+        state.set_alarm(rank, state.alarms[rank].map(|alarm| alarm.min(state.now)));
     }
 
     /// Runs `body` as `rank`, in its turns.
@@ -70,7 +83,7 @@ impl Scheduler {
         struct End<'a>(&'a Scheduler, usize);
         impl Drop for End<'_> {
             fn drop(&mut self) {
-                self.0.lock().alarms[self.1] = None;
+                self.0.lock().set_alarm(self.1, None);
                 self.0.hand_on();
             }
         }
@@ -83,7 +96,7 @@ impl Scheduler {
     pub fn pause(&self, rank: usize, longest: Duration) {
         let now = self.now();
         assert!(now < END_OF_TIME, "rank {rank} hangs");
-        self.lock().alarms[rank] = Some(now + longest);
+        self.lock().set_alarm(rank, Some(now + longest));
         self.hand_on();
         self.await_turn(rank);
     }
@@ -104,9 +117,13 @@ impl Scheduler {
     pub fn hand_on(&self) {
         loop {
             let mut state = self.lock();
-            let alarm = state.alarms.iter().flatten().min().copied();
+            let Some(&(alarm, _)) = state.queue.first() else {
+                // The actions hold this scheduler, and heartbeats would go on for ever.
+                let actions = std::mem::take(&mut state.actions);
+                return drop((state, actions));
+            };
             if let Some(next) = state.actions.first_entry()
-                && alarm.is_none_or(|alarm| next.key().0 <= alarm)
+                && next.key().0 <= alarm
             {
                 let ((time, _), action) = next.remove_entry();
                 state.now = state.now.max(time);
@@ -114,10 +131,9 @@ impl Scheduler {
                 action();
                 continue;
             }
-            let Some(alarm) = alarm else { return };
             state.now = state.now.max(alarm) + Duration::from_micros(1);
-            let is_due = |rank: &usize| state.alarms[*rank].is_some_and(|alarm| alarm <= state.now);
-            let due: Vec<usize> = (0..self.turns.len()).filter(is_due).collect();
+            let due = state.queue.range(..=(state.now, usize::MAX)).take(16);
+            let due: Vec<usize> = due.map(|&(_, rank)| rank).collect();
             let rank = state.random.pick(&due);
             state.running = Some(rank);
             drop(state);

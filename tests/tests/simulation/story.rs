@@ -7,11 +7,12 @@ use allfold_tests::Random;
 
 use crate::{
     calls::Call,
-    network::{Cut, Network, Port},
+    control::{Control, Cut},
+    network::Port,
     scheduler::{Clock, Scheduler},
 };
 
-pub const TIMEOUT: Duration = Duration::from_secs(1);
+pub const TIMEOUT: Duration = Duration::from_secs(2);
 pub const LIVENESS: Duration = Duration::from_millis(200);
 const CALLS: usize = 4;
 
@@ -51,7 +52,9 @@ pub struct Chapter {
 impl Story {
     pub fn new(seed: u64) -> Self {
         let random = &mut Random::new(&[seed]);
-        let size = 2 + random.below(5);
+        // Above seven, and at six, not all ranks are neighbours.
+        let sizes = random.pick(&[5, 5, 11]);
+        let size = 2 + random.below(sizes);
         let stall = Slip::Stall(TIMEOUT + Duration::from_millis(random.below(800) as u64));
         let slip = random.pick(&[
             None,
@@ -96,7 +99,7 @@ impl Story {
 
     /// Runs the story, and gives each rank's chapters.
     pub fn run(&self) -> Vec<Vec<Chapter>> {
-        run_job(self.seed, self.size, &self.cuts, |world, scheduler| self.live(world, scheduler))
+        run_job(self.seed, self.size, &self.cuts, |world, control| self.live(world, &control.scheduler))
             .unwrap_or_else(|_| panic!("in {self:?}"))
     }
 
@@ -140,20 +143,22 @@ pub fn run_job<R: Send>(
     seed: u64,
     size: usize,
     cuts: &[Cut],
-    body: impl Fn(Communicator, &Scheduler) -> R + Sync,
+    body: impl Fn(Communicator, &Arc<Control>) -> R + Sync,
 ) -> thread::Result<Vec<R>> {
     let mut random = Random::new(&[seed, 1]);
     let memory =
         MemoryTransport::world_with_capacity(size, random.pick(&[64, 200, 4096]), 1 + random.below(3));
     let (scheduler, body) = (&Scheduler::new(size, random), &body);
-    let network = Network::new(scheduler.clone(), memory, cuts);
+    let (control, memory) = (&Control::new(scheduler.clone(), size, LIVENESS, cuts), Arc::new(memory));
     thread::scope(|scope| {
         let start = |rank| {
             let builder = Communicator::builder().timeout(TIMEOUT).liveness(LIVENESS);
             let builder = builder.simulated_clock(Arc::new(Clock(scheduler.clone(), rank)));
-            let world = builder.connect_over(Port(network.clone(), rank)).unwrap();
+            let world = builder
+                .connect_over(Port { control: control.clone(), memory: memory.clone(), rank })
+                .unwrap();
             let thread = thread::Builder::new().name(format!("seed {seed}, rank {rank}"));
-            thread.spawn_scoped(scope, move || scheduler.run(rank, || body(world, scheduler))).unwrap()
+            thread.spawn_scoped(scope, move || scheduler.run(rank, || body(world, control))).unwrap()
         };
         let threads: Vec<_> = (0..size).map(start).collect();
         scheduler.hand_on();
