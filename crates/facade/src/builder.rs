@@ -3,16 +3,13 @@
 use std::{path::PathBuf, sync::Arc, thread, time::Duration};
 
 use allfold_algorithms::Algorithm;
+use allfold_runtime::{Member, Profile, Settings, SimulatedClock};
 use allfold_transport::{
-    Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, Link, MAX_WORLD_SIZE, MemoryStore, MemoryTransport, Site,
-    Store, Transport, TransportKind, TransportList, env_flag, env_value,
+    Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, Link, MAX_WORLD_SIZE, MemoryStore, MemoryTransport, Store,
+    Transport, TransportKind, TransportList, env_flag, env_value,
 };
 
-use crate::{
-    Communicator, Error, ErrorKind, Result,
-    profile::Profile,
-    runtime::{Engine, Settings, SimulatedClock},
-};
+use crate::{Communicator, Error, ErrorKind, Result};
 
 /// Settings for joining a job, from [`Communicator::builder`]. Each overrides the environment
 /// variable that its method names.
@@ -203,24 +200,22 @@ impl Builder {
         if rank >= size {
             return Err(Error::new(ErrorKind::Config, format!("rank {rank} is not in a world of {size}")));
         }
-        let mut sites: Vec<Site> = (0..size).map(|rank| transport.site(rank)).collect();
-        for (site, &host) in sites.iter_mut().zip(self.hosts.iter().flatten()) {
-            site.host = host as u64;
-        }
-        let neighbours_before = sites[..rank].iter().filter(|site| site.host == sites[rank].host).count();
         let settings = Settings {
             timeout: self.config.timeout.unwrap_or(DEFAULT_TIMEOUT),
             liveness: self.config.liveness.unwrap_or(DEFAULT_LIVENESS),
             reproducible: self.reproducible.unwrap_or(false),
             algorithm: self.algorithm,
             tuning: self.profile.tuning.clone(),
+            hosts: self.hosts.clone(),
             interrupt: self.config.interrupt.clone(),
             clock: self.clock.clone(),
         };
-        let fits = self.profile.check(&*transport, &sites);
-        let local_rank = self.config.local_rank.unwrap_or(neighbours_before);
+        let site = |rank| settings.site(&*transport, rank);
+        let fits = self.profile.check(&*transport, (0..size).map(site));
+        let neighbours_before = || (0..rank).filter(|&other| site(other).host == site(rank).host).count();
+        let local_rank = self.config.local_rank.unwrap_or_else(neighbours_before);
         // A refused world still says goodbye, so that the others get as far as their own refusal.
-        let world = Communicator::world(Engine::new(transport, settings, sites), local_rank);
+        let world = Communicator(Member::world(transport, settings, local_rank));
         fits.map(|()| world)
     }
 }

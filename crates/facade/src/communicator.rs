@@ -1,25 +1,12 @@
 //! A rank's membership of a group.
 
-use std::{
-    collections::{HashMap, HashSet},
-    fmt,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::fmt;
 
 use allfold_device::{Element, Host, RankDevice};
-use parking_lot::Mutex;
+use allfold_planner::{Cluster, Topology, Tuning};
+use allfold_runtime::Member;
 
-use crate::{
-    Builder, DeviceCollective, Error, Result,
-    runtime::{Engine, Group, digest},
-};
-
-/// The longest name of a group, which errors and control messages carry.
-const MAX_NAME_BYTES: usize = 256;
-
-/// How long a failed communicator's last control messages get to arrive.
-const FAILED_DRAIN: Duration = Duration::from_millis(50);
+use crate::{Builder, DeviceCollective, Result};
 
 /// One rank's membership of a group of ranks: the whole world, or a part of it.
 ///
@@ -30,21 +17,7 @@ const FAILED_DRAIN: Duration = Duration::from_millis(50);
 /// Dropping it lets its non-blocking calls end and delivers what it has sent, within the liveness
 /// timeout, and says goodbye. That fails only calls that still need this rank. A group that has
 /// failed waits for nothing.
-pub struct Communicator {
-    pub(crate) group: Arc<Group>,
-    /// How many groups have been made from each list of ranks and name, by their hash.
-    groups_made: Mutex<HashMap<u64, u64>>,
-    connection: Arc<Connection>,
-}
-
-/// A rank's links, which close when its last communicator is dropped.
-struct Connection {
-    engine: Arc<Engine>,
-    local_rank: usize,
-    process: u32,
-    /// When the last healthy communicator began to go. What it sent has the liveness timeout to arrive.
-    healthy_drop: Mutex<Option<Instant>>,
-}
+pub struct Communicator(pub(crate) Member);
 
 impl Communicator {
     /// Joins the job that launched this process: `allfold run`, torchrun, `mpirun` or `srun`.
@@ -64,55 +37,42 @@ impl Communicator {
         Self::builder().connect_local(size)
     }
 
-    pub(crate) fn world(engine: Engine, local_rank: usize) -> Self {
-        let (rank, size) = (engine.transport.rank(), engine.transport.world_size());
-        let (engine, process) = (Arc::new(engine), std::process::id());
-        let connection = Arc::new(Connection { engine, local_rank, process, healthy_drop: Mutex::default() });
-        Self::new(connection, 0, "world", (0..size).collect(), rank)
-    }
-
-    fn new(connection: Arc<Connection>, id: u64, name: &str, members: Vec<usize>, position: usize) -> Self {
-        let group = Arc::new(Group::new(connection.engine.clone(), id, name, members, position));
-        Self { group, groups_made: Mutex::default(), connection }
-    }
-
     /// This rank's number in the group, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.group.position()
+        self.0.group.position()
     }
 
     /// The number of ranks in the group.
     #[inline]
     pub fn world_size(&self) -> usize {
-        self.group.size()
+        self.0.group.size()
     }
 
     /// This rank's number among the job's ranks on its host, by which to pick a GPU.
     pub fn local_rank(&self) -> usize {
-        self.connection.local_rank
+        self.0.local_rank()
     }
 
     /// The group's name, which errors show. The whole job is `world`.
     pub fn name(&self) -> &str {
-        &self.group.health.name
+        self.0.group.name()
     }
 
     /// The number in the world of each rank of the group.
     pub fn global_ranks(&self) -> &[usize] {
-        &self.group.health.members
+        self.0.group.members()
     }
 
     /// The kind of link to `rank`, such as `shm` or `quic`; `None` for this rank or one outside the group.
     pub fn link_to(&self, rank: usize) -> Option<&'static str> {
-        let peer = self.global_ranks().get(rank).filter(|_| rank != self.rank())?;
-        Some(self.group.engine.transport.link_name(*peer))
+        self.0.group.link_to(rank)
     }
 
     /// The group's calls on buffers of `device`.
     #[inline]
     pub fn on<'a, T: Element, D: RankDevice<T>>(&'a self, device: &'a D) -> DeviceCollective<'a, T, D> {
-        DeviceCollective::new(&self.group, device)
+        DeviceCollective::new(&self.0.group, device)
     }
 
     /// Returns once every rank has called it.
@@ -124,45 +84,14 @@ impl Communicator {
     ///
     /// Every rank of this group calls it. One that gives no colour joins no group.
     pub fn split(&self, name: &str, colour: Option<usize>, key: usize) -> Result<Option<Self>> {
-        check_name(name)?;
-        let own = [colour.is_some().into(), colour.unwrap_or(0), key];
-        let (all, call) = self.on::<u8, _>(&Host).exchange_for_split(&own)?;
-        let Some(colour) = colour else { return Ok(None) };
-        let alike = all.chunks(own.len()).zip(0..).filter(|(theirs, _)| theirs[..2] == own[..2]);
-        let mut keyed: Vec<(usize, usize)> = alike.map(|(theirs, rank)| (theirs[2], rank)).collect();
-        keyed.sort_unstable();
-        let ranks: Vec<usize> = keyed.into_iter().map(|(_, rank)| rank).collect();
-        self.subgroup(digest(self.group.health.id, [0, call, colour as u64]), name, &ranks).map(Some)
+        Ok(self.0.split(name, colour, key)?.map(Self))
     }
 
     /// Makes a group of these `ranks` of this one, in this order, at once and with no messages.
     ///
     /// Only they call it, each with the same name and list.
     pub fn group(&self, name: &str, ranks: &[usize]) -> Result<Self> {
-        check_name(name)?;
-        let mut seen = HashSet::new();
-        if let Some(rank) = ranks.iter().find(|&&rank| rank >= self.world_size() || !seen.insert(rank)) {
-            let fault = if *rank < self.world_size() { "is listed twice" } else { "is not in its parent" };
-            return Err(Error::invalid(format!("group {name:?}: rank {rank} {fault}")));
-        }
-        let words =
-            ranks.iter().map(|&rank| rank as u64).chain([u64::MAX]).chain(name.bytes().map(u64::from));
-        let key = digest(self.group.health.id, [1].into_iter().chain(words));
-        let mut groups_made = self.groups_made.lock();
-        let made = groups_made.entry(key).or_default();
-        *made += 1;
-        self.subgroup(digest(key, [*made]), name, ranks)
-    }
-
-    fn subgroup(&self, id: u64, name: &str, ranks: &[usize]) -> Result<Self> {
-        let Some(position) = ranks.iter().position(|&rank| rank == self.rank()) else {
-            return Err(Error::invalid(format!(
-                "group {name:?}: rank {} makes it but is not in it",
-                self.rank()
-            )));
-        };
-        let members = ranks.iter().map(|&rank| self.global_ranks()[rank]).collect();
-        Ok(Self::new(self.connection.clone(), id, name, members, position))
+        self.0.select(name, ranks).map(Self)
     }
 
     /// After a failure, agrees with the other survivors on who is left, and makes a group of them.
@@ -192,42 +121,33 @@ impl Communicator {
     /// # Ok::<(), allfold::Error>(())
     /// ```
     pub fn shrink(&self, min_ranks: usize) -> Result<Self> {
-        if min_ranks == 0 {
-            return Err(Error::invalid("shrink: min_ranks is at least 1"));
-        }
-        if min_ranks > self.world_size() {
-            let size = self.world_size();
-            return Err(Error::invalid(format!(
-                "shrink: min_ranks is at most the group's size, {size}, not {min_ranks}"
-            )));
-        }
-        let next = self.group.shrink(min_ranks)?;
-        let own_rank = self.global_ranks()[self.rank()];
-        let position =
-            next.members.iter().position(|&rank| rank == own_rank).expect("a survivor is a member");
-        Ok(Self::new(self.connection.clone(), next.id, self.name(), next.members, position))
+        self.0.shrink(min_ranks).map(Self)
     }
 
     /// Fails the group on every rank, from any thread. Calls that are waiting end with `reason`,
     /// as far as the message fits 8 KiB.
     pub fn abort(&self, reason: &str) {
-        self.group.abort(reason);
+        self.0.group.abort(reason);
     }
 
     /// This rank's last collectives in the group, oldest first, as errors would name them.
     pub fn recent_calls(&self) -> Vec<String> {
-        self.group.health.recent_calls()
+        self.0.group.recent_calls()
     }
 }
 
-fn check_name(name: &str) -> Result<()> {
-    if name.len() > MAX_NAME_BYTES {
-        return Err(Error::invalid(format!(
-            "a group's name has at most {MAX_NAME_BYTES} bytes, not {}",
-            name.len()
-        )));
+/// For `allfold tune`, and no part of the public API.
+#[doc(hidden)]
+impl Communicator {
+    /// The group as its planner sees it, and as a profile names it.
+    pub fn surroundings(&self) -> (Topology, Cluster) {
+        self.0.group.surroundings()
     }
-    Ok(())
+
+    /// Plans the group's later calls by `tuning`. Every rank does so between the same two calls.
+    pub fn retune(&self, tuning: &Tuning) {
+        self.0.group.retune(tuning);
+    }
 }
 
 impl fmt::Debug for Communicator {
@@ -238,35 +158,5 @@ impl fmt::Debug for Communicator {
             .field("rank", &self.rank())
             .field("world_size", &self.world_size())
             .finish()
-    }
-}
-
-impl Drop for Communicator {
-    fn drop(&mut self) {
-        // A forked child shares its parent's links but has none of its threads, and must touch neither.
-        if self.connection.process != std::process::id() {
-            std::mem::forget((self.group.clone(), self.connection.clone()));
-            return;
-        }
-        let (group, connection, start) = (self.group.clone(), self.connection.clone(), Instant::now());
-        let panicked = std::thread::panicking();
-        let leave = move || {
-            group.leave(group.engine.settings.liveness, panicked);
-            if !group.has_failed() {
-                *connection.healthy_drop.lock() = Some(start);
-            }
-        };
-        // A call's buffer may own this communicator, and only the progress thread can end the other calls.
-        let progress = &self.group.engine.progress;
-        if !progress.is_this_thread() || std::thread::Builder::new().spawn(leave.clone()).is_err() {
-            leave();
-        }
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        let remaining = |start: Instant| self.engine.settings.liveness.saturating_sub(start.elapsed());
-        self.engine.close(self.healthy_drop.get_mut().map_or(FAILED_DRAIN, remaining).max(FAILED_DRAIN));
     }
 }

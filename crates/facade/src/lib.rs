@@ -25,7 +25,6 @@
 mod builder;
 mod calls;
 mod communicator;
-mod profile;
 mod reduction;
 mod work;
 
@@ -35,7 +34,8 @@ pub use allfold_device::{Cuda, CudaBuffer, CudaKernel, CudaPointer};
 pub use allfold_device::{DType, Element, ElementType, Host, HostKernel, PlainData, RankDevice, ReduceOp};
 #[cfg(feature = "wgpu")]
 pub use allfold_device::{Wgpu, WgpuBuffer, WgpuKernel};
-use allfold_runtime as runtime;
+#[doc(hidden)]
+pub use allfold_runtime::SimulatedClock;
 pub use allfold_runtime::{Error, ErrorKind, Result};
 pub use allfold_transport::{FolderStore, MemoryStore, Store, TransportKind, TransportList};
 #[doc(hidden)]
@@ -48,8 +48,6 @@ pub use communicator::Communicator;
 pub use cudarc;
 pub use half::{bf16, f16};
 pub use reduction::Reduction;
-#[doc(hidden)]
-pub use runtime::SimulatedClock;
 #[cfg(feature = "wgpu")]
 pub use wgpu;
 pub use work::{Failed, Work};

@@ -3,8 +3,7 @@
 use std::{borrow::Borrow, sync::Arc};
 
 use allfold_device::{Combine, Element, RankDevice, ReduceOp};
-
-use crate::runtime::Reducer;
+use allfold_runtime::Reducer;
 
 /// A [`ReduceOp`], or a reduction that needs something on the device.
 ///

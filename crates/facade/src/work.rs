@@ -8,9 +8,10 @@ use std::{
     time::Duration,
 };
 
+use allfold_runtime::Group;
 use parking_lot::{Condvar, Mutex};
 
-use crate::{CollectiveStats, Error, runtime::Group};
+use crate::{CollectiveStats, Error};
 
 /// A call in flight, which owns its buffers `B` and ends with them and an `R`.
 ///
@@ -38,12 +39,19 @@ struct Slot<B, R> {
     filled: Condvar,
 }
 
+/// What it takes to cancel a receive.
+pub(crate) struct Receive {
+    pub group: Weak<Group>,
+    pub id: u64,
+    pub from: Option<usize>,
+    pub tag: u64,
+}
+
 struct State<B, R> {
     outcome: Option<Outcome<B, R>>,
     has_ended: bool,
     waker: Option<Waker>,
-    /// The group and the id of a receive.
-    receive: Option<(Weak<Group>, u64)>,
+    receive: Option<Receive>,
 }
 
 impl<B, R> State<B, R> {
@@ -82,9 +90,9 @@ impl<B, R> Work<B, R> {
         (work, complete)
     }
 
-    /// Makes this the handle of receive `id` in `group`.
-    pub(crate) fn of_receive(self, group: &Arc<Group>, id: u64) -> Self {
-        self.0.state.lock().receive = Some((Arc::downgrade(group), id));
+    /// Makes this the handle of `receive`.
+    pub(crate) fn of_receive(self, receive: Receive) -> Self {
+        self.0.state.lock().receive = Some(receive);
         self
     }
 
@@ -106,7 +114,9 @@ impl<B, R> Work<B, R> {
     pub fn cancel(&self) -> bool {
         let receive = self.0.state.lock().receive.take();
         !self.is_finished()
-            && receive.is_some_and(|(group, id)| group.upgrade().is_some_and(|group| group.cancel(id)))
+            && receive.is_some_and(|Receive { group, id, from, tag }| {
+                group.upgrade().is_some_and(|group| group.cancel(id, from, tag))
+            })
     }
 
     /// Whether the call has ended, so that [`Work::wait`] returns at once.

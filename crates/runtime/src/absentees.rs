@@ -7,12 +7,7 @@ use std::{task::Poll, time::Duration};
 
 use allfold_transport::Transport;
 
-use crate::{
-    control::GroupEvent,
-    deadline::{Deadline, GRACE},
-    describe,
-    health::Health,
-};
+use crate::{control::GroupEvent, describe, engine::Engine, fault::GRACE, health::Health, wait::Deadline};
 
 /// The time that is added to the wait for each connection that has to be made.
 const PER_CONNECTION: Duration = Duration::from_millis(4);
@@ -46,24 +41,18 @@ impl Query {
     }
 
     /// Once it is known, the end of the message about collective `number`, and the ranks that it blames.
-    pub fn poll(
-        &mut self,
-        health: &Health,
-        transport: &dyn Transport,
-        number: u64,
-        now: Duration,
-    ) -> Poll<(String, Vec<usize>)> {
+    pub fn poll(&mut self, health: &Health, engine: &Engine, number: u64) -> Poll<(String, Vec<usize>)> {
         match self.stage {
-            Stage::Asking if health.has_all_answers() || self.deadline.has_ended(now) => {
+            Stage::Asking if health.has_all_answers() || self.deadline.has_ended(&engine.waiter) => {
                 return Poll::Ready(findings(health.absentees(number)));
             }
-            _ if !self.deadline.has_ended(now) => return Poll::Pending,
+            _ if !self.deadline.has_ended(&engine.waiter) => return Poll::Pending,
             Stage::Electing if health.lowest_asker() != Some(health.own_rank()) => {
                 (self.stage, self.deadline) = (Stage::Deferring, Deadline::new(GRACE + 2 * self.time));
             }
-            _ => self.ask(health, transport),
+            _ => self.ask(health, &*engine.transport),
         }
-        self.poll(health, transport, number, now)
+        self.poll(health, engine, number)
     }
 
     fn ask(&mut self, health: &Health, transport: &dyn Transport) {

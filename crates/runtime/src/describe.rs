@@ -1,20 +1,24 @@
 //! The codes in a call's signature, and the words that errors use for them.
 
-use std::mem::discriminant;
+use std::{mem::discriminant, time::Duration};
 
-use crate::executor::{PeerLabel, Signature};
 use allfold_algorithms::{Algorithm, Collective};
 use allfold_device::{DType, ElementType, ReduceOp};
 
-use crate::{ErrorKind, error::Cause};
+use crate::{ErrorKind, error::Cause, names::PeerLabel, signature::Signature};
 
 /// What a user called, which may take several collectives.
 #[derive(Clone, Copy)]
 pub enum CallName {
+    /// One collective.
     Single(Collective),
+    /// `split`
     Split,
+    /// `all_reduce_sparse`
     Sparse,
+    /// `all_gather_v_new`
     AllGatherNew,
+    /// `all_to_all_v_new`
     AllToAllNew,
 }
 
@@ -25,7 +29,7 @@ const PLAIN: u8 = 255;
 
 impl CallName {
     #[inline]
-    pub fn code(self) -> u8 {
+    pub(crate) fn code(self) -> u8 {
         match self {
             Self::Single(collective) => collective as u8,
             Self::Split => FIRST_COMPOSITE,
@@ -37,7 +41,7 @@ impl CallName {
 }
 
 #[inline]
-pub fn element_code(element: ElementType) -> u8 {
+pub(crate) fn element_code(element: ElementType) -> u8 {
     match element {
         ElementType::Builtin(dtype) => dtype as u8,
         _ => PLAIN,
@@ -46,25 +50,28 @@ pub fn element_code(element: ElementType) -> u8 {
 
 /// The code of a call's reduction. A pre-multiplied sum's factor is no part of it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Reducer(pub u8);
+pub struct Reducer(pub(crate) u8);
 
 impl Reducer {
+    /// A user's kernel.
     pub const KERNEL: Self = Self(254);
+    /// No reduction.
     pub const NONE: Self = Self(255);
 
+    /// A built-in operation.
     #[inline]
     pub fn of(op: ReduceOp) -> Self {
         let index = ReduceOp::ALL.iter().position(|known| discriminant(known) == discriminant(&op));
         Self(index.expect("every operation is listed") as u8)
     }
 
-    pub fn op(self) -> Option<ReduceOp> {
+    pub(crate) fn op(self) -> Option<ReduceOp> {
         ReduceOp::ALL.get(usize::from(self.0)).copied()
     }
 }
 
 /// What ranks compare of a call that reduces nothing.
-pub fn signature(name: CallName, element: ElementType, count: usize) -> Signature {
+pub(crate) fn signature(name: CallName, element: ElementType, count: usize) -> Signature {
     let mut signature = Signature::default();
     (signature.name, signature.count, signature.op) = (name.code(), count as u64, Reducer::NONE.0);
     (signature.element, signature.element_bytes) = (element_code(element), element.size() as u16);
@@ -141,6 +148,11 @@ pub(crate) fn labels(labels: [&PeerLabel; 2]) -> [String; 2] {
 /// What follows a call that has `label`, which may be empty.
 pub(crate) fn labelled(label: &str) -> String {
     if label.is_empty() { String::new() } else { format!(" labelled {label:?}") }
+}
+
+/// The message about a `call` whose deadline has passed.
+pub(crate) fn timed_out(call: &str, rank: usize, timeout: Duration) -> String {
+    format!("{call} timed out on rank {rank} after {}", humantime::format_duration(timeout))
 }
 
 /// `rank 3`, or `ranks 1, 2 and 5`, cut short if they are many.

@@ -1,7 +1,7 @@
 //! One rank's state in one group, from its creation to its departure.
 
 use std::{
-    pin::pin,
+    pin::{Pin, pin},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -10,95 +10,187 @@ use std::{
     time::Duration,
 };
 
-use crate::{
-    executor::{Executor, IpcExecutor},
-    p2p::TagMatcher,
-};
+use allfold_device::ElementType;
+use allfold_planner::{Cluster, Overrides, Topology, Tuning};
 use allfold_transport::mux::Stream;
 use parking_lot::Mutex;
 
 use crate::{
-    CachedPlan, Engine, PlanKey, Shape, control::Failure, health::Health, plan_cache::PlanCache,
-    progress::InFlight,
+    Error, ErrorKind, Result,
+    control::Failure,
+    descriptor::{Descriptor, Options},
+    engine::Engine,
+    error::Cause,
+    executor::{Executor, IpcExecutor},
+    health::Health,
+    names::Names,
+    p2p::TagMatcher,
+    plan::{self, CachedPlan, PlanKey},
+    plan_cache::PlanCache,
+    profile,
+    progress::{InFlight, Sequencer, Task},
 };
-use crate::{Error, ErrorKind, Result, error::Cause};
 
 /// How long the calls of a failed group may take to notice, before its communicator goes anyway.
 const UNWIND: Duration = Duration::from_millis(40);
 
+/// One rank's part in a group, which its calls share.
 pub struct Group {
-    pub engine: Arc<Engine>,
-    pub health: Arc<Health>,
-    pub in_flight: InFlight,
-    /// The number of the collective whose turn it is.
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) health: Arc<Health>,
+    in_flight: InFlight,
+    /// The number of the collective that may run.
     pub(crate) serving: AtomicU64,
     /// Counts this rank's aborts, which end a shrink although the group has failed already.
     pub(crate) aborts: AtomicU64,
     pub(crate) has_shrunk: AtomicBool,
-    pub(crate) stream: Stream,
-    /// Counts this rank's sends and receives.
-    pub(crate) transfers: AtomicU64,
-    // Each of these is locked before the engine's `mux`.
+    /// The stream of its collectives.
+    stream: Stream,
     pub(crate) executor: Mutex<Executor>,
     pub(crate) ipc_executor: Mutex<IpcExecutor>,
-    pub(crate) matcher: Mutex<TagMatcher>,
-    pub plans: PlanCache,
+    pub(crate) matcher: TagMatcher,
+    plans: Mutex<PlanCache>,
 }
 
 impl Group {
     /// The group that its `members`, this rank at `position`, all know as `id`.
-    pub fn new(engine: Arc<Engine>, id: u64, name: &str, members: Vec<usize>, position: usize) -> Self {
-        let plans = PlanCache::new(members.iter().map(|&rank| engine.sites[rank]), &engine.settings.tuning);
+    pub(crate) fn new(
+        engine: Arc<Engine>,
+        id: u64,
+        name: &str,
+        members: Vec<usize>,
+        position: usize,
+    ) -> Self {
         let health = Arc::new(Health::new(id, name.to_owned(), members, position));
         engine.registry.add(&*engine.transport, &health);
-        let mut mux = engine.mux.lock();
-        let (stream, matcher) = (mux.stream(id), TagMatcher::new(mux.stream(!id)));
-        drop(mux);
         Self {
-            engine,
             health,
             in_flight: InFlight::default(),
             serving: AtomicU64::new(0),
             aborts: AtomicU64::new(0),
             has_shrunk: AtomicBool::new(false),
-            stream,
-            transfers: AtomicU64::new(0),
+            stream: engine.mux.stream(id),
             executor: Mutex::default(),
             ipc_executor: Mutex::default(),
-            matcher: Mutex::new(matcher),
-            plans,
+            matcher: TagMatcher::new(engine.mux.stream(!id), engine.transport.doorbell().clone()),
+            plans: Mutex::default(),
+            engine,
         }
     }
 
+    /// The number of members.
     #[inline]
     pub fn size(&self) -> usize {
         self.health.members.len()
     }
 
+    /// This rank's number in the group.
     #[inline]
     pub fn position(&self) -> usize {
         self.health.position
     }
 
+    /// Each member's number in the world.
+    #[inline]
+    pub fn members(&self) -> &[usize] {
+        &self.health.members
+    }
+
+    /// The name that errors show.
+    pub fn name(&self) -> &str {
+        &self.health.name
+    }
+
+    /// The kind of link to another member.
+    pub fn link_to(&self, position: usize) -> Option<&'static str> {
+        let peer = self.members().get(position).filter(|_| position != self.position())?;
+        Some(self.engine.transport.link_name(*peer))
+    }
+
+    /// This rank's last collectives, oldest first.
+    pub fn recent_calls(&self) -> Vec<String> {
+        self.health.recent_calls()
+    }
+
+    /// The options of a blocking call whose caller sets none.
+    #[inline]
+    pub fn options(&self, element: ElementType) -> Options<'static> {
+        let (settings, overrides, names) = (&self.engine.settings, Overrides::default(), Names::default());
+        let (timeout, reproducible) = (settings.timeout, settings.reproducible);
+        Options { element, timeout, reproducible, overrides, names, is_blocking: true }
+    }
+
+    /// Checks a collective, and finds its plan. Nothing is sent.
     #[inline(always)]
-    pub fn plan(&self, shape: &Shape, key: &PlanKey) -> Result<Arc<CachedPlan>> {
-        self.plans.get(self, shape, key)
+    pub fn plan(&self, descriptor: &Descriptor) -> Result<Arc<CachedPlan>> {
+        let Descriptor { shape, input, output, reducer, .. } = *descriptor;
+        let Options { element, reproducible, overrides, .. } = *descriptor.options;
+        let key = PlanKey { input, output, element, reducer, reproducible, overrides };
+        let mut plans = self.plans.lock();
+        match plans.last(shape, &key) {
+            Some(plan) => Ok(plan.clone()),
+            None => plans.look_up(self.plan_context(), shape, key),
+        }
+    }
+
+    fn plan_context(&self) -> plan::Context<'_> {
+        plan::Context { engine: &self.engine, health: &self.health, stream: &self.stream }
+    }
+
+    /// The group as its planner sees it, and as a profile names it.
+    pub fn surroundings(&self) -> (Topology, Cluster) {
+        let topology = profile::topology(self.engine.sites(self.members()));
+        let cluster = profile::cluster(&*self.engine.transport, &topology);
+        (topology, cluster)
+    }
+
+    /// Forgets all plans, and makes new ones by `tuning`.
+    pub fn retune(&self, tuning: &Tuning) {
+        *self.plans.lock() = PlanCache::tuned(self.plan_context(), tuning);
     }
 
     /// Runs `call` on this thread.
-    #[inline]
+    #[inline(always)]
     pub fn block_on<F: Future>(&self, call: F) -> F::Output {
         let mut call = pin!(call);
+        // A short call ends in its first poll.
+        match call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(output) => output,
+            Poll::Pending => self.wait_for(call),
+        }
+    }
+
+    #[inline(never)]
+    fn wait_for<R>(&self, mut call: Pin<&mut dyn Future<Output = R>>) -> R {
         let mut output = None;
-        let mut is_done = || match call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(value) => {
+        self.engine.waiter.wait_until(Some(&|| self.abort("it was interrupted")), &mut || {
+            if let Poll::Ready(value) = call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
                 output = Some(value);
-                true
             }
-            Poll::Pending => false,
-        };
-        self.engine.wait_until(Some(self), &mut is_done);
+            output.is_some()
+        });
         output.expect("the wait ends with an output")
+    }
+
+    /// Counts a non-blocking call in, and makes sure that there is a thread for it.
+    pub fn begin_task(&self) -> Result<()> {
+        self.engine.progress.start(|| {
+            let engine = self.engine.clone();
+            move || engine.progress.run(&engine.waiter)
+        })?;
+        self.in_flight.enter();
+        Ok(())
+    }
+
+    /// Runs `call` on the progress thread, after a first poll on this one. It follows
+    /// [`Group::begin_task`], and calls [`Group::end_task`] before it gives its buffers back.
+    pub fn submit(self: &Arc<Self>, call: Pin<Box<dyn Future<Output = ()> + Send>>) {
+        self.engine.progress.submit(Task { call, group: self.clone() }, &self.engine.waiter);
+    }
+
+    /// Counts a non-blocking call out.
+    pub fn end_task(&self) {
+        self.in_flight.leave();
     }
 
     /// Fails the group from collective `from_call` on, and returns its first cause.
@@ -112,36 +204,49 @@ impl Group {
         self.fail(cause, self.serving.load(Ordering::Acquire))
     }
 
+    /// Fails the group on every rank.
     pub fn abort(&self, reason: &str) {
         let rank = self.health.own_rank();
         self.aborts.fetch_add(1, Ordering::Relaxed);
         self.fail_now(Cause::new(ErrorKind::Aborted, format!("rank {rank} aborted: {reason}"), [rank]));
     }
 
-    pub fn has_failed(&self) -> bool {
+    pub(crate) fn has_failed(&self) -> bool {
         self.health.failure().is_some()
     }
 
     /// Lets the calls in flight end within `timeout`, and tells the members that this rank is gone.
-    pub fn leave(&self, timeout: Duration, panicked: bool) {
+    pub(crate) fn leave(&self, timeout: Duration, panicked: bool) {
         // A failed group's earlier calls could still complete, but not quickly.
         if self.has_failed() || !self.in_flight.wait(timeout) {
             let how = if panicked { "it panicked" } else { "its communicator was dropped" };
             self.abort(&format!("{how} with a call in flight"));
             self.in_flight.wait(UNWIND);
         }
-        // A call that is stuck in a device holds the matcher, and no receive of a failed group needs the counts.
-        let has_failed = self.has_failed();
-        let messages = |peer| if has_failed { 0 } else { self.matcher.lock().messages_sent(peer) };
-        self.health.leave(&*self.engine.transport, panicked, messages);
+        self.health.leave(&*self.engine.transport, panicked, |peer| self.matcher.messages_sent(peer));
+    }
+}
+
+impl Sequencer for Group {
+    fn id(&self) -> u64 {
+        self.health.id
+    }
+
+    fn status(&self) -> (u64, bool) {
+        self.health.status()
+    }
+
+    fn serving(&self) -> u64 {
+        self.serving.load(Ordering::Acquire)
+    }
+
+    fn show_woken_requests(&self, each: &mut dyn FnMut(u64)) {
+        self.matcher.show_woken(each);
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
         self.engine.registry.remove(&self.health);
-        let mut mux = self.engine.mux.lock();
-        mux.close(self.stream);
-        mux.close(self.matcher.get_mut().stream());
     }
 }

@@ -17,7 +17,7 @@ use crate::{
     control::{Ballot, ControlMessage, Departure, Failure, GroupEvent},
     describe,
     error::{Cause, Error, ErrorKind},
-    executor::Signature,
+    signature::Signature,
 };
 
 /// How many calls a rank remembers in each group.
@@ -27,7 +27,7 @@ const HISTORY: usize = 16;
 const MAX_CAUSE_BYTES: usize = 8 << 10;
 
 /// The part of a group that control messages reach, on any thread.
-pub struct Health {
+pub(crate) struct Health {
     pub id: u64,
     pub name: String,
     /// Ranks of the world, by position.
@@ -135,6 +135,13 @@ impl Health {
     #[inline]
     pub(crate) fn is_disturbed(&self) -> bool {
         self.is_ruled_out(u64::MAX - 1)
+    }
+
+    /// The first collective that is ruled out, and whether the group has failed. A waiting call has
+    /// to look again when either changes.
+    pub(crate) fn status(&self) -> (u64, bool) {
+        let has_failed = self.is_disturbed() && self.state.lock().failure.is_some();
+        (self.ruled_out_from.load(Ordering::Acquire), has_failed)
     }
 
     /// What rules out the earliest collective, once [`Health::is_ruled_out`].

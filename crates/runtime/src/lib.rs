@@ -1,20 +1,31 @@
-//! What runs calls, whatever their device and element type.
+//! Runs calls, whatever their device and element type.
 //!
-//! A call is a future that never blocks and needs no waker. A blocking call polls it on the
-//! caller's thread, and a non-blocking one hands it to the progress thread; both wait alike.
+//! There is one way in. A [`Descriptor`] says what a collective is to do, [`Group::plan`] checks it,
+//! and [`Group::run`] carries it out on a device's queue of bytes. Rust's typed calls, Python and the
+//! PyTorch backend all come down to that, or to [`Group::transfer`] for sends and receives.
+//!
+//! A call is a future that never blocks and needs no waker. [`Group::block_on`] polls it on the
+//! caller's thread, and [`Group::submit`] hands it to the progress thread; both wait alike.
 
 #![forbid(unsafe_code)]
 
 mod absentees;
+mod collective;
 mod control;
-mod deadline;
 mod describe;
+mod descriptor;
+mod digest;
 mod engine;
 mod error;
-pub mod executor;
+mod executor;
+mod fault;
+mod frames;
 mod group;
 mod health;
-pub mod p2p;
+mod membership;
+mod names;
+mod outcome;
+mod p2p;
 mod plan;
 mod plan_cache;
 mod profile;
@@ -24,16 +35,21 @@ mod requests;
 mod sequence;
 mod shape;
 mod shrink;
+mod signature;
 mod trace;
+mod wait;
 
-pub use describe::{CallName, Reducer, element_code, signature};
-pub use engine::SimulatedClock;
-pub use engine::{Engine, Settings};
+pub use describe::{CallName, Reducer};
+pub use descriptor::{Descriptor, Options};
+pub use engine::Settings;
 pub use error::{Error, ErrorKind, Result};
-pub use executor::digest;
 pub use group::Group;
-pub use plan::{CachedPlan, CallArguments, PlanKey};
-pub use profile::topology;
-pub use requests::Request;
-pub use sequence::{ActiveCall, CallOptions};
+pub use membership::Member;
+pub use names::Names;
+pub use outcome::Counters;
+pub use plan::CachedPlan;
+pub use profile::Profile;
+pub use requests::{Direction, Request};
+pub use sequence::ActiveCall;
 pub use shape::Shape;
+pub use wait::SimulatedClock;

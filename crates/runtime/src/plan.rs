@@ -1,20 +1,34 @@
-//! A collective that has passed every check and has its program.
+//! From a collective's shape and lengths to this rank's program.
 
-use crate::executor::{IpcExecutor, Program, Run, Signature};
 use allfold_algorithms::{Algorithm, Call, Collective, Counts, Scaling, build};
-use allfold_device::{DType, ElementType, Queue, ReduceOp};
+use allfold_device::{DType, ElementType, ReduceOp};
 use allfold_planner::{Choice, Overrides, Planner};
+use allfold_transport::mux::Stream;
 
 use crate::{
-    ActiveCall, CallName, Group, Shape,
-    describe::{self, Reducer},
-    digest,
+    Result,
+    describe::{self, CallName, Reducer},
+    digest::digest,
+    engine::Engine,
+    error::not_applicable,
+    executor::{IpcExecutor, Program},
+    frames::LEAST_IPC_BYTES,
+    health::Health,
+    shape::Shape,
+    signature::Signature,
 };
-use crate::{Result, error::not_applicable};
+
+/// The group for which a plan is made.
+#[derive(Clone, Copy)]
+pub(crate) struct Context<'a> {
+    pub engine: &'a Engine,
+    pub health: &'a Health,
+    pub stream: &'a Stream,
+}
 
 /// All that a collective's plan depends on beside its [`Shape`], as its caller gave it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct PlanKey {
+pub(crate) struct PlanKey {
     /// The elements of the input, which an in-place call lacks.
     pub input: Option<usize>,
     pub output: usize,
@@ -24,47 +38,34 @@ pub struct PlanKey {
     pub overrides: Overrides,
 }
 
-impl PlanKey {
-    /// The key of a call that reduces nothing.
-    pub fn moving(input: Option<usize>, output: usize, element: ElementType, overrides: Overrides) -> Self {
-        Self { input, output, element, reducer: Reducer::NONE, reproducible: false, overrides }
-    }
-}
-
+/// A collective that has passed every check, with this rank's program for it.
 pub struct CachedPlan {
+    /// The algorithm that was chosen.
     pub algorithm: Algorithm,
-    pub signature: Signature,
+    /// The scratch that the queue must have.
     pub scratch_bytes: usize,
-    program: Program,
+    pub(crate) signature: Signature,
+    pub(crate) program: Program,
     /// The same in segments for GPUs, if the call is long enough to go from device to device.
-    ipc_program: Option<Program>,
+    pub(crate) ipc_program: Option<Program>,
     /// What an average multiplies each share by, and divides the sum by.
-    factor: Option<f64>,
-    divisor: Option<f64>,
+    pub(crate) factor: Option<f64>,
+    pub(crate) divisor: Option<f64>,
     /// Whether ranks whose devices round differently would end with different bits.
-    may_diverge: bool,
-}
-
-/// What one run adds to a plan that many share.
-#[derive(Default)]
-pub struct CallArguments {
-    /// The factor of a pre-multiplied sum, unless it is on the device.
-    pub factor: Option<f64>,
-    /// What an average divides by in place of the number of ranks, if each holds a sum already.
-    pub shares: Option<f64>,
-    /// Where each output ends, in bytes, if there are several.
-    pub output_ends: Vec<usize>,
+    pub(crate) may_diverge: bool,
 }
 
 impl CachedPlan {
     /// Checks `key`, and builds this rank's program for it.
-    pub(crate) fn new(group: &Group, planner: &Planner, shape: &Shape, key: &PlanKey) -> Result<Self> {
+    pub(crate) fn new(context: Context, planner: &Planner, shape: &Shape, key: &PlanKey) -> Result<Self> {
+        let Health { members, position, .. } = context.health;
+        let (position, size) = (*position, members.len());
         let (PlanKey { input, output, reducer, .. }, collective) = (key, shape.collective);
         // Ranks that name different element types are still at the same barrier.
         let element = if collective == Collective::Barrier { DType::U8.into() } else { key.element };
         let op = reducer.op();
         op.map_or(Ok(()), |op| op.check(element))?;
-        let counts = shape.resolve(group.position(), group.size(), *input, *output)?;
+        let counts = shape.resolve(position, size, *input, *output)?;
         let (count, form, per_rank): (usize, usize, &[usize]) = match &counts {
             Counts::Equal(count) => (*count, 0, &[]),
             Counts::PerRank(counts) => (counts.iter().sum(), 1, counts),
@@ -88,27 +89,26 @@ impl CachedPlan {
             reproducible,
         };
 
-        let Choice { method, segment, lanes } = choose(group, planner, &call, element.size(), key.overrides)?;
-        let schedule = build(&call, method, group.position(), planner.hosts()).map_err(not_applicable)?;
-        let members = &group.health.members;
-        let program =
-            Program::bind(&schedule, &call, members, group.position(), element.size(), segment, lanes);
+        let Choice { method, segment, lanes } =
+            choose(context.engine, planner, &call, element.size(), key.overrides)?;
+        let schedule = build(&call, method, position, planner.hosts()).map_err(not_applicable)?;
+        let place = (context.stream, &members[..], position);
+        let program = Program::bind(&schedule, &call.counts, place, element.size(), segment, lanes);
         let forced_bytes = key.overrides.segment_bytes;
-        let bytes = whole_array(collective, &counts, count, group.size()).saturating_mul(element.size());
-        let is_long = bytes >= forced_bytes.unwrap_or(usize::MAX).clamp(1, IpcExecutor::LEAST_CALL_BYTES);
+        let bytes = whole_array(collective, &counts, count, size).saturating_mul(element.size());
+        let is_long = bytes >= forced_bytes.unwrap_or(usize::MAX).clamp(1, LEAST_IPC_BYTES);
         // Hosts are numbered from 0 with no gaps.
-        let some_share_a_host = !planner.hosts().contains(&(group.size() - 1));
+        let some_share_a_host = !planner.hosts().contains(&(size - 1));
         let ipc_program = (is_long && some_share_a_host).then(|| {
-            let segment =
-                forced_bytes.map_or(IpcExecutor::segment(group.size(), element.size()), |_| segment);
-            Program::bind(&schedule, &call, members, group.position(), element.size(), segment, 1)
+            let segment = forced_bytes.map_or(IpcExecutor::segment(size, element.size()), |_| segment);
+            Program::bind(&schedule, &call.counts, place, element.size(), segment, 1)
         });
 
-        let ranks = group.size() as f64;
+        let ranks = size as f64;
         let (factor, divisor) = match op {
             // A power of two keeps partial sums in range without rounding the shares.
             Some(ReduceOp::Avg) if program.scales() => {
-                let factor = (group.size().next_power_of_two() as f64).recip();
+                let factor = (size.next_power_of_two() as f64).recip();
                 (Some(factor), Some(ranks * factor))
             }
             Some(ReduceOp::Avg) => (None, Some(ranks)),
@@ -132,86 +132,6 @@ impl CachedPlan {
             may_diverge: schedule.redundant && order_matters && collective == Collective::AllReduce,
         })
     }
-
-    /// Runs the plan within the `active` call, whose frames show `signature`.
-    pub async fn run(
-        &self,
-        active: &mut ActiveCall<'_>,
-        signature: Signature,
-        arguments: &CallArguments,
-        queue: &mut dyn Queue,
-    ) -> Result<()> {
-        let mut run = self.prepare(active, signature, arguments);
-        if signature.name == CallName::Single(Collective::Barrier).code() && queue.is_staged() {
-            active.settle(queue).await?;
-        }
-        let met_inexact_device = if let Some(program) = &self.ipc_program
-            && queue.sharing().is_some()
-            && let Some(met) = active.run_ipc(Run { program, ..run }, queue).await?
-        {
-            met
-        } else {
-            active.run(&mut run, queue).await?
-        };
-        if met_inexact_device && self.may_diverge {
-            converge(active, run, queue).await?;
-        }
-        Ok(())
-    }
-
-    /// [`CachedPlan::run`] on this thread, for a device that is not staged.
-    #[inline(always)]
-    pub fn run_now(
-        &self,
-        active: &mut ActiveCall<'_>,
-        arguments: &CallArguments,
-        queue: &mut dyn Queue,
-    ) -> Result<()> {
-        let mut run = self.prepare(active, self.signature, arguments);
-        if active.run_now(&mut run, queue)? && self.may_diverge {
-            active.group.block_on(converge(active, run, queue))?;
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn prepare<'a, 't: 'a>(
-        &'a self,
-        active: &ActiveCall<'t>,
-        mut signature: Signature,
-        arguments: &'a CallArguments,
-    ) -> Run<'a> {
-        let CallArguments { factor, shares, output_ends } = arguments;
-        if !output_ends.is_empty() {
-            signature.digest =
-                digest(signature.digest.into(), output_ends.iter().map(|&end| end as u64)) as u32;
-        }
-        let names = Some(&active.options.names).filter(|names| !names.is_empty());
-        if let Some(names) = names.filter(|names| !names.label.is_empty()) {
-            signature.digest = digest(signature.digest.into(), [names.label_hash()]) as u32;
-            signature.flags |= Signature::LABELLED;
-        }
-        Run {
-            program: &self.program,
-            stream: active.group.stream,
-            names,
-            signature,
-            factor: self.factor.or(*factor),
-            divisor: shares.map(|shares| shares * self.factor.unwrap_or(1.0)).or(self.divisor),
-            output_ends,
-        }
-    }
-}
-
-/// Gives every rank the bits that the first one found in `run`.
-async fn converge(active: &mut ActiveCall<'_>, run: Run<'_>, queue: &mut dyn Queue) -> Result<()> {
-    // A tree moves the output in place, and needs no scratch.
-    let overrides = Overrides { algorithm: Some(Algorithm::Tree), ..Overrides::default() };
-    let Signature { element, element_bytes, count, .. } = run.signature;
-    let element = describe::element(element, element_bytes);
-    let key = PlanKey::moving(None, count as usize, element, overrides);
-    let broadcast = active.require(active.group.plan(&Shape::of(Collective::Broadcast), &key))?;
-    active.run(&mut Run { program: &broadcast.program, ..run }, queue).await.map(drop)
 }
 
 /// The elements of the call's whole array, of which `count` are in its signature. Ranks whose own
@@ -226,13 +146,13 @@ fn whole_array(collective: Collective, counts: &Counts, count: usize, ranks: usi
 
 /// The call's own algorithm is required. The communicator's holds only for calls that it applies to.
 fn choose(
-    group: &Group,
+    engine: &Engine,
     planner: &Planner,
     call: &Call,
     element_bytes: usize,
     overrides: Overrides,
 ) -> Result<Choice> {
-    let algorithm = overrides.algorithm.or(group.engine.settings.algorithm);
+    let algorithm = overrides.algorithm.or(engine.settings.algorithm);
     let preferred = planner.choose(call, element_bytes, Overrides { algorithm, ..overrides });
     preferred.or_else(|_| planner.choose(call, element_bytes, overrides)).map_err(not_applicable)
 }

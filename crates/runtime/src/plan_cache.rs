@@ -3,25 +3,25 @@
 use std::{collections::HashMap, sync::Arc};
 
 use allfold_algorithms::Collective;
-use allfold_planner::{Planner, Topology, Tuning};
-use allfold_transport::Site;
-use parking_lot::Mutex;
+use allfold_planner::{Planner, Tuning};
 
-use crate::{CachedPlan, Group, PlanKey, Shape};
-use crate::{Result, profile};
+use crate::{
+    Result,
+    plan::{CachedPlan, Context, PlanKey},
+    profile::topology,
+    shape::Shape,
+};
 
 /// A program whose sizes never repeat must not grow without end.
 const CACHED_PLANS: usize = 512;
 
-pub struct PlanCache {
-    cache: Mutex<Cache>,
-}
-
-struct Cache {
+#[derive(Default)]
+pub(crate) struct PlanCache {
     /// Comparing with the last call is much quicker than hashing.
     last: Option<Last>,
     all: HashMap<(Shape<'static>, PlanKey), Arc<CachedPlan>>,
-    planner: Planner,
+    /// Made by the first collective, since it takes memory for every member.
+    planner: Option<Planner>,
 }
 
 /// A call with no list of counts, and its plan.
@@ -32,18 +32,29 @@ struct Last {
     plan: Arc<CachedPlan>,
 }
 
-impl Cache {
-    fn new(topology: Topology, tuning: &Tuning) -> Self {
-        Self { last: None, all: HashMap::new(), planner: Planner::tuned(topology, tuning) }
+impl PlanCache {
+    /// An empty cache that plans by `tuning`.
+    pub fn tuned(context: Context, tuning: &Tuning) -> Self {
+        Self { planner: Some(planner(context, tuning)), ..Self::default() }
+    }
+
+    /// The plan of the last call, if this one is the same.
+    #[inline(always)]
+    pub fn last(&self, shape: &Shape, key: &PlanKey) -> Option<&Arc<CachedPlan>> {
+        let last = self.last.as_ref().filter(|_| shape.counts.is_none())?;
+        ((last.collective, last.root) == (shape.collective, shape.root) && last.key == *key)
+            .then_some(&last.plan)
     }
 
     #[inline(never)]
-    fn look_up(&mut self, group: &Group, shape: &Shape, key: PlanKey) -> Result<Arc<CachedPlan>> {
+    pub fn look_up(&mut self, context: Context, shape: &Shape, key: PlanKey) -> Result<Arc<CachedPlan>> {
         let all: &HashMap<(Shape, PlanKey), _> = &self.all;
         let plan = match all.get(&(shape.borrowed(), key)) {
             Some(plan) => plan.clone(),
             None => {
-                let plan = Arc::new(CachedPlan::new(group, &self.planner, shape, &key)?);
+                let planner =
+                    self.planner.get_or_insert_with(|| planner(context, &context.engine.settings.tuning));
+                let plan = Arc::new(CachedPlan::new(context, planner, shape, &key)?);
                 if self.all.len() == CACHED_PLANS {
                     self.all.clear();
                 }
@@ -59,28 +70,6 @@ impl Cache {
     }
 }
 
-impl PlanCache {
-    /// For a group whose members are at `sites`, by position.
-    pub fn new(sites: impl Iterator<Item = Site>, tuning: &Tuning) -> Self {
-        Self { cache: Mutex::new(Cache::new(profile::topology(sites), tuning)) }
-    }
-
-    /// Forgets all plans, and plans new ones by `tuning`.
-    pub fn retune(&self, tuning: &Tuning) {
-        let mut cache = self.cache.lock();
-        *cache = Cache::new(cache.planner.topology().clone(), tuning);
-    }
-
-    #[inline(always)]
-    pub fn get(&self, group: &Group, shape: &Shape, key: &PlanKey) -> Result<Arc<CachedPlan>> {
-        let mut cache = self.cache.lock();
-        if let Some(last) = &cache.last
-            && shape.counts.is_none()
-            && (last.collective, last.root) == (shape.collective, shape.root)
-            && last.key == *key
-        {
-            return Ok(last.plan.clone());
-        }
-        cache.look_up(group, shape, *key)
-    }
+fn planner(context: Context, tuning: &Tuning) -> Planner {
+    Planner::tuned(topology(context.engine.sites(&context.health.members)), tuning)
 }

@@ -1,63 +1,99 @@
 //! Running sends and receives to their end, all at once.
 
-use std::{future::poll_fn, sync::atomic::Ordering, task::Poll};
+use std::{future::poll_fn, task::Poll};
 
-use crate::{
-    executor::{Counters, Names, PeerLabel, Progress},
-    p2p::{Contents, TagMatcher, Transfer, TransferFault},
-};
 use allfold_device::Queue;
+use smallvec::SmallVec;
 
 use crate::{
-    CallOptions, Group,
-    deadline::{Deadline, GracePeriod, contain, explain},
-    describe,
+    Counters, Error, ErrorKind, Group, Options, Result, describe,
+    error::Cause,
+    fault::{GracePeriod, contain, explain},
+    names::{Names, PeerLabel},
+    outcome::Progress,
+    p2p::{Contents, Transfer, TransferFault},
+    progress::{self, Blocker},
     trace::CallSpan,
+    wait::Deadline,
 };
-use crate::{Error, ErrorKind, Result, error::Cause};
+
+/// A blocking call with no more requests than this polls them all, which is quicker than parking them.
+const FEW_REQUESTS: usize = 16;
+
+/// Which way a message goes. Ranks are numbered within the group.
+#[derive(Clone, Copy)]
+pub enum Direction {
+    /// A send to this rank.
+    To(usize),
+    /// A receive from this rank, or from any.
+    From(Option<usize>),
+}
 
 /// A send or a receive, with its buffer bound to a queue.
 pub struct Request<Q> {
-    pub queue: Q,
-    pub state: RequestState,
+    queue: Q,
+    transfer: Transfer,
 }
 
-/// The part of a [`Request`] that does not depend on the device.
-pub struct RequestState {
-    id: u64,
-    is_send: bool,
-    /// A rank of the world; `None` until a receive from any rank has its message.
-    peer: Option<usize>,
-    tag: u64,
-    contents: Contents,
-    transfer: Option<Transfer>,
-    finished: bool,
-}
-
-impl<Q> Request<Q> {
-    pub fn new(queue: Q, id: u64, is_send: bool, peer: Option<usize>, tag: u64, contents: Contents) -> Self {
-        Self {
-            queue,
-            state: RequestState { id, is_send, peer, tag, contents, transfer: None, finished: false },
-        }
-    }
-
-    /// The other rank's number in the world, once the transfer has ended.
-    pub fn peer(&self) -> Option<usize> {
-        self.state.peer
-    }
+/// What a poll made of one request.
+enum Step {
+    Active,
+    Parked,
+    Finished,
+    Cancelled,
+    Failed(Cause),
 }
 
 impl Group {
-    /// A name for a send or a receive, which no other of this rank in the group has.
-    pub fn transfer_id(&self) -> u64 {
-        self.transfers.fetch_add(1, Ordering::Relaxed)
+    /// Checks a send or a receive of `bytes`, and only then makes its queue.
+    #[inline]
+    pub fn request<Q, E: Into<Error>>(
+        &self,
+        direction: Direction,
+        tag: u64,
+        bytes: usize,
+        options: &Options,
+        begin: impl FnOnce() -> Result<Q, E>,
+    ) -> Result<Request<Q>> {
+        let (is_send, peer) = match direction {
+            Direction::To(to) => (true, Some(self.member("send", to)?)),
+            Direction::From(from) => (false, from.map(|from| self.member("receive", from)).transpose()?),
+        };
+        let (element, count) = (options.element, options.count(bytes)? as u64);
+        let contents = Contents {
+            element: describe::element_code(element),
+            element_bytes: element.size() as u16,
+            count,
+        };
+        Ok(Request {
+            queue: begin().map_err(E::into)?,
+            transfer: Transfer::new(is_send, peer, tag, contents),
+        })
+    }
+
+    /// The number in the world of the group's `rank`.
+    fn member(&self, call: &str, rank: usize) -> Result<usize> {
+        let refusal = || Error::invalid(format!("{call}: rank {rank} is not in a group of {}", self.size()));
+        self.members().get(rank).copied().ok_or_else(refusal)
+    }
+
+    /// The group's rank that a finished receive got its message from.
+    pub fn sender<Q>(&self, receive: &Request<Q>) -> usize {
+        let position = self.members().iter().position(|&rank| Some(rank) == receive.transfer.peer);
+        position.expect("messages come from members")
+    }
+
+    /// The first of `count` new ids, for the requests of one [`Group::transfer`].
+    #[inline]
+    pub fn request_ids(&self, count: usize) -> u64 {
+        self.matcher.new_ids(count)
     }
 
     /// Withdraws receive `id` unless a message has matched it, and tells whether it did.
-    pub fn cancel(&self, id: u64) -> bool {
-        let is_cancelled = self.matcher.lock().cancel(id);
-        self.engine.wake_others();
+    pub fn cancel(&self, id: u64, from: Option<usize>, tag: u64) -> bool {
+        let source = from.map(|from| self.member("receive", from)).transpose();
+        let is_cancelled = source.is_ok_and(|source| self.matcher.cancel(id, source, tag));
+        self.engine.waiter.wake_others();
         is_cancelled
     }
 
@@ -65,56 +101,155 @@ impl Group {
     pub async fn transfer<Q: Queue>(
         &self,
         requests: &mut [Request<Q>],
-        options: &CallOptions<'_>,
+        first_id: u64,
+        options: &Options<'_>,
     ) -> Result<Counters> {
+        let (health, waiter) = (&*self.health, &self.engine.waiter);
         let (mut deadline, mut grace) = (Deadline::new(options.timeout), GracePeriod::default());
         let mut counters = Counters { steps: 1, ..Counters::default() };
-        let calls = || requests.iter().map(|request| request.state.describe()).collect::<Vec<_>>().join(", ");
-        let _span = CallSpan::open(&self.health, None, calls);
-        if requests.iter().any(|request| request.state.peer.is_none()) {
-            self.health.watch_a_member(&*self.engine.transport);
+        let calls =
+            || requests.iter().map(|request| describe_own(&request.transfer)).collect::<Vec<_>>().join(", ");
+        let _span = CallSpan::open(health, None, calls);
+        let ids = first_id..first_id + requests.len() as u64;
+        requests.iter_mut().zip(ids.clone()).for_each(|(request, id)| request.transfer.id = id);
+        let may_park = !options.is_blocking || requests.len() > FEW_REQUESTS;
+        let (mut active, mut parked): (SmallVec<[usize; 2]>, usize) = ((0..requests.len()).collect(), 0);
+
+        if requests.iter().any(|request| request.transfer.peer.is_none()) {
+            health.watch_a_member(&*self.engine.transport);
         }
         let unfinished = Unfinished(self);
         let outcome = poll_fn(|_| {
-            if let [Request { state, .. }] = requests
-                && !options.is_blocking
-                && self.matcher.lock().take_cancellation(state.id)
-            {
-                let message = format!("{} was cancelled", state.describe());
-                return Poll::Ready(Err(Error::new(ErrorKind::Cancelled, message)));
-            }
-            if self.health.is_disturbed()
-                && let Some(failure) = self.health.failure()
+            if health.is_disturbed()
+                && let Some(failure) = health.failure()
             {
                 // Once this rank has seen the failure, it must not be waited for in a collective.
                 return Poll::Ready(Err(self.fail_now(failure.cause)));
             }
-            for Request { queue, state } in requests.iter_mut().filter(|request| !request.state.finished) {
-                let cause = match contain(self, || state.poll(self, &options.names, queue, &mut counters)) {
-                    Ok(None) => None,
-                    Ok(Some(certain)) => Some(certain),
-                    Err(cause) => grace.filter(cause, self.engine.now()),
-                };
-                if let Some(cause) = cause {
-                    return Poll::Ready(Err(self.fail_now(cause)));
+            if parked > 0 {
+                self.matcher.take_woken(ids.clone(), |id| {
+                    active.push((id - first_id) as usize);
+                    parked -= 1;
+                });
+            }
+            let mut kept = 0;
+            for at in 0..active.len() {
+                let Request { queue, transfer } = &mut requests[active[at]];
+                let step = contain(health, || self.step(transfer, &options.names, may_park, queue));
+                match step
+                    .unwrap_or_else(|cause| grace.filter(cause, waiter).map_or(Step::Active, Step::Failed))
+                {
+                    Step::Active => {
+                        active[kept] = active[at];
+                        kept += 1;
+                    }
+                    Step::Parked => parked += 1,
+                    Step::Finished if transfer.is_send => counters.bytes_sent += transfer.bytes_moved as u64,
+                    Step::Finished => counters.bytes_received += transfer.bytes_moved as u64,
+                    Step::Cancelled => {
+                        let message = format!("{} was cancelled", describe_own(transfer));
+                        return Poll::Ready(Err(Error::new(ErrorKind::Cancelled, message)));
+                    }
+                    Step::Failed(cause) => return Poll::Ready(Err(self.fail_now(cause))),
                 }
             }
-            match requests.iter().find(|request| !request.state.finished) {
-                None => Poll::Ready(Ok(counters)),
-                Some(Request { state, .. }) if deadline.has_ended(self.engine.now()) => {
-                    let message = deadline.timed_out(&state.describe(), self);
-                    Poll::Ready(Err(self.fail_now(Cause::new(
-                        ErrorKind::Timeout,
-                        message,
-                        state.peer.as_slice(),
-                    ))))
-                }
-                Some(_) => Poll::Pending,
+            active.truncate(kept);
+            if kept + parked == 0 {
+                return Poll::Ready(Ok(counters));
             }
+            if deadline.has_ended(waiter) {
+                let transfers = requests.iter().map(|request| &request.transfer);
+                return Poll::Ready(Err(
+                    self.time_out(transfers.min_by_key(|transfer| transfer.is_done()), options)
+                ));
+            }
+            if kept == 0 && !options.is_blocking {
+                progress::park(Blocker::Requests(ids.clone()));
+            }
+            Poll::Pending
         })
         .await;
         std::mem::forget(unfinished);
         outcome
+    }
+
+    fn step(
+        &self,
+        transfer: &mut Transfer,
+        names: &Names,
+        may_park: bool,
+        queue: &mut dyn Queue,
+    ) -> Result<Step, Cause> {
+        let health = &*self.health;
+        // What happens to a rank after it has left the group is no matter for a receive from any rank.
+        let remaining: Option<Vec<_>> = (transfer.peer.is_none() && health.is_disturbed())
+            .then(|| health.members.iter().copied().filter(|&rank| !self.is_gone(transfer, rank)).collect());
+        let outcome =
+            transfer.poll(&self.matcher, remaining.as_ref().unwrap_or(&health.members), names, queue);
+        let has_polled = outcome.is_ok();
+        let progress = match outcome {
+            Ok(progress) => Ok(progress),
+            Err(TransferFault::Fault(fault)) => explain(health, names, fault),
+            Err(TransferFault::Contents(peer, sent, label)) => {
+                return Err(self.mismatch(transfer, peer, sent, [&label, &names.into()]));
+            }
+            Err(TransferFault::Cancelled) => {
+                transfer.park(&self.matcher);
+                return Ok(Step::Cancelled);
+            }
+        };
+        if health.is_disturbed()
+            && transfer.awaits_peer()
+            && matches!(progress, Ok(Progress::Stalled) | Err(Cause { kind: ErrorKind::Left, .. }))
+            && let Some(cause) = self.all_gone(transfer)
+        {
+            return Ok(Step::Failed(cause));
+        }
+        let progress = progress?;
+        let is_parked = may_park && has_polled && transfer.park(&self.matcher);
+        self.engine.waiter.report(progress);
+        Ok(match progress {
+            Progress::Finished => Step::Finished,
+            _ if is_parked => Step::Parked,
+            _ => Step::Active,
+        })
+    }
+
+    /// The cause, if every rank that could end `transfer` has left and all its messages are in.
+    fn all_gone(&self, transfer: &Transfer) -> Option<Cause> {
+        let others: Vec<usize> =
+            transfer.peer.map_or_else(|| self.health.peers().collect(), |peer| vec![peer]);
+        let cause = match others[..] {
+            [] => return None,
+            _ if !others.iter().all(|&rank| self.is_gone(transfer, rank)) => return None,
+            [only] => self.health.left(only),
+            _ => Cause::new(ErrorKind::Left, format!("{} left", describe::ranks(&others)), others),
+        };
+        // Another thread may have sorted the last message since the poll, and matched it.
+        (!self.matcher.has_event(transfer.id)).then(|| cause.within(describe_own(transfer)))
+    }
+
+    /// Whether `rank` has left, and can do no more for `transfer`.
+    fn is_gone(&self, transfer: &Transfer, rank: usize) -> bool {
+        let departure = self.health.departure(rank);
+        departure.is_some_and(|departure| {
+            transfer.is_send || self.matcher.messages_seen(rank) >= departure.messages
+        })
+    }
+
+    #[cold]
+    fn time_out(&self, transfer: Option<&Transfer>, options: &Options) -> Error {
+        let transfer = transfer.expect("a call that waits has a request");
+        let call = describe_own(transfer) + &describe::labelled(options.names.shown_label());
+        let message = describe::timed_out(&call, self.health.own_rank(), options.timeout);
+        self.fail_now(Cause::new(ErrorKind::Timeout, message, transfer.peer.as_slice()))
+    }
+
+    fn mismatch(&self, transfer: &Transfer, peer: usize, sent: Contents, labels: [&PeerLabel; 2]) -> Cause {
+        let ([theirs, ours], rank) = (describe::labels(labels), self.health.own_rank());
+        let (send, receive) = (describe(true, Some(rank), transfer.tag, sent), describe_own(transfer));
+        let message = format!("rank {peer} called {send}{theirs} but rank {rank} called {receive}{ours}");
+        Cause::new(ErrorKind::Mismatch, message, [peer, rank])
     }
 }
 
@@ -127,90 +262,8 @@ impl Drop for Unfinished<'_> {
     }
 }
 
-impl RequestState {
-    /// Advances the transfer. A cause in `Ok` is a goodbye that leaves it no way to end.
-    fn poll(
-        &mut self,
-        group: &Group,
-        names: &Names,
-        queue: &mut dyn Queue,
-        counters: &mut Counters,
-    ) -> Result<Option<Cause>, Cause> {
-        let mut matcher = group.matcher.lock();
-        // What happens to a rank after it has left the group is no matter for a receive from any rank.
-        let remaining: Option<Vec<_>> = (self.peer.is_none() && group.health.is_disturbed()).then(|| {
-            group
-                .health
-                .members
-                .iter()
-                .copied()
-                .filter(|&rank| !self.is_gone(group, &matcher, rank))
-                .collect()
-        });
-        let senders = remaining.as_ref().unwrap_or(&group.health.members);
-        let transfer = self.transfer.get_or_insert_with(|| match self.peer {
-            Some(peer) if self.is_send => {
-                Transfer::send(&mut matcher, self.id, peer, self.tag, self.contents)
-            }
-            peer => Transfer::receive(&mut matcher, self.id, peer, self.tag, self.contents),
-        });
-        let outcome = group.engine.with_links(|mux| transfer.poll(&mut matcher, senders, names, mux, queue));
-        let (awaits_peer, bytes) = (transfer.awaits_peer(), transfer.bytes_moved() as u64);
-        self.peer = transfer.peer();
-        let progress = match outcome {
-            Ok(progress) => Ok(progress),
-            Err(TransferFault::Fault(fault)) => Err(explain(group, names, fault)),
-            Err(TransferFault::Contents(peer, sent, label)) => {
-                return Err(self.mismatch(group, peer, sent, [&label, &names.into()]));
-            }
-        };
-        if awaits_peer
-            && group.health.is_disturbed()
-            && matches!(progress, Ok(Progress::Stalled) | Err(Cause { kind: ErrorKind::Left, .. }))
-            && let Some(cause) = self.all_gone(group, &matcher)
-        {
-            return Ok(Some(cause));
-        }
-        let progress = progress?;
-        group.engine.report(progress);
-        if progress == Progress::Finished {
-            self.finished = true;
-            *(if self.is_send { &mut counters.bytes_sent } else { &mut counters.bytes_received }) += bytes;
-        }
-        Ok(None)
-    }
-
-    /// The cause, if every rank that could end this transfer has left and all its messages are in.
-    fn all_gone(&self, group: &Group, matcher: &TagMatcher) -> Option<Cause> {
-        let others: Vec<usize> = self.peer.map_or_else(|| group.health.peers().collect(), |peer| vec![peer]);
-        let cause = match others[..] {
-            [] => return None,
-            [only] => group.health.left(only),
-            _ => Cause::new(ErrorKind::Left, format!("{} left", describe::ranks(&others)), others.clone()),
-        };
-        others
-            .into_iter()
-            .all(|rank| self.is_gone(group, matcher, rank))
-            .then(|| cause.within(self.describe()))
-    }
-
-    /// Whether `rank` has left, and can do no more for this transfer.
-    fn is_gone(&self, group: &Group, matcher: &TagMatcher, rank: usize) -> bool {
-        let departure = group.health.departure(rank);
-        departure.is_some_and(|departure| self.is_send || matcher.messages_seen(rank) >= departure.messages)
-    }
-
-    fn mismatch(&self, group: &Group, peer: usize, sent: Contents, labels: [&PeerLabel; 2]) -> Cause {
-        let [theirs, ours] = describe::labels(labels);
-        let rank = group.health.own_rank();
-        let (send, receive) = (describe(true, Some(rank), self.tag, sent), self.describe());
-        let message = format!("rank {peer} called {send}{theirs} but rank {rank} called {receive}{ours}");
-        Cause::new(ErrorKind::Mismatch, message, [peer, rank])
-    }
-
-    fn describe(&self) -> String {
-        describe(self.is_send, self.peer, self.tag, self.contents)
-    }
+fn describe_own(transfer: &Transfer) -> String {
+    describe(transfer.is_send, transfer.peer, transfer.tag, transfer.contents)
 }
 
 fn describe(is_send: bool, peer: Option<usize>, tag: u64, contents: Contents) -> String {

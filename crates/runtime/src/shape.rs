@@ -9,34 +9,40 @@ use crate::{Error, Result};
 /// What a caller says about a collective, apart from its buffers and its reduction.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Shape<'a> {
+    /// The collective.
     pub collective: Collective,
+    /// The root; 0 where there is none.
     pub root: usize,
     /// `None` where the buffers' lengths tell the counts.
     pub counts: Option<Counts<'a>>,
 }
 
 impl<'a> Shape<'a> {
+    /// A collective with root 0 and no counts.
     #[inline]
     pub fn of(collective: Collective) -> Self {
         Self { collective, root: 0, counts: None }
     }
 
+    /// Sets the root.
     #[inline]
     pub fn root(self, root: usize) -> Self {
         Self { root, ..self }
     }
 
+    /// Sets each rank's count.
     pub fn counts(self, counts: &'a [usize]) -> Self {
         Self { counts: Some(Counts::PerRank(counts.into())), ..self }
     }
 
+    /// Sets the counts to and from each rank.
     pub fn pair_counts(self, send: &'a [usize], receive: &'a [usize]) -> Self {
         Self { counts: Some(Counts::PerPair { send: send.into(), receive: receive.into() }), ..self }
     }
 
     /// A copy that allocates nothing.
     #[inline]
-    pub fn borrowed(&self) -> Shape<'_> {
+    pub(crate) fn borrowed(&self) -> Shape<'_> {
         let shape = Shape::of(self.collective).root(self.root);
         match &self.counts {
             Some(Counts::PerRank(counts)) => shape.counts(counts),
@@ -45,6 +51,7 @@ impl<'a> Shape<'a> {
         }
     }
 
+    /// A copy that borrows nothing.
     pub fn to_static(&self) -> Shape<'static> {
         Shape {
             collective: self.collective,
@@ -55,7 +62,7 @@ impl<'a> Shape<'a> {
 
     /// The call's counts, for the rank at `position` of `size` whose buffers have these lengths.
     /// An in-place call has no `input`.
-    pub fn resolve(
+    pub(crate) fn resolve(
         &self,
         position: usize,
         size: usize,
@@ -150,6 +157,7 @@ impl<'a> Shape<'a> {
         total.ok_or_else(|| self.refuse("the total of the counts overflows".to_owned()))
     }
 
+    /// Refuses a `buffer` of `len` elements unless it has those `needed`, where `None` is an overflow.
     pub fn expect(&self, buffer: &str, len: usize, needed: Option<usize>) -> Result<()> {
         match needed {
             Some(needed) if needed == len => Ok(()),

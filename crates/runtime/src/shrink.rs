@@ -9,19 +9,21 @@
 //! other. That one tells the other that it has left the other's group, unless their link is lost.
 //! There is no leader, so it does not matter who dies, or when.
 
-use std::{collections::BTreeMap, future::poll_fn, sync::atomic::Ordering, task::Poll, time::Duration};
+use std::{collections::BTreeMap, future::poll_fn, sync::atomic::Ordering, task::Poll};
 
 use crate::{
     control::{Ballot, ControlMessage, Departure, GroupEvent, Suspects},
-    deadline::{Deadline, GRACE},
-    describe, digest,
+    describe,
+    digest::digest,
     error::{Cause, Error, ErrorKind, Result},
+    fault::GRACE,
     group::Group,
     health::{Votes, neighbours_among},
+    wait::Deadline,
 };
 
 /// The group that follows a failed one.
-pub struct Successor {
+pub(crate) struct Successor {
     pub id: u64,
     /// Ranks of the world, in their old order.
     pub members: Vec<usize>,
@@ -29,7 +31,7 @@ pub struct Successor {
 
 impl Group {
     /// Fails this group, if nothing else has, and agrees with its other survivors on the next.
-    pub fn shrink(&self, min_ranks: usize) -> Result<Successor> {
+    pub(crate) fn shrink(&self, min_ranks: usize) -> Result<Successor> {
         let (health, rank) = (&self.health, self.health.own_rank());
         if self.has_shrunk.swap(true, Ordering::Relaxed) {
             return Err(Error::invalid(format!("group {:?} has been shrunk already", health.name)));
@@ -98,14 +100,14 @@ impl Election<'_> {
         if self.group.aborts.load(Ordering::Relaxed) != self.aborts {
             return Poll::Ready(Err(Cause::new(ErrorKind::Aborted, format!("rank {rank} aborted"), [rank])));
         }
-        let ((gone, Votes { ballots, agreed }), now) = (health.votes(), engine.now());
+        let (gone, Votes { ballots, agreed }) = health.votes();
         let mut suspects = self.proposals.last().cloned().unwrap_or_default();
         if let Some(outcome) = self.follow(&ballots, &suspects) {
             return Poll::Ready(outcome);
         }
 
         suspects.extend(gone);
-        suspects.extend(self.overdue(now).into_iter().filter(|peer| !ballots.contains_key(peer)));
+        suspects.extend(self.overdue().into_iter().filter(|peer| !ballots.contains_key(peer)));
         for (&peer, ballot) in &ballots {
             match ballot {
                 _ if suspects.contains(&peer) => {}
@@ -119,12 +121,12 @@ impl Election<'_> {
         }
         if self.proposals.last() != Some(&suspects) {
             self.check_quorum(&suspects, &ballots)?;
-            self.propose(&suspects, now);
+            self.propose(&suspects);
         }
 
         let barrier = self.barrier.as_mut().expect("a proposal was made");
         let Some(awaited) = barrier.advance(self.group, &agreed) else { return Poll::Ready(Ok(suspects)) };
-        if !self.deadline.has_ended(now) {
+        if !self.deadline.has_ended(&engine.waiter) {
             return Poll::Pending;
         }
         // A rank in the barrier may only be waiting for another, so one that disagrees is the better guess.
@@ -137,7 +139,7 @@ impl Election<'_> {
         Poll::Ready(Err(Cause::new(ErrorKind::Timeout, message, late)))
     }
 
-    fn propose(&mut self, suspects: &Suspects, now: Duration) {
+    fn propose(&mut self, suspects: &Suspects) {
         let (Group { health, engine, .. }, group) = (self.group, self.group.without(suspects));
         self.proposals.push(suspects.clone());
         health.cast(&*engine.transport, Ballot::Proposal(suspects.clone()));
@@ -145,7 +147,7 @@ impl Election<'_> {
             // A new connection brings each end the other's ballot.
             engine.transport.watch(peer);
             let time = GRACE.min(engine.settings.liveness / 2);
-            self.neighbours.entry(peer).or_insert(Deadline::new(time)).has_ended(now);
+            self.neighbours.entry(peer).or_insert(Deadline::new(time)).has_ended(&engine.waiter);
         }
         let position = group.members.iter().position(|&rank| rank == health.own_rank());
         self.barrier = position.map(|position| Barrier { group, position, distance: 1, has_sent: false });
@@ -168,13 +170,14 @@ impl Election<'_> {
     }
 
     /// The neighbours whose time to call `shrink` is up. Others are for their own neighbours to judge.
-    fn overdue(&mut self, now: Duration) -> Vec<usize> {
+    fn overdue(&mut self) -> Vec<usize> {
+        let waiter = &self.group.engine.waiter;
         let (is_late, straggler_is_late) =
-            (self.entry_deadline.has_ended(now), self.stragglers_deadline.has_ended(now));
+            (self.entry_deadline.has_ended(waiter), self.stragglers_deadline.has_ended(waiter));
         let asked = self
             .neighbours
             .iter_mut()
-            .filter_map(|(&peer, deadline)| deadline.has_ended(now).then_some(peer));
+            .filter_map(|(&peer, deadline)| deadline.has_ended(waiter).then_some(peer));
         let is_overdue = |peer: &usize| is_late || (straggler_is_late && self.stragglers.contains(peer));
         // One that cannot be reached will be lost.
         asked.filter(is_overdue).filter(|&peer| self.group.engine.transport.is_connected(peer)).collect()

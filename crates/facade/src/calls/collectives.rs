@@ -6,9 +6,10 @@ use allfold_algorithms::Collective::{
     AllGather, AllGatherV, AllReduce, AllToAll, Barrier, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
 };
 use allfold_device::{Element, RankDevice};
+use allfold_runtime::Shape;
 
 use super::{CollectiveStats, DeviceCollective, NonBlocking, execute::Operation};
-use crate::{Reduction, Result, Work, runtime::Shape};
+use crate::{Reduction, Result, Work};
 
 /// Declares each collective once, for its blocking and its non-blocking form.
 ///
@@ -155,7 +156,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     /// Ranks that name different types are still at the same barrier.
     #[inline]
     fn untyped(mut self) -> Self {
-        self.options.call.names.element = "";
+        self.options.names.element = "";
         self
     }
 }

@@ -7,10 +7,11 @@ use std::{
 
 use allfold_algorithms::Collective;
 use allfold_device::{DType, Element, Factor, Host, LocalCall, LocalCollective, LocalDevice, ReduceOp};
+use allfold_runtime::Shape;
 use allfold_transport::DEFAULT_TIMEOUT;
 
 use super::{CollectiveStats, execute::Operation};
-use crate::{Communicator, Error, Reduction, Result, runtime::Shape};
+use crate::{Communicator, Error, Reduction, Result};
 
 /// Equally long buffers of one process, each with the device that it is on: one GPU or several.
 ///
@@ -95,18 +96,18 @@ impl<'a, T: Element, D: LocalDevice<T>> Local<'a, T, D> {
         let reduction = op.into();
         self.check(Some(&reduction), 0)?;
         let on = world.on(self.buffers[0].0).label(self.label);
-        let (start, timeout) = (Instant::now(), self.timeout.unwrap_or(on.options.call.timeout));
+        let (start, timeout) = (Instant::now(), self.timeout.unwrap_or(on.options.timeout));
         let time_left = || timeout.saturating_sub(start.elapsed());
         // The local step has applied the factor.
         let across = match reduction.op() {
             Some(ReduceOp::PremulSum(_)) => ReduceOp::Sum.into(),
             _ => reduction.clone(),
         };
-        let operation = Operation::reducing(Shape::of(Collective::AllReduce), across);
+        let mut operation = Operation::reducing(Shape::of(Collective::AllReduce), across);
         // A refusal must come before the local step changes the first buffer.
         on.dry_run(&operation, on.bind(None, [&mut *self.buffers[0].1]))?;
 
-        let (mut divisor, mut shares) = (self.divisor_of(&reduction), None);
+        let mut divisor = self.divisor_of(&reduction);
         if reduction.op() == Some(ReduceOp::Avg) && world.world_size() > 1 {
             let mut counts = vec![0; world.world_size()];
             world
@@ -117,11 +118,11 @@ impl<'a, T: Element, D: LocalDevice<T>> Local<'a, T, D> {
             // A power of two keeps each rank's f16 sum in range without rounding it.
             let most = counts.iter().max().filter(|_| T::TYPE == DType::F16.into());
             divisor = Divisor(most.map_or(1, |&most| (most as usize).next_power_of_two()));
-            shares = Some(counts.iter().sum::<u64>() as f64 / divisor.0 as f64);
+            operation.shares = Some(counts.iter().sum::<u64>() as f64 / divisor.0 as f64);
         }
         self.run(LocalCollective::Reduce, Some((&reduction, divisor)), 0, time_left())?;
         let (on, first) = (on.timeout(time_left()), &mut *self.buffers[0].1);
-        let stats = on.execute_shares_now(&operation, on.bind(None, [first]), shares)?;
+        let stats = on.execute_now(&operation, on.bind(None, [first]))?;
         self.run(LocalCollective::Broadcast, None, 0, time_left())?;
         Ok(stats)
     }

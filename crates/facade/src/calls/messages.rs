@@ -1,16 +1,16 @@
 //! Sends and receives between two ranks.
 
-use std::borrow::{Borrow, BorrowMut};
+use std::{
+    borrow::{Borrow, BorrowMut},
+    sync::Arc,
+};
 
 use allfold_algorithms::Algorithm;
-use allfold_device::{Bindings, Element, RankDevice};
-use allfold_runtime::p2p::Contents;
+use allfold_device::{Bindings, Element, Queue, RankDevice};
+use allfold_runtime::{Direction, Request};
 
 use super::{CollectiveStats, DeviceCollective, NonBlocking};
-use crate::{
-    Error, Result, Work,
-    runtime::{Request, element_code},
-};
+use crate::{Result, Work, work::Receive};
 
 /// One send or receive of a [`batch`](DeviceCollective::batch).
 #[derive(Clone, Copy, Debug)]
@@ -37,23 +37,20 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     /// It may wait for its receive, and does when it is over 16 KiB. So two ranks that send to each
     /// other first need a [`batch`](Self::batch), or non-blocking calls.
     pub fn send(&self, buffer: &D::Buffer, to: usize, tag: u64) -> Result<CollectiveStats> {
-        self.block_on(self.transfer(&mut [self.outgoing(buffer, to, tag)?]))
+        self.group.block_on(self.transfer(&mut [self.outgoing(buffer, to, tag)?], self.group.request_ids(1)))
     }
 
     /// Fills `buffer` with the next message from rank `from` that has `tag`. Tags can be taken in
     /// any order. A message of another type or length is an error.
     pub fn receive(&self, buffer: &mut D::Buffer, from: usize, tag: u64) -> Result<CollectiveStats> {
-        self.block_on(self.transfer(&mut [self.incoming(
-            buffer,
-            Some(from),
-            tag,
-            self.group.transfer_id(),
-        )?]))
+        self.group.block_on(
+            self.transfer(&mut [self.incoming(buffer, Some(from), tag)?], self.group.request_ids(1)),
+        )
     }
 
     /// [`receive`](Self::receive) from any rank, which it returns.
     pub fn receive_any(&self, buffer: &mut D::Buffer, tag: u64) -> Result<(usize, CollectiveStats)> {
-        self.block_on(self.take_any(buffer, tag, self.group.transfer_id()))
+        self.group.block_on(self.take_any(buffer, tag, self.group.request_ids(1)))
     }
 
     /// Runs sends and receives all at once, so that no order among them can deadlock. A rank may
@@ -64,30 +61,34 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         receives: &mut [Message<&mut D::Buffer>],
     ) -> Result<CollectiveStats> {
         let sends = sends.iter().map(|send| self.outgoing(send.buffer, send.peer, send.tag));
-        let receives = receives.iter_mut().map(|receive| {
-            self.incoming(receive.buffer, Some(receive.peer), receive.tag, self.group.transfer_id())
-        });
-        self.block_on(self.transfer(&mut receives.chain(sends).collect::<Result<Vec<_>>>()?))
+        let receives =
+            receives.iter_mut().map(|receive| self.incoming(receive.buffer, Some(receive.peer), receive.tag));
+        let mut requests = receives.chain(sends).collect::<Result<Vec<_>>>()?;
+        let first_id = self.group.request_ids(requests.len());
+        self.group.block_on(self.transfer(&mut requests, first_id))
     }
 
     async fn take_any(&self, buffer: &mut D::Buffer, tag: u64, id: u64) -> Result<(usize, CollectiveStats)> {
-        let mut requests = [self.incoming(buffer, None, tag, id)?];
-        let stats = self.transfer(&mut requests).await?;
-        let sender = self.group.health.members.iter().position(|&rank| Some(rank) == requests[0].peer());
-        Ok((sender.expect("messages come from members"), stats))
+        let mut requests = [self.incoming(buffer, None, tag)?];
+        let stats = self.transfer(&mut requests, id).await?;
+        Ok((self.group.sender(&requests[0]), stats))
     }
 
-    async fn transfer<Q: allfold_device::Queue>(
+    async fn transfer<Q: Queue>(
         &self,
         requests: &mut [Request<Q>],
+        first_id: u64,
     ) -> Result<CollectiveStats> {
-        Ok(CollectiveStats::new(Algorithm::Direct, self.group.transfer(requests, &self.options.call).await?))
+        Ok(CollectiveStats::new(
+            Algorithm::Direct,
+            self.group.transfer(requests, first_id, &self.options).await?,
+        ))
     }
 
     fn outgoing<'b>(&'b self, buffer: &'b D::Buffer, to: usize, tag: u64) -> Result<Request<D::Queue<'b>>> {
-        let (peer, contents) = (self.member("send", to)?, self.contents(buffer)?);
-        let queue = self.device.begin(Bindings::new(self.options.element, Some(buffer), None))?;
-        Ok(Request::new(queue, self.group.transfer_id(), true, Some(peer), tag, contents))
+        let bytes = self.device.len(buffer) * size_of::<T>();
+        let begin = || self.device.begin(Bindings::new(self.options.element, Some(buffer), None));
+        self.group.request(Direction::To(to), tag, bytes, &self.options, begin)
     }
 
     fn incoming<'b>(
@@ -95,24 +96,10 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         buffer: &'b mut D::Buffer,
         from: Option<usize>,
         tag: u64,
-        id: u64,
     ) -> Result<Request<D::Queue<'b>>> {
-        let (peer, contents) =
-            (from.map(|from| self.member("receive", from)).transpose()?, self.contents(buffer)?);
-        let queue = self.device.begin(Bindings::new(self.options.element, None, Some(buffer)))?;
-        Ok(Request::new(queue, id, false, peer, tag, contents))
-    }
-
-    fn contents(&self, buffer: &D::Buffer) -> Result<Contents> {
-        let (element, count) = (self.options.element, self.count(buffer)? as u64);
-        Ok(Contents { element: element_code(element), element_bytes: element.size() as u16, count })
-    }
-
-    /// The number in the world of the group's `rank`.
-    fn member(&self, call: &str, rank: usize) -> Result<usize> {
-        let refusal =
-            || Error::invalid(format!("{call}: rank {rank} is not in a group of {}", self.group.size()));
-        self.group.health.members.get(rank).copied().ok_or_else(refusal)
+        let bytes = self.device.len(buffer) * size_of::<T>();
+        let begin = || self.device.begin(Bindings::new(self.options.element, None, Some(buffer)));
+        self.group.request(Direction::From(from), tag, bytes, &self.options, begin)
     }
 }
 
@@ -127,7 +114,9 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     {
         self.start(buffer, move |on, buffer| {
             let buffer = I::borrow(buffer);
-            Box::pin(async move { on.transfer(&mut [on.outgoing(buffer, to, tag)?]).await })
+            Box::pin(async move {
+                on.transfer(&mut [on.outgoing(buffer, to, tag)?], on.group.request_ids(1)).await
+            })
         })
     }
 
@@ -136,12 +125,12 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     where
         O: BorrowMut<D::Buffer> + Send + 'static,
     {
-        let id = self.0.group.transfer_id();
-        self.start(buffer, move |on, buffer| {
+        let receive @ Receive { id, from, .. } = self.new_receive(Some(from), tag);
+        let work = self.start(buffer, move |on, buffer| {
             let buffer = O::borrow_mut(buffer);
-            Box::pin(async move { on.transfer(&mut [on.incoming(buffer, Some(from), tag, id)?]).await })
-        })
-        .of_receive(self.0.group, id)
+            Box::pin(async move { on.transfer(&mut [on.incoming(buffer, from, tag)?], id).await })
+        });
+        work.of_receive(receive)
     }
 
     /// Starts [`DeviceCollective::receive_any`].
@@ -149,12 +138,16 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     where
         O: BorrowMut<D::Buffer> + Send + 'static,
     {
-        let id = self.0.group.transfer_id();
-        self.start(buffer, move |on, buffer| {
+        let receive @ Receive { id, .. } = self.new_receive(None, tag);
+        let work = self.start(buffer, move |on, buffer| {
             let buffer = O::borrow_mut(buffer);
             Box::pin(async move { on.take_any(buffer, tag, id).await })
-        })
-        .of_receive(self.0.group, id)
+        });
+        work.of_receive(receive)
+    }
+
+    fn new_receive(&self, from: Option<usize>, tag: u64) -> Receive {
+        Receive { group: Arc::downgrade(self.0.group), id: self.0.group.request_ids(1), from, tag }
     }
 
     /// Starts [`DeviceCollective::batch`].
@@ -167,17 +160,13 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
             Box::pin(async move {
                 let mut requests = Vec::new();
                 for Message { buffer, peer, tag } in receives {
-                    requests.push(on.incoming(
-                        O::borrow_mut(buffer),
-                        Some(*peer),
-                        *tag,
-                        on.group.transfer_id(),
-                    )?);
+                    requests.push(on.incoming(O::borrow_mut(buffer), Some(*peer), *tag)?);
                 }
                 for Message { buffer, peer, tag } in sends {
                     requests.push(on.outgoing(I::borrow(buffer), *peer, *tag)?);
                 }
-                on.transfer(&mut requests).await
+                let first_id = on.group.request_ids(requests.len());
+                on.transfer(&mut requests, first_id).await
             })
         })
     }

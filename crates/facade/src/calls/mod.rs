@@ -12,16 +12,13 @@ use std::{marker::PhantomData, sync::Arc, time::Duration};
 
 use allfold_algorithms::Algorithm;
 use allfold_device::{Element, ElementType, RankDevice};
-use allfold_planner::Overrides;
-use allfold_runtime::executor::{Counters, Names};
+use allfold_runtime::{Counters, Group, Options};
 
 pub use local::Local;
 pub use messages::Message;
 pub use non_blocking::NonBlocking;
 pub use returning::Gathered;
 pub use sparse::Sparse;
-
-use crate::runtime::{CallOptions, Group};
 
 /// A group's calls on one device's buffers of `T`, from [`Communicator::on`](crate::Communicator::on).
 ///
@@ -50,14 +47,6 @@ pub struct DeviceCollective<'a, T, D> {
     device: &'a D,
     options: Options<'a>,
     element: PhantomData<fn(T) -> T>,
-}
-
-#[derive(Clone, Copy)]
-struct Options<'a> {
-    element: ElementType,
-    call: CallOptions<'a>,
-    reproducible: bool,
-    overrides: Overrides,
 }
 
 /// What one rank did in one call, counted as it happened.
@@ -97,17 +86,16 @@ impl<T, D> Copy for DeviceCollective<'_, T, D> {}
 impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
     #[inline]
     pub(crate) fn new(group: &'a Arc<Group>, device: &'a D) -> Self {
-        let settings = &group.engine.settings;
-        let (timeout, reproducible) = (settings.timeout, settings.reproducible);
-        let element = if matches!(T::TYPE, ElementType::Plain(_)) { std::any::type_name::<T>() } else { "" };
-        let call = CallOptions { timeout, names: Names { label: "", element }, is_blocking: true };
-        let options = Options { element: T::TYPE, call, reproducible, overrides: Overrides::default() };
+        let mut options = group.options(T::TYPE);
+        if matches!(T::TYPE, ElementType::Plain(_)) {
+            options.names.element = std::any::type_name::<T>();
+        }
         Self { group, device, options, element: PhantomData }
     }
 
     /// Sets the deadline of each call, which covers all of it. Passing it fails the group.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.options.call.timeout = timeout;
+        self.options.timeout = timeout;
         self
     }
 
@@ -116,7 +104,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
     ///
     /// It costs no extra round. A send and its receive compare theirs too. An empty label is none.
     pub fn label(mut self, label: &'a str) -> Self {
-        self.options.call.names.label = label;
+        self.options.names.label = label;
         self
     }
 

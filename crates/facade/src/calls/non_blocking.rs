@@ -8,10 +8,10 @@ use std::{
 };
 
 use allfold_device::{Element, RankDevice};
-use allfold_runtime::executor::Names;
+use allfold_runtime::Options;
 
-use super::{DeviceCollective, Options};
-use crate::{Error, ErrorKind, Result, Work, runtime::CallOptions};
+use super::DeviceCollective;
+use crate::{Error, ErrorKind, Result, Work};
 
 /// The calls of a [`DeviceCollective`], each returning its [`Work`] at once.
 ///
@@ -51,27 +51,18 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
         call: impl for<'a> FnOnce(DeviceCollective<'a, T, D>, &'a mut B) -> Running<'a, R> + Send + 'static,
     ) -> Work<B, R> {
         let (work, complete) = Work::new();
-        let engine = &self.0.group.engine;
-        if let Err(error) = engine.prepare_to_submit() {
+        if let Err(error) = self.0.group.begin_task() {
             complete(buffers, Err(error));
             return work;
         }
         let (group, device) = (self.0.group.clone(), self.0.device.clone());
-        let Options { element, call: CallOptions { timeout, names, .. }, reproducible, overrides } =
-            self.0.options;
-        let (label, element_name) = (names.label.to_owned(), names.element);
-        group.in_flight.enter();
-        engine.submit(Box::pin(async move {
-            let names = Names { label: &label, element: element_name };
-            let options = Options {
-                element,
-                call: CallOptions { timeout, names, is_blocking: false },
-                reproducible,
-                overrides,
-            };
+        let label = self.0.options.names.label.to_owned();
+        let options = Options { is_blocking: false, ..self.0.options.labelled("") };
+        self.0.group.submit(Box::pin(async move {
+            let options = options.labelled(&label);
             let on = DeviceCollective { group: &group, device: &device, options, element: PhantomData };
             let result = survive_panic(pin!(async { call(on, &mut buffers).await })).await;
-            group.in_flight.leave();
+            group.end_task();
             complete(buffers, result);
         }));
         work

@@ -1,20 +1,14 @@
 //! The collectives that return their result in a new buffer.
 
-use std::{
-    borrow::{Borrow, BorrowMut},
-    marker::PhantomData,
-};
+use std::borrow::{Borrow, BorrowMut};
 
 use allfold_algorithms::{Collective, Counts};
-use allfold_device::{Element, Host, RankDevice};
+use allfold_device::{Element, RankDevice};
 use allfold_planner::Overrides;
-use allfold_runtime::executor::Signature;
+use allfold_runtime::{ActiveCall, CallName, Descriptor, Options, Shape};
 
-use super::{CollectiveStats, DeviceCollective, NonBlocking, Options, execute::Operation};
-use crate::{
-    Reduction, Result, Work,
-    runtime::{ActiveCall, CallName, PlanKey, Shape, signature},
-};
+use super::{CollectiveStats, DeviceCollective, NonBlocking, execute::Operation};
+use crate::{Reduction, Result, Work};
 
 /// Blocks from every rank, whose lengths were not known before the call.
 #[derive(Clone, Debug)]
@@ -28,7 +22,7 @@ pub struct Gathered<B> {
     pub stats: CollectiveStats,
 }
 
-impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
+impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     /// [`reduce_into`](Self::reduce_into) a new buffer, which is empty except on the root.
     pub fn reduce_new<'r>(
         &self,
@@ -36,7 +30,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
         op: impl Into<Reduction<'r, T, D>>,
         root: usize,
     ) -> Result<(D::Owned, CollectiveStats)> {
-        self.block_on(
+        self.group.block_on(
             self.reduce_to_new(Operation::reducing(Shape::of(Collective::Reduce).root(root), op), input),
         )
     }
@@ -47,7 +41,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
         input: &D::Buffer,
         op: impl Into<Reduction<'r, T, D>>,
     ) -> Result<(D::Owned, CollectiveStats)> {
-        self.block_on(
+        self.group.block_on(
             self.reduce_to_new(Operation::reducing(Shape::of(Collective::ReduceScatter), op), input),
         )
     }
@@ -59,7 +53,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
         op: impl Into<Reduction<'r, T, D>>,
         counts: &[usize],
     ) -> Result<(D::Owned, CollectiveStats)> {
-        self.block_on(self.reduce_to_new(
+        self.group.block_on(self.reduce_to_new(
             Operation::reducing(Shape::of(Collective::ReduceScatter).counts(counts), op),
             input,
         ))
@@ -67,12 +61,12 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
 
     /// Returns all ranks' inputs, of any lengths, after exchanging those.
     pub fn all_gather_v_new(&self, input: &D::Buffer) -> Result<Gathered<D::Owned>> {
-        self.block_on(self.gather_to_new(input, None))
+        self.group.block_on(self.gather_to_new(input, None))
     }
 
     /// Sends `send_counts[r]` elements of `input` to rank `r`, and returns what every rank sent here.
     pub fn all_to_all_v_new(&self, input: &D::Buffer, send_counts: &[usize]) -> Result<Gathered<D::Owned>> {
-        self.block_on(self.gather_to_new(input, Some(send_counts)))
+        self.group.block_on(self.gather_to_new(input, Some(send_counts)))
     }
 
     async fn reduce_to_new(
@@ -111,10 +105,8 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
             shape.expect("input", len, Some(shape.total(counts, size)?))?;
         }
         self.check_overrides(shape.collective)?;
-        let call_signature = signature(name, self.options.element, 0);
-        let mut active = ActiveCall::enter(self.group, call_signature, &self.options.call);
-        let counts =
-            self.exchange(&mut active, call_signature, exchange, send_counts.unwrap_or(&[len])).await?;
+        let mut active = ActiveCall::enter_composite(self.group, name, 0, &self.options);
+        let counts = active.exchange_counts(exchange, send_counts.unwrap_or(&[len])).await?;
 
         let mut buffer =
             active.require(shape.total(&counts, size).and_then(|total| self.allocate(Some(total))))?;
@@ -122,7 +114,7 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
             Some(send_counts) => shape.pair_counts(send_counts, &counts),
             None => shape.counts(&counts),
         };
-        let algorithm = self.phase(&mut active, call_signature, shape, input, buffer.borrow_mut()).await?;
+        let algorithm = self.phase(&mut active, shape, input, buffer.borrow_mut()).await?;
         let ends = counts.iter().scan(0, |end, count| {
             *end += count;
             Some(*end)
@@ -142,41 +134,8 @@ impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
         } else {
             shape.counts(&zeros)
         };
-        self.group
-            .plan(&shape, &PlanKey::moving(Some(0), 0, self.options.element, self.options.overrides))
-            .map(drop)
-    }
-
-    /// The same group and timeout, for this library's own numbers in host memory.
-    pub(super) fn on_host(&self) -> DeviceCollective<'a, u64, Host> {
-        let options = Options { element: u64::TYPE, overrides: Overrides::default(), ..self.options };
-        DeviceCollective { group: self.group, device: &Host, options, element: PhantomData }
-    }
-
-    /// An all-gather or an all-to-all of `numbers`, as a phase of `active`.
-    pub(super) async fn exchange(
-        &self,
-        active: &mut ActiveCall<'_>,
-        call_signature: Signature,
-        collective: Collective,
-        numbers: &[usize],
-    ) -> Result<Vec<usize>> {
-        let copies = if collective == Collective::AllGather { self.group.size() } else { 1 };
-        let input: Vec<u64> = numbers.iter().map(|&number| number as u64).collect();
-        let mut output = vec![0; input.len() * copies];
-        self.on_host().phase(active, call_signature, Shape::of(collective), &input, &mut output).await?;
-        Ok(output.into_iter().map(|number| usize::try_from(number).unwrap_or(usize::MAX)).collect())
-    }
-
-    /// Every rank's `numbers` for a split, and the number of that call.
-    pub(crate) fn exchange_for_split(&self, numbers: &[usize]) -> Result<(Vec<usize>, u64)> {
-        let call_signature = signature(CallName::Split, self.options.element, 0);
-        let mut active = ActiveCall::enter(self.group, call_signature, &self.options.call);
-        let all =
-            self.block_on(self.exchange(&mut active, call_signature, Collective::AllGather, numbers))?;
-        let number = active.number();
-        active.finish();
-        Ok((all, number))
+        let options = Options { reproducible: false, ..self.options };
+        self.group.plan(&Descriptor::new(&shape, &options, Some(0), 0)).map(drop)
     }
 }
 

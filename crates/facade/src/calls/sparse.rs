@@ -4,14 +4,12 @@ use std::borrow::{Borrow, BorrowMut};
 
 use allfold_algorithms::Collective;
 use allfold_device::{
-    Area, Bindings, Combine, Element, Operand, Operands, Queue, RankDevice, ReduceOp, Span,
+    Area, Bindings, Combine, Element, Host, Operand, Operands, Queue, RankDevice, ReduceOp, Span,
 };
+use allfold_runtime::{ActiveCall, CallName, Shape};
 
 use super::{CollectiveStats, DeviceCollective, NonBlocking};
-use crate::{
-    Error, Result, Work,
-    runtime::{ActiveCall, CallName, Shape, signature},
-};
+use crate::{Error, Result, Work};
 
 /// The sum of all ranks' sparse arrays.
 #[derive(Clone, Debug)]
@@ -34,7 +32,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         rows: &D::Buffer,
         row_len: usize,
     ) -> Result<Sparse<D::Owned>> {
-        self.block_on(self.sum_sparse(indices, rows, row_len))
+        self.group.block_on(self.sum_sparse(indices, rows, row_len))
     }
 
     async fn sum_sparse(
@@ -52,24 +50,17 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
             )));
         }
         self.check_overrides(Collective::AllGatherV)?;
-        let call_signature = signature(CallName::Sparse, self.options.element, row_len);
-        let mut active = ActiveCall::enter(self.group, call_signature, &self.options.call);
+        let mut active = ActiveCall::enter_composite(self.group, CallName::Sparse, row_len, &self.options);
         let shape = || Shape::of(Collective::AllGatherV);
 
-        let counts =
-            self.exchange(&mut active, call_signature, Collective::AllGather, &[indices.len()]).await?;
+        let counts = active.exchange_counts(Collective::AllGather, &[indices.len()]).await?;
         let total = active.require(shape().total(&counts, self.group.size()))?;
-        let on_host = self.on_host();
-        let mut all_indices = active.require(on_host.allocate(Some(total)))?;
-        on_host
-            .phase(&mut active, call_signature, shape().counts(&counts), indices, &mut all_indices)
-            .await?;
+        let mut all_indices = active.require(RankDevice::<u64>::allocate(&Host, total))?;
+        active.exchange(shape().counts(&counts), indices, &mut all_indices).await?;
 
         let mut all_rows = active.require(self.allocate(total.checked_mul(row_len)))?;
         let lens: Vec<usize> = counts.iter().map(|count| count * row_len).collect();
-        let algorithm = self
-            .phase(&mut active, call_signature, shape().counts(&lens), rows, all_rows.borrow_mut())
-            .await?;
+        let algorithm = self.phase(&mut active, shape().counts(&lens), rows, all_rows.borrow_mut()).await?;
 
         let mut order: Vec<(u64, usize)> = all_indices.into_iter().zip(0..).collect();
         order.sort_unstable();

@@ -2,67 +2,21 @@
 
 use std::collections::HashMap;
 
+use allfold_algorithms::{Chunk, Counts, Layout, Place, Plan, Round, Source, Step};
 use allfold_device::Area;
+use allfold_transport::mux::{Endpoint, Stream};
 
-use super::fast_path::Move;
-use allfold_algorithms::{Call, Chunk, Counts, Layout, Place, Plan, Round, Source, Step};
+use super::{
+    moves::Move,
+    steps::{Action, BoundRound, Extent, Input, MessageRef, SendStep, WriteStep},
+};
 
 /// Scratch slots start on cache lines, and on offsets that GPUs can bind.
 const SLOT_ALIGNMENT: usize = 256;
 
-/// A chunk in bytes, over all segments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Extent {
-    pub area: Area,
-    pub offset: usize,
-    pub len: usize,
-}
-
-/// A message's link, and its place among one segment's messages in that direction.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct MessageRef {
-    pub partner: usize,
-    pub index: usize,
-}
-
-#[derive(Debug)]
-pub(super) struct SendStep {
-    pub message: MessageRef,
-    pub from: Vec<Extent>,
-}
-
-#[derive(Debug)]
-pub(super) enum Input {
-    Local(Vec<Extent>),
-    Remote(MessageRef),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Action {
-    Copy,
-    Scale,
-    Reduce { completes: bool },
-}
-
-#[derive(Debug)]
-pub(super) struct WriteStep {
-    pub action: Action,
-    pub to: Vec<Extent>,
-    pub inputs: Vec<Input>,
-    /// The send of the next round that forwards exactly this result.
-    pub forward: Option<usize>,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct BoundRound {
-    pub sends: Vec<SendStep>,
-    pub writes: Vec<WriteStep>,
-    pub communicates: bool,
-}
-
 /// A peer that the program talks to.
-#[derive(Debug)]
 pub(super) struct Partner {
+    pub endpoint: Endpoint,
     pub rank: usize,
     /// Messages to it, for each segment.
     pub sends: usize,
@@ -73,8 +27,7 @@ pub(super) struct Partner {
 }
 
 /// One rank's schedule for one call, bound to sizes and to ranks of the world.
-#[derive(Debug)]
-pub struct Program {
+pub(crate) struct Program {
     pub(super) rounds: Vec<BoundRound>,
     /// The same steps as a plain list, if they are all short.
     pub(super) moves: Option<Vec<Move>>,
@@ -95,13 +48,12 @@ pub struct Program {
 }
 
 impl Program {
-    /// Binds `plan`, built for `call` at `position` among `members`, to run `segment` elements of
-    /// each chunk at a time in up to `lanes` lanes. All ranks must give the same last three.
+    /// Binds `plan`, built for `counts` at `position` among `members`, to run on `stream` with `segment`
+    /// elements of each chunk at a time in up to `lanes` lanes. All ranks must give the same last three.
     pub fn bind(
         plan: &Plan,
-        call: &Call,
-        members: &[usize],
-        position: usize,
+        counts: &Counts,
+        (stream, members, position): (&Stream, &[usize], usize),
         element_bytes: usize,
         segment: usize,
         lanes: usize,
@@ -125,7 +77,8 @@ impl Program {
         });
         let mut binder = Binder {
             layout: &plan.layout,
-            counts: &call.counts,
+            counts,
+            stream,
             members,
             element_bytes,
             slot_offsets: slot_offsets.collect(),
@@ -145,9 +98,7 @@ impl Program {
                 .filter(|&partner| first_sends.iter().all(|send| send.message.partner != partner)),
             successor,
             predecessor,
-            moves: (segments == 1)
-                .then(|| Move::list(&rounds, |partner| binder.partners[partner].rank))
-                .flatten(),
+            moves: (segments == 1).then(|| Move::list(&rounds)).flatten(),
             widest_round: plan.schedule.rounds.iter().map(Vec::len).max().unwrap_or(0),
             rounds,
             partners: binder.partners,
@@ -206,6 +157,7 @@ fn find_forwards(rounds: &mut [BoundRound]) {
 struct Binder<'a> {
     layout: &'a Layout,
     counts: &'a Counts<'a>,
+    stream: &'a Stream,
     members: &'a [usize],
     element_bytes: usize,
     slot_offsets: Vec<usize>,
@@ -220,16 +172,17 @@ impl Binder<'_> {
             let (action, to, inputs) = match step {
                 Step::Send { peer, from } => {
                     let partner = self.partner(*peer);
-                    let message = MessageRef { partner, index: self.partners[partner].sends };
+                    let message = MessageRef { partner, index: self.partners[partner].sends, operand: 0 };
                     self.partners[partner].sends += 1;
                     bound.sends.push(SendStep { message, from: self.extents(from) });
                     bound.communicates = true;
                     continue;
                 }
-                Step::Copy { to, from } => (Action::Copy, to, vec![self.input(from)]),
+                Step::Copy { to, from } => (Action::Copy, to, vec![self.input(from, &mut 0)]),
                 Step::Scale { to, from } => (Action::Scale, to, vec![Input::Local(self.extents(from))]),
                 Step::Reduce { to, operands, completes } => {
-                    let inputs = operands.iter().map(|operand| self.input(operand)).collect();
+                    let mut received = 0;
+                    let inputs = operands.iter().map(|operand| self.input(operand, &mut received)).collect();
                     (Action::Reduce { completes: *completes }, to, inputs)
                 }
             };
@@ -239,14 +192,15 @@ impl Binder<'_> {
         bound
     }
 
-    fn input(&mut self, source: &Source) -> Input {
+    fn input(&mut self, source: &Source, received: &mut usize) -> Input {
         match source {
             Source::Local(chunks) => Input::Local(self.extents(chunks)),
             Source::Peer(peer) => {
                 let partner = self.partner(*peer);
                 let index = self.partners[partner].receives;
                 self.partners[partner].receives += 1;
-                Input::Remote(MessageRef { partner, index })
+                *received += 1;
+                Input::Remote(MessageRef { partner, index, operand: *received - 1 })
             }
         }
     }
@@ -270,7 +224,14 @@ impl Binder<'_> {
                 Counts::PerPair { send, receive } => Some((send[position] as u64, receive[position] as u64)),
                 _ => None,
             };
-            self.partners.push(Partner { rank: self.members[position], sends: 0, receives: 0, pair_counts });
+            let rank = self.members[position];
+            self.partners.push(Partner {
+                endpoint: self.stream.to(rank),
+                rank,
+                sends: 0,
+                receives: 0,
+                pair_counts,
+            });
             self.partners.len() - 1
         })
     }

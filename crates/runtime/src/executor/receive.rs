@@ -1,35 +1,22 @@
 //! From links and the device's memory into the device's memory.
 
 use allfold_device::{Operand, Operands, Queue};
-use allfold_transport::mux::{FrameInfo, Inbox, Mux};
+use allfold_transport::mux::{LinkGuard, PeerLink};
 
 use super::{
-    Executor, Fault, PeerLabel, Run, Signature, names,
-    program::{Action, Input, MessageRef, WriteStep},
-    run::{Cursor, Lane},
-    signature::{DATA, INEXACT, NEGOTIATION, PROBE},
+    Executor, Run,
+    run::{Cursor, Lane, Links},
+    steps::{Action, Input, MessageRef, WriteStep},
 };
-
-impl WriteStep {
-    #[inline]
-    pub(super) fn messages(&self) -> impl Iterator<Item = MessageRef> {
-        self.inputs.iter().filter_map(|input| match input {
-            Input::Remote(message) => Some(*message),
-            Input::Local(_) => None,
-        })
-    }
-}
+use crate::{
+    outcome::Fault,
+    signature::{DATA, INEXACT, NEGOTIATION, PROBE, Signature},
+};
 
 impl Executor {
     /// Advances the copies, receives and reductions of `lane`'s round.
     #[inline]
-    pub(super) fn write_all(
-        &mut self,
-        run: &Run,
-        mux: &mut Mux,
-        queue: &mut dyn Queue,
-        lane: usize,
-    ) -> Result<(), Fault> {
+    pub(super) fn write_all(&mut self, run: &Run, queue: &mut dyn Queue, lane: usize) -> Result<(), Fault> {
         let (program, state) = (run.program, self.lanes[lane]);
         let round = &program.rounds[state.round];
         let first_cursor = lane * program.widest_round + round.sends.len();
@@ -40,7 +27,7 @@ impl Executor {
             };
             if !self.cursors[cursor].done
                 && write.messages().all(is_next)
-                && self.write(run, mux, queue, &state, write, cursor)?
+                && self.write(run, queue, &state, write, cursor)?
             {
                 self.cursors[cursor].done = true;
                 write.messages().for_each(|message| self.partners[message.partner].next_receive += 1);
@@ -56,7 +43,6 @@ impl Executor {
     fn write(
         &mut self,
         run: &Run,
-        mux: &mut Mux,
         queue: &mut dyn Queue,
         lane: &Lane,
         write: &WriteStep,
@@ -67,7 +53,8 @@ impl Executor {
         }
         loop {
             let mut cursor = self.cursors[index];
-            let Some(mut len) = self.bytes_arrived(run, mux, write, cursor.bytes_left)? else {
+            let mut links = Links::new();
+            let Some(mut len) = self.bytes_arrived(run, &mut links, write, cursor.bytes_left)? else {
                 return Ok(false);
             };
             if len > 0 {
@@ -76,7 +63,7 @@ impl Executor {
                     return Ok(false);
                 }
                 lane.seek(run.program, &write.to, &mut cursor);
-                len = self.apply(run, mux, queue, lane, write, (&cursor, len))?;
+                len = self.apply(run, &mut links, queue, lane, write, (&cursor, len))?;
                 cursor.advance(len);
                 self.cursors[index] = cursor;
             }
@@ -85,7 +72,7 @@ impl Executor {
                 partner.frame_used += len;
                 self.counters.bytes_received += len as u64;
                 if partner.frame_len == Some(partner.frame_used) {
-                    mux.release(run.stream, run.program.partners[message.partner].rank, partner.frame_used);
+                    links[message.operand].release(partner.frame_used);
                     (partner.frame_len, partner.frame_used) = (None, 0);
                 }
             }
@@ -96,18 +83,21 @@ impl Executor {
         }
     }
 
-    /// How many of `bytes_left` all the step's peers have sent, if each has sent a frame.
+    /// How many of `bytes_left` all the step's peers have sent, if each has sent a frame. Their
+    /// links are then in `links`.
     #[inline]
-    fn bytes_arrived(
+    fn bytes_arrived<'a>(
         &mut self,
-        run: &Run,
-        mux: &mut Mux,
+        run: &Run<'a>,
+        links: &mut Links<'a>,
         write: &WriteStep,
         bytes_left: usize,
     ) -> Result<Option<usize>, Fault> {
         let mut arrived = bytes_left;
         for MessageRef { partner, .. } in write.messages() {
-            let Some(frame_len) = self.next_frame(run, mux, partner)? else { return Ok(None) };
+            let mut link = run.lock(partner)?;
+            let Some(frame_len) = self.next_frame(run, &mut link, partner)? else { return Ok(None) };
+            links.push(link);
             let unused = frame_len - self.partners[partner].frame_used;
             let is_whole = frame_len.is_multiple_of(run.program.element_bytes);
             if !is_whole || unused > bytes_left || (unused == 0 && bytes_left > 0) {
@@ -123,26 +113,25 @@ impl Executor {
     pub(super) fn next_frame(
         &mut self,
         run: &Run,
-        mux: &mut Mux,
+        link: &mut PeerLink,
         partner: usize,
     ) -> Result<Option<usize>, Fault> {
         if let Some(len) = self.partners[partner].frame_len {
             return Ok(Some(len));
         }
-        let (peer, pair_counts) =
-            (run.program.partners[partner].rank, run.program.partners[partner].pair_counts);
-        let Some((info, len)) = mux.poll(run.stream, peer)? else { return Ok(None) };
+        let pair_counts = run.program.partners[partner].pair_counts;
+        let Some((info, len)) = link.poll()? else { return Ok(None) };
         let ours = run.signature.info(pair_counts.map(|(_, received)| received), 0);
         let Some(marks) = Signature::marks_if_equal(info, &ours) else {
             let theirs = *info;
-            return judge(run, mux, peer, ours, theirs).map(|()| None);
+            return run.judge(link, ours, theirs).map(|()| None);
         };
         // The sender of a token has yet to start the program, and will show its signature again.
         self.unchecked.take_if(|unchecked| *unchecked == partner && marks & NEGOTIATION == 0);
         self.marks |= marks & INEXACT;
         self.advanced = true;
         if marks & PROBE != 0 {
-            run.take_probe(mux, peer, len);
+            run.take_probe(link, len);
             return Ok(None);
         }
         self.partners[partner].frame_len = Some(len);
@@ -151,10 +140,10 @@ impl Executor {
 
     /// Gives the device the step's contiguous bytes at `cursor`, up to `limit`, and counts them.
     #[inline]
-    fn apply(
+    fn apply<'a>(
         &mut self,
-        run: &Run,
-        mux: &mut Mux,
+        run: &Run<'a>,
+        links: &mut Links<'a>,
         queue: &mut dyn Queue,
         lane: &Lane,
         write: &WriteStep,
@@ -177,7 +166,7 @@ impl Executor {
                 return Ok(to.len);
             }
             _ => {
-                queue.copy(to, reader.operand(mux.inbox(), 0))?;
+                queue.copy(to, reader.operand(0, |at| links[at].payload()))?;
                 return Ok(to.len);
             }
         };
@@ -186,54 +175,45 @@ impl Executor {
         let is_whole = cursor.extent == 0 && cursor.offset == 0 && to.len == cursor.bytes_left;
         if let Some(forward) = write.forward.filter(|_| is_whole && !self.staged) {
             let message = run.program.rounds[lane.round + 1].sends[forward].message;
-            let peer = run.program.partners[message.partner].rank;
+            // The result may go back to a peer whose frame is an operand.
+            let held = write.messages().position(|operand| operand.partner == message.partner);
             if self.may_send(run, lane, message)
-                && to.len <= mux.max_payload(peer)?
-                && let Some((slot, inbox)) = mux.reserve(run.stream, peer, to.len)?
+                && (held.is_some() || run.lock(message.partner).map(|link| links.push(link)).is_ok())
             {
-                let operand = |index| reader.operand(inbox, index);
-                queue.reduce_and_forward(to, Operands::new(write.inputs.len(), &operand), divisor, slot)?;
-                mux.commit(run.stream, peer, self.info(run, message.partner, DATA), to.len)?;
-                self.partners[message.partner].next_send += 1;
-                self.lanes[lane.index].forwarded = Some(forward);
-                self.counters.bytes_sent += to.len as u64;
-                self.counters.kernel_launches += 1;
-                return Ok(to.len);
+                let target = held.unwrap_or(links.len() - 1);
+                let (before, rest) = links.split_at_mut(target);
+                let (link, after) = rest.split_first_mut().expect("the target is locked");
+                if to.len <= link.max_payload()
+                    && let Some((slot, inbox)) = link.reserve(to.len)?
+                {
+                    let (before, after): (&[LinkGuard], &[LinkGuard]) = (before, after);
+                    let payload = |at: usize| match at.checked_sub(target) {
+                        None => before[at].payload(),
+                        Some(0) => inbox.payload(),
+                        Some(past) => after[past - 1].payload(),
+                    };
+                    let operand = |index| reader.operand(index, payload);
+                    queue.reduce_and_forward(
+                        to,
+                        Operands::new(write.inputs.len(), &operand),
+                        divisor,
+                        slot,
+                    )?;
+                    link.commit(self.info(run, message.partner, DATA), to.len)?;
+                    self.partners[message.partner].next_send += 1;
+                    self.lanes[lane.index].forwarded = Some(forward);
+                    self.counters.bytes_sent += to.len as u64;
+                    self.counters.kernel_launches += 1;
+                    return Ok(to.len);
+                }
+                links.truncate(write.messages().count());
             }
         }
-        let inbox = mux.inbox();
-        let operand = |index| reader.operand(inbox, index);
+        let operand = |index| reader.operand(index, |at| links[at].payload());
         queue.reduce(to, Operands::new(write.inputs.len(), &operand), divisor)?;
         self.counters.kernel_launches += 1;
         Ok(to.len)
     }
-}
-
-/// Fails if a peer's frame with another signature than `ours` is of the same call.
-///
-/// With another number, the peer took another way through some call. A rank's ring check finds
-/// where, and says so. It does for another label too, whose text only a probe carries.
-#[cold]
-pub(super) fn judge(
-    run: &Run,
-    mux: &Mux,
-    peer: usize,
-    ours: FrameInfo,
-    theirs: FrameInfo,
-) -> Result<(), Fault> {
-    let [ours, theirs]: [Signature; 2] = bytemuck::cast([ours, theirs]);
-    let their_label = if theirs.number != ours.number {
-        return Ok(());
-    } else if theirs.flags & Signature::LABELLED == 0 {
-        PeerLabel::default()
-    } else if theirs.marks & PROBE != 0 {
-        names::decode(mux.inbox().payload(run.stream, peer)).0
-    } else if let Some(names) = run.names.filter(|_| theirs.digest == ours.digest) {
-        names.into()
-    } else {
-        return Ok(());
-    };
-    Err(Fault::Mismatch { peer, ours, theirs: Signature { marks: 0, ..theirs }, their_label })
 }
 
 /// Finds the next `len` bytes of each of a step's inputs.
@@ -247,13 +227,13 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
+    /// `payload` gives the frame of each of the step's messages.
     #[inline]
-    fn operand<'a>(&self, inbox: Inbox<'a>, index: usize) -> Operand<'a> {
+    fn operand<'a>(&self, index: usize, payload: impl Fn(usize) -> &'a [u8]) -> Operand<'a> {
         match &self.write.inputs[index] {
             Input::Local(extents) => Operand::Local(self.lane.span(self.run, extents, self.cursor, self.len)),
-            Input::Remote(MessageRef { partner, .. }) => {
-                let payload = inbox.payload(self.run.stream, self.run.program.partners[*partner].rank);
-                Operand::Remote(&payload[self.executor.partners[*partner].frame_used..][..self.len])
+            Input::Remote(MessageRef { partner, operand, .. }) => {
+                Operand::Remote(&payload(*operand)[self.executor.partners[*partner].frame_used..][..self.len])
             }
         }
     }

@@ -1,22 +1,36 @@
 //! Lanes, rounds and sequence numbers: which step may move next.
 
 use allfold_device::{Area, Queue, Span};
-use allfold_transport::mux::{FrameInfo, Mux, Stream};
+use allfold_transport::mux::{FrameInfo, LinkGuard, PeerLink};
+use smallvec::SmallVec;
 
 use super::{
-    Fault, Names, Outbox, Program, Progress, Signature,
-    fast_path::Walk,
-    program::{Extent, MessageRef},
-    signature::{INEXACT, PROBE},
+    Program,
+    steps::{Extent, MessageRef},
 };
+use crate::{
+    frames::{self, Outbox},
+    names::{self, Names, PeerLabel},
+    outcome::{Counters, Fault, Progress},
+    signature::{INEXACT, PROBE, Signature},
+};
+
+/// The links of one step, which are all that a thread holds while it runs that step.
+pub(super) type Links<'a> = SmallVec<[LinkGuard<'a>; 8]>;
+
+/// How a walk along a list of moves stopped.
+pub(super) enum Walk {
+    Ended,
+    Waiting,
+    /// The lanes have taken over.
+    HandedOver,
+}
 
 /// One run of a program.
 #[derive(Clone, Copy)]
-pub struct Run<'a> {
+pub(crate) struct Run<'a> {
     /// What to do.
     pub program: &'a Program,
-    /// The group's stream for collectives.
-    pub stream: Stream,
     /// What every rank's frames must say.
     pub signature: Signature,
     /// The call's label and type name, if it has either.
@@ -29,53 +43,60 @@ pub struct Run<'a> {
     pub output_ends: &'a [usize],
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    #[inline(always)]
+    pub(super) fn lock(&self, partner: usize) -> Result<LinkGuard<'a>, Fault> {
+        frames::lock(&self.program.partners[partner].endpoint)
+    }
+
     /// Sends a frame with the call's names in place of data, and tells whether there was room.
     #[inline]
-    pub(super) fn send_probe(&self, mux: &mut Mux, partner: usize, info: FrameInfo) -> Result<bool, Fault> {
-        let peer = self.program.partners[partner].rank;
-        let Some(names) = self.names else { return Ok(mux.try_send(self.stream, peer, info, &[])?) };
+    pub(super) fn send_probe(&self, link: &mut PeerLink, info: FrameInfo) -> Result<bool, Fault> {
+        let Some(names) = self.names else { return Ok(link.try_send(info, &[])?) };
         let mut payload = names.encode();
-        payload.truncate(mux.max_payload(peer)?);
-        Ok(mux.try_send(self.stream, peer, info, &payload)?)
+        payload.truncate(link.max_payload());
+        Ok(link.try_send(info, &payload)?)
     }
 
-    /// Drops the probe of `len` bytes that has come from `peer`, after a look at its names.
+    /// Drops the probe of `len` bytes that has come, after a look at its names.
     #[inline]
-    pub(super) fn take_probe(&self, mux: &mut Mux, peer: usize, len: usize) {
+    pub(super) fn take_probe(&self, link: &mut PeerLink, len: usize) {
         if let Some(names) = self.names.filter(|_| len > 0) {
-            names.compare_types(peer, mux.inbox().payload(self.stream, peer));
+            names.compare_types(link.peer(), link.payload());
         }
-        mux.release(self.stream, peer, len);
+        link.release(len);
     }
-}
 
-/// What a run did, counted as it happened.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counters {
-    /// Rounds in which the first segment sent or received.
-    pub steps: u64,
-    /// Payload bytes sent.
-    pub bytes_sent: u64,
-    /// Payload bytes received.
-    pub bytes_received: u64,
-    /// Reductions and scalings given to the device.
-    pub kernel_launches: u64,
-}
-
-impl std::ops::AddAssign for Counters {
-    #[inline]
-    fn add_assign(&mut self, other: Self) {
-        self.steps += other.steps;
-        self.bytes_sent += other.bytes_sent;
-        self.bytes_received += other.bytes_received;
-        self.kernel_launches += other.kernel_launches;
+    /// Fails if a peer's frame with another signature than `ours` is of the same call.
+    ///
+    /// With another number, the peer took another way through some call. A rank's ring check finds
+    /// where, and says so. It does for another label too, whose text only a probe carries.
+    #[cold]
+    pub(super) fn judge(&self, link: &PeerLink, ours: FrameInfo, theirs: FrameInfo) -> Result<(), Fault> {
+        let [ours, theirs]: [Signature; 2] = bytemuck::cast([ours, theirs]);
+        let their_label = if theirs.number != ours.number {
+            return Ok(());
+        } else if theirs.flags & Signature::LABELLED == 0 {
+            PeerLabel::default()
+        } else if theirs.marks & PROBE != 0 {
+            names::decode(link.payload()).0
+        } else if let Some(names) = self.names.filter(|_| theirs.digest == ours.digest) {
+            names.into()
+        } else {
+            return Ok(());
+        };
+        Err(Fault::Mismatch {
+            peer: link.peer(),
+            ours,
+            theirs: Signature { marks: 0, ..theirs },
+            their_label,
+        })
     }
 }
 
 /// The state of a run. It keeps its memory from one run to the next.
 #[derive(Default)]
-pub struct Executor {
+pub(crate) struct Executor {
     pub(super) lanes: Vec<Lane>,
     /// For each lane, its round's sends and then its writes.
     pub(super) cursors: Vec<Cursor>,
@@ -177,41 +198,42 @@ impl Executor {
     }
 
     /// Does what can be done without waiting, up to about a segment in each lane.
-    pub fn poll(&mut self, run: &Run, mux: &mut Mux, queue: &mut dyn Queue) -> Result<Progress, Fault> {
+    pub fn poll(&mut self, run: &Run, queue: &mut dyn Queue) -> Result<Progress, Fault> {
         (self.advanced, self.device_busy) = (false, false);
         if let Some(partner) = self.probe {
-            if run.send_probe(mux, partner, self.info(run, partner, PROBE))? {
+            if run.send_probe(&mut *run.lock(partner)?, self.info(run, partner, PROBE))? {
                 (self.probe, self.advanced) = (None, true);
             } else if self.walking {
                 self.start_lanes(run.program, 0);
             }
         }
         let walk = match &run.program.moves {
-            Some(moves) if self.walking => self.walk(run, moves, mux, queue)?,
+            Some(moves) if self.walking => self.walk(run, moves, queue)?,
             _ => Walk::HandedOver,
         };
         let ended = match walk {
             Walk::Ended => true,
             Walk::Waiting => false,
-            Walk::HandedOver => self.poll_lanes(run, mux, queue)?,
+            Walk::HandedOver => self.poll_lanes(run, queue)?,
         };
         if let Some(partner) = self.unchecked {
-            self.check_predecessor(run, mux, partner)?;
+            self.check_predecessor(run, partner)?;
         }
         Ok(if ended && self.probe.is_none() && self.unchecked.is_none() {
             Progress::Finished
         } else if self.advanced {
             Progress::Advanced
         } else if self.device_busy {
-            Progress::DeviceBusy
+            Progress::Busy
         } else {
             Progress::Stalled
         })
     }
 
     #[inline(never)]
-    fn check_predecessor(&mut self, run: &Run, mux: &mut Mux, partner: usize) -> Result<(), Fault> {
-        while self.next_frame(run, mux, partner)?.is_none() && self.unchecked.is_some() && self.spin() {}
+    fn check_predecessor(&mut self, run: &Run, partner: usize) -> Result<(), Fault> {
+        let link = &mut *run.lock(partner)?;
+        while self.next_frame(run, link, partner)?.is_none() && self.unchecked.is_some() && self.spin() {}
         Ok(())
     }
 
@@ -226,15 +248,15 @@ impl Executor {
 
     /// Advances every lane, and tells whether all have ended and the device is done.
     #[inline(never)]
-    fn poll_lanes(&mut self, run: &Run, mux: &mut Mux, queue: &mut dyn Queue) -> Result<bool, Fault> {
+    fn poll_lanes(&mut self, run: &Run, queue: &mut dyn Queue) -> Result<bool, Fault> {
         // Sends go first, so that peers have work while this rank reduces.
         for lane in 0..self.lanes.len() {
-            self.send_all(run, mux, queue, lane)?;
+            self.send_all(run, queue, lane)?;
         }
         for lane in 0..self.lanes.len() {
-            self.advance_lane(run, mux, queue, lane)?;
+            self.advance_lane(run, queue, lane)?;
         }
-        let delivered = !self.staged || self.deliver_downloads(run, mux, queue)?;
+        let delivered = !self.staged || self.deliver_downloads(run, queue)?;
         self.device_busy |= self.staged && !queue.is_finished()?;
         Ok(self.running_lanes == 0 && delivered && !self.device_busy)
     }
@@ -253,16 +275,10 @@ impl Executor {
 
     /// Moves `lane` through as many rounds as it can, up to the start of its next segment.
     #[inline]
-    fn advance_lane(
-        &mut self,
-        run: &Run,
-        mux: &mut Mux,
-        queue: &mut dyn Queue,
-        lane: usize,
-    ) -> Result<(), Fault> {
+    fn advance_lane(&mut self, run: &Run, queue: &mut dyn Queue, lane: usize) -> Result<(), Fault> {
         let program = run.program;
         while self.lanes[lane].segment < program.segments {
-            self.write_all(run, mux, queue, lane)?;
+            self.write_all(run, queue, lane)?;
             let state = &mut self.lanes[lane];
             if state.open_sends + state.open_writes > 0 {
                 break;
@@ -279,7 +295,7 @@ impl Executor {
                 }
             }
             self.enter_round(program, lane);
-            self.send_all(run, mux, queue, lane)?;
+            self.send_all(run, queue, lane)?;
             if segment_ended {
                 break;
             }

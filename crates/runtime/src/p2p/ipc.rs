@@ -6,10 +6,13 @@
 use std::collections::VecDeque;
 
 use allfold_device::{Area, Operand, Queue, Span};
-use allfold_transport::mux::Mux;
+use allfold_transport::mux::PeerLink;
 
-use super::{MessageHeader, PIECES_READ, PIECES_WRITTEN, TagMatcher};
-use crate::executor::{Fault, sharing};
+use super::{
+    header::{MessageHeader, PIECES},
+    matcher::{Event, TagMatcher},
+};
+use crate::{frames::sharing, outcome::Fault};
 
 /// Long enough to hide a launch, and short enough for the two devices to overlap.
 const PIECE_BYTES: usize = 4 << 20;
@@ -17,48 +20,60 @@ const PIECE_BYTES: usize = 4 << 20;
 pub(super) struct IpcTransfer {
     pool: Span,
     is_send: bool,
-    peer: usize,
-    /// The sender's name for the message.
+    /// The requests at this end and at the other.
     id: u64,
+    peer_id: u64,
     bytes: usize,
     piece_bytes: usize,
     enqueued: usize,
     /// The marks of the pieces that this rank's device has yet to copy.
     in_flight: VecDeque<u64>,
     told: Option<usize>,
+    heard: u64,
 }
 
 impl IpcTransfer {
-    /// One end of message `id`, of `bytes` in elements of `element_bytes`.
+    /// One end of a message of `bytes` in elements of `element_bytes`.
     pub fn new(
         pool: Span,
         is_send: bool,
-        (peer, id): (usize, u64),
+        (id, peer_id): (u64, u64),
         bytes: usize,
         element_bytes: usize,
     ) -> Self {
         let piece_bytes = PIECE_BYTES.min(pool.len) / element_bytes * element_bytes;
         let told = is_send.then_some(0);
-        Self { pool, is_send, peer, id, bytes, piece_bytes, enqueued: 0, in_flight: VecDeque::new(), told }
+        Self {
+            pool,
+            is_send,
+            id,
+            peer_id,
+            bytes,
+            heard: 0,
+            piece_bytes,
+            enqueued: 0,
+            in_flight: VecDeque::new(),
+            told,
+        }
     }
 
     /// Does what can be done without waiting, and tells whether the message has passed.
     pub fn poll(
         &mut self,
-        matcher: &mut TagMatcher,
-        mux: &mut Mux,
+        matcher: &TagMatcher,
+        link: &mut PeerLink,
         queue: &mut dyn Queue,
         (advanced, device_busy): (&mut bool, &mut bool),
     ) -> Result<bool, Fault> {
         let (pieces, slots) = (self.bytes.div_ceil(self.piece_bytes), self.pool.len / self.piece_bytes);
-        let (ours, theirs) =
-            if self.is_send { (PIECES_WRITTEN, PIECES_READ) } else { (PIECES_READ, PIECES_WRITTEN) };
-        let key = (self.peer, self.id, theirs);
-        let sorted = matcher.sort(mux, self.peer, advanced);
-        let heard = matcher.pieces.get(&key).map_or(0, |&count| count.min(pieces as u64) as usize);
+        let drained = matcher.drain(link, advanced);
+        if let Some(Event::Reply(header)) = matcher.lock().take_event(self.id) {
+            self.heard = header.count;
+        }
+        let heard = self.heard.min(pieces as u64) as usize;
         // A receiver may leave right after its last count.
         if heard < pieces {
-            sorted?;
+            drained?;
         }
 
         while self.enqueued < pieces.min(if self.is_send { heard + slots } else { heard }) {
@@ -83,15 +98,19 @@ impl IpcTransfer {
         *device_busy |= !self.in_flight.is_empty();
 
         let copied = self.enqueued - self.in_flight.len();
-        let header =
-            MessageHeader { kind: ours, id: self.id, count: copied as u64, ..MessageHeader::default() };
-        if self.told != Some(copied) && mux.try_send(matcher.stream, self.peer, header.info(), &[])? {
+        let header = MessageHeader {
+            kind: PIECES,
+            id: self.peer_id,
+            tag: self.id,
+            count: copied as u64,
+            ..MessageHeader::default()
+        };
+        if self.told != Some(copied) && link.try_send(header.info(), &[])? {
             (self.told, *advanced) = (Some(copied), true);
         }
         let has_passed = self.told == Some(pieces) && heard == pieces;
         if has_passed {
             sharing(queue)?.set_lent(false);
-            matcher.pieces.remove(&key);
         }
         Ok(has_passed)
     }

@@ -1,33 +1,33 @@
 //! One send or one receive, from its call to its last byte.
 
 use allfold_device::{Area, Operand, Queue, Span};
-use allfold_transport::{TransportErrorKind, mux::Mux};
+use allfold_transport::{
+    TransportErrorKind,
+    mux::{Endpoint, PeerLink},
+};
 
 use super::{
-    CLEAR_TO_SEND, DATA, EAGER, EAGER_BYTES, EAGER_CREDIT, MESSAGE_COST, MessageHeader, NAMES, PIECES_READ,
-    REQUEST_TO_SEND, TagMatcher, ipc::IpcTransfer,
+    header::{
+        CLEAR_TO_SEND, CREDIT, Contents, DATA, EAGER, EAGER_BYTES, EAGER_CREDIT, MESSAGE_COST, MessageHeader,
+        NAMES, REQUEST_TO_SEND,
+    },
+    ipc::IpcTransfer,
+    matcher::{Arrival, Event, TagMatcher, Wait},
 };
-use crate::executor::{Fault, IpcExecutor, Names, Outbox, PeerLabel, Progress, memory, names};
+use crate::{
+    frames::{LEAST_IPC_BYTES, Outbox, frame_len, lock, memory, send_bytes},
+    names::{self, Names, PeerLabel},
+    outcome::{Fault, Progress},
+};
 
-/// Between two polls the deadline is checked, and other calls get their turn.
+/// Between two polls the deadline is checked, and other calls get to run.
 const BYTES_PER_POLL: usize = 4 << 20;
 
-/// What a message holds. Its sender and its receiver must agree on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Contents {
-    /// The caller's code for the element type.
-    pub element: u8,
-    /// The size of an element.
-    pub element_bytes: u16,
-    /// The number of elements.
-    pub count: u64,
-}
-
 /// Why a transfer cannot go on.
-#[derive(Debug)]
-pub enum TransferFault {
+pub(crate) enum TransferFault {
     /// The matching message from this rank of the world holds something else, or has another label.
     Contents(usize, Contents, PeerLabel),
+    Cancelled,
     /// A link or the device failed.
     Fault(Fault),
 }
@@ -40,353 +40,436 @@ impl<E: Into<Fault>> From<E> for TransferFault {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
+    New,
+    /// A send behind an unannounced one with its peer and tag.
+    Queued,
     /// A send that its peer has not heard of.
     Unannounced,
     /// A send that waits for its receive.
     Requested,
-    /// A send whose bytes go out in frames of this kind.
-    Sending(u8),
+    /// A send whose bytes go out in frames of this kind, with this id.
+    Sending(u8, u64),
     /// A receive that waits for a message.
     Posted,
+    /// A receive that has its message, and waits for room on the device.
+    Matched,
     /// A receive that has yet to clear the send with this id.
     Clearing(u64),
-    /// A receive that takes the frames with this id.
-    Receiving(u64),
+    Receiving,
     /// A send or a receive whose bytes go from device to device.
     Ipc,
     /// Only the device may still be at work.
     Done,
 }
 
-/// A send of a queue's input, or a receive into its output. Peers are ranks of the world.
-pub struct Transfer {
-    id: u64,
-    peer: Option<usize>,
-    tag: u64,
-    contents: Contents,
+/// A send of a queue's input, or a receive into its output.
+pub(crate) struct Transfer {
+    pub is_send: bool,
+    /// A rank of the world; `None` until a receive from any rank has its message.
+    pub peer: Option<usize>,
+    pub tag: u64,
+    pub contents: Contents,
+    pub id: u64,
+    pub bytes_moved: usize,
     stage: Stage,
-    bytes_moved: usize,
+    endpoint: Option<Endpoint>,
+    arrival: Option<Arrival>,
     outbox: Outbox,
-    /// From the request to send on, if the message may go from device to device.
-    ipc: Option<IpcTransfer>,
+    ipc: Option<Box<IpcTransfer>>,
+    /// What the matcher has been told that this waits for.
+    known_wait: Option<Wait>,
+    /// What the last poll found.
+    wait: Option<Wait>,
     advanced: bool,
     device_busy: bool,
 }
 
 impl Transfer {
-    /// Posts a send, after all earlier ones to `peer` with `tag`.
-    pub fn send(matcher: &mut TagMatcher, id: u64, peer: usize, tag: u64, contents: Contents) -> Self {
-        matcher.post_send(id, peer, tag);
-        Self::new(id, Some(peer), tag, contents, Stage::Unannounced)
-    }
-
-    /// Posts a receive from `peer`, or from any, after all earlier ones.
-    pub fn receive(
-        matcher: &mut TagMatcher,
-        id: u64,
-        peer: Option<usize>,
-        tag: u64,
-        contents: Contents,
-    ) -> Self {
-        matcher.post_receive(id, peer, tag);
-        Self::new(id, peer, tag, contents, Stage::Posted)
-    }
-
-    fn new(id: u64, peer: Option<usize>, tag: u64, contents: Contents, stage: Stage) -> Self {
+    /// Its first poll posts it, after all earlier ones.
+    #[inline]
+    pub fn new(is_send: bool, peer: Option<usize>, tag: u64, contents: Contents) -> Self {
         Self {
-            id,
+            is_send,
             peer,
             tag,
             contents,
-            stage,
+            id: 0,
             bytes_moved: 0,
+            stage: Stage::New,
+            endpoint: None,
+            arrival: None,
             outbox: Outbox::default(),
             ipc: None,
+            known_wait: None,
+            wait: None,
             advanced: false,
             device_busy: false,
         }
     }
 
-    /// The other rank, once it is known.
-    pub fn peer(&self) -> Option<usize> {
-        self.peer
-    }
-
-    /// The bytes that have been sent or received.
-    pub fn bytes_moved(&self) -> usize {
-        self.bytes_moved
+    /// Whether only its device may still be at work.
+    pub fn is_done(&self) -> bool {
+        self.stage == Stage::Done
     }
 
     /// Whether the transfer can go on only if its peer makes or continues a call.
     pub fn awaits_peer(&self) -> bool {
-        !matches!(self.stage, Stage::Receiving(_) | Stage::Ipc | Stage::Done)
+        !matches!(self.stage, Stage::Matched | Stage::Receiving | Stage::Ipc | Stage::Done)
     }
 
     /// Does what can be done without waiting. A receive from any rank listens to `members`.
     pub fn poll(
         &mut self,
-        matcher: &mut TagMatcher,
+        matcher: &TagMatcher,
         members: &[usize],
         names: &Names,
-        mux: &mut Mux,
         queue: &mut dyn Queue,
     ) -> Result<Progress, TransferFault> {
         (self.advanced, self.device_busy) = (false, false);
         loop {
             let before = self.stage;
-            match (self.stage, self.peer) {
-                (Stage::Posted, _) => self.collect(matcher, members, names, mux, queue)?,
-                (Stage::Done, _) | (_, None) => {}
-                (Stage::Unannounced, Some(peer)) => self.announce(matcher, names, mux, queue, peer)?,
-                (Stage::Requested, Some(peer)) => {
-                    matcher.sort(mux, peer, &mut self.advanced)?;
-                    if matcher.cleared.remove(&self.id) {
-                        self.stage = Stage::Sending(DATA);
-                    } else if self.ipc.is_some() && matcher.pieces.contains_key(&(peer, self.id, PIECES_READ))
-                    {
-                        self.stage = Stage::Ipc;
-                    }
+            self.wait = None;
+            match self.stage {
+                Stage::New => self.post(matcher),
+                Stage::Queued if matcher.lock().take_event(self.id).is_some() => {
+                    self.stage = Stage::Unannounced
                 }
-                (Stage::Ipc, _) => {
-                    let ipc = self.ipc.as_mut().expect("the stage has one");
-                    if ipc.poll(matcher, mux, queue, (&mut self.advanced, &mut self.device_busy))? {
-                        (self.stage, self.bytes_moved) = (Stage::Done, self.bytes());
-                    }
-                }
-                (Stage::Sending(kind), Some(peer)) => self.send_frames(matcher, mux, queue, peer, kind)?,
-                (Stage::Clearing(id), Some(peer)) => {
-                    let accept = MessageHeader { kind: CLEAR_TO_SEND, id, ..MessageHeader::default() };
-                    if mux.try_send(matcher.stream, peer, accept.info(), &[])? {
-                        self.stage = Stage::Receiving(id);
-                    } else {
-                        self.unblock(matcher, mux, peer)?;
-                    }
-                }
-                (Stage::Receiving(id), Some(peer)) => self.receive_frames(matcher, mux, queue, peer, id)?,
+                Stage::Queued => self.wait = Some(Wait::Next),
+                Stage::Posted => self.await_match(matcher, members)?,
+                Stage::Matched => self.collect(matcher, names, queue)?,
+                Stage::Done => break,
+                _ => self.with_link(matcher, |this, link| this.advance(matcher, link, names, queue))?,
             }
             if self.stage == before {
                 break;
             }
             self.advanced = true;
         }
-        let idle = queue.is_finished()?;
-        Ok(if self.stage == Stage::Done && idle {
+        self.device_busy |= !queue.is_finished()?;
+        Ok(if self.stage == Stage::Done && !self.device_busy {
             Progress::Finished
         } else if self.advanced {
             Progress::Advanced
-        } else if self.device_busy || !idle {
-            Progress::DeviceBusy
+        } else if self.device_busy {
+            Progress::Busy
         } else {
             Progress::Stalled
         })
+    }
+
+    /// After a poll, tells whether the transfer needs no more until the matcher wakes it.
+    pub fn park(&mut self, matcher: &TagMatcher) -> bool {
+        let wait = self.wait.filter(|_| !self.device_busy);
+        let known = std::mem::replace(&mut self.known_wait, wait);
+        wait.or(known).is_some() && matcher.lock().set_wait(self.id, known, wait)
+    }
+
+    fn post(&mut self, matcher: &TagMatcher) {
+        let mut state = matcher.lock();
+        self.stage = match self.peer.filter(|_| self.is_send) {
+            Some(peer) if state.post_send(self.id, peer, self.tag) => Stage::Unannounced,
+            Some(_) => Stage::Queued,
+            None => {
+                self.arrival = state.post_receive(self.id, self.peer, self.tag);
+                if self.arrival.is_some() { Stage::Matched } else { Stage::Posted }
+            }
+        };
+    }
+
+    /// Runs `body` with the link to the peer, which is known.
+    #[inline]
+    fn with_link(
+        &mut self,
+        matcher: &TagMatcher,
+        body: impl FnOnce(&mut Self, &mut PeerLink) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let endpoint =
+            self.endpoint.take().unwrap_or_else(|| matcher.stream.to(self.peer.expect("the peer is known")));
+        let outcome = lock(&endpoint).and_then(|mut link| body(self, &mut link));
+        self.endpoint = Some(endpoint);
+        outcome
+    }
+
+    fn advance(
+        &mut self,
+        matcher: &TagMatcher,
+        link: &mut PeerLink,
+        names: &Names,
+        queue: &mut dyn Queue,
+    ) -> Result<(), Fault> {
+        if self.stage == Stage::Unannounced {
+            self.announce(matcher, link, names, queue)?;
+        }
+        match self.stage {
+            Stage::Requested => self.await_reply(matcher, link, queue)?,
+            Stage::Sending(kind, id) => self.send_frames(matcher, link, queue, self.header(kind, id))?,
+            Stage::Clearing(id) => {
+                let clear =
+                    MessageHeader { kind: CLEAR_TO_SEND, id, tag: self.id, ..MessageHeader::default() };
+                if link.try_send(clear.info(), &[])? {
+                    self.stage = Stage::Receiving;
+                } else {
+                    self.stall(matcher, link, Wait::Room)?;
+                }
+            }
+            Stage::Receiving => self.receive_frames(matcher, link, queue)?,
+            Stage::Ipc => {
+                let ipc = self.ipc.as_mut().expect("the stage has one");
+                if ipc.poll(matcher, link, queue, (&mut self.advanced, &mut self.device_busy))? {
+                    (self.stage, self.bytes_moved) = (Stage::Done, self.bytes());
+                }
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     fn bytes(&self) -> usize {
         self.contents.count as usize * usize::from(self.contents.element_bytes)
     }
 
-    fn header(&self, kind: u8) -> MessageHeader {
+    fn header(&self, kind: u8, id: u64) -> MessageHeader {
         let Contents { element, element_bytes, count } = self.contents;
-        MessageHeader { kind, element, element_bytes, id: self.id, tag: self.tag, count }
+        MessageHeader { kind, element, element_bytes, id, tag: self.tag, count }
     }
 
-    /// Reads from a peer whose link is full, since it may be waiting for just that.
-    fn unblock(&mut self, matcher: &mut TagMatcher, mux: &mut Mux, peer: usize) -> Result<(), Fault> {
-        matcher.sort(mux, peer, &mut self.advanced).map(drop)
+    /// Reads from a peer that cannot be sent to, since it may be waiting for just that.
+    fn stall(
+        &mut self,
+        matcher: &TagMatcher,
+        link: &mut PeerLink,
+        wait: fn(usize) -> Wait,
+    ) -> Result<(), Fault> {
+        self.wait = Some(wait(link.peer()));
+        matcher.drain(link, &mut self.advanced).map(drop)
     }
 
     fn announce(
         &mut self,
-        matcher: &mut TagMatcher,
+        matcher: &TagMatcher,
+        link: &mut PeerLink,
         names: &Names,
-        mux: &mut Mux,
         queue: &mut dyn Queue,
-        peer: usize,
     ) -> Result<(), Fault> {
-        let first_with_tag = matcher.peer_state(peer).unannounced.iter().find(|(_, tag)| *tag == self.tag);
-        if first_with_tag.is_some_and(|(id, _)| *id != self.id) {
-            return Ok(());
-        }
-        let (names, stream, peer_state) = (names.encode(), matcher.stream, matcher.peer_state(peer));
-        if peer_state.names_sent != names {
-            let (header, len) = (
-                MessageHeader { kind: NAMES, ..MessageHeader::default() },
-                names.len().min(mux.max_payload(peer)?),
-            );
-            if peer_state.leaving > 0 || !mux.try_send(stream, peer, header.info(), &names[..len])? {
-                return self.unblock(matcher, mux, peer);
+        // Holding the link keeps other sends to this peer out, while the matcher is unlocked.
+        let (peer, names, mut state) = (link.peer(), names.encode(), matcher.lock());
+        if state.peer(peer).names_sent != names {
+            let others_are_leaving = state.peer(peer).leaving > 0;
+            drop(state);
+            let header = MessageHeader { kind: NAMES, ..MessageHeader::default() };
+            if others_are_leaving {
+                return self.stall(matcher, link, Wait::Names);
+            } else if !link.try_send(header.info(), &names[..names.len().min(link.max_payload())])? {
+                return self.stall(matcher, link, Wait::Room);
             }
-            peer_state.names_sent = names;
+            state = matcher.lock();
+            state.peer(peer).names_sent = names;
         }
         let cost = self.bytes() as u64 + MESSAGE_COST;
-        let is_small = self.bytes() <= EAGER_BYTES.min(mux.max_payload(peer)?);
-        if is_small && matcher.peer_state(peer).spent + cost > EAGER_CREDIT {
-            matcher.sort(mux, peer, &mut self.advanced)?;
+        let is_small = self.bytes() <= EAGER_BYTES.min(link.max_payload());
+        if is_small && state.peer(peer).spent + cost > EAGER_CREDIT {
+            drop(state);
+            matcher.drain(link, &mut self.advanced)?;
+            state = matcher.lock();
         }
-        if is_small && matcher.peer_state(peer).spent + cost <= EAGER_CREDIT {
-            matcher.peer_state(peer).spent += cost;
-            matcher.peer_state(peer).leaving += 1;
-            self.stage = Stage::Sending(EAGER);
-        } else if self.request_to_send(matcher, mux, queue, peer)? {
-            self.announced(matcher, peer);
-            self.stage = Stage::Requested;
-        } else {
-            self.unblock(matcher, mux, peer)?;
+        let receiver = state.peer(peer);
+        if is_small && receiver.spent + cost <= EAGER_CREDIT {
+            (receiver.spent, receiver.leaving) = (receiver.spent + cost, receiver.leaving + 1);
+            self.stage = Stage::Sending(EAGER, self.id);
+            return Ok(());
         }
+        drop(state);
+        let handle = self.pool(link, queue).map(|(_, handle)| handle);
+        if !link.try_send(self.header(REQUEST_TO_SEND, self.id).info(), handle.unwrap_or_default())? {
+            return self.stall(matcher, link, Wait::Room);
+        }
+        matcher.lock().announced(self.id, peer, self.tag);
+        self.stage = Stage::Requested;
         Ok(())
     }
 
-    /// Sends the request to send, with any IPC handle, and tells whether there was room.
-    fn request_to_send(
+    /// The pool through which a send could go from device to device, with its IPC handle.
+    fn pool<'a>(&self, link: &PeerLink, queue: &'a mut dyn Queue) -> Option<(Span, &'a [u8])> {
+        let device = queue.sharing().filter(|_| self.bytes() >= LEAST_IPC_BYTES)?;
+        device.export().filter(|(_, handle)| handle.len() <= link.max_payload())
+    }
+
+    fn start_ipc(&mut self, pool: Span, peer_id: u64) {
+        let element_bytes = self.contents.element_bytes.into();
+        let ipc = IpcTransfer::new(pool, self.is_send, (self.id, peer_id), self.bytes(), element_bytes);
+        (self.stage, self.ipc) = (Stage::Ipc, Some(Box::new(ipc)));
+    }
+
+    fn await_reply(
         &mut self,
         matcher: &TagMatcher,
-        mux: &mut Mux,
+        link: &mut PeerLink,
         queue: &mut dyn Queue,
-        peer: usize,
-    ) -> Result<bool, Fault> {
-        let (is_long, limit) = (self.bytes() >= IpcExecutor::LEAST_CALL_BYTES, mux.max_payload(peer)?);
-        let export = queue.sharing().filter(|_| is_long).and_then(|device| device.export());
-        let (pool, handle) = export.filter(|(_, handle)| handle.len() <= limit).unzip();
-        self.ipc = pool.map(|pool| self.ipc_through(pool, true, (peer, self.id)));
-        Ok(mux.try_send(
-            matcher.stream,
-            peer,
-            self.header(REQUEST_TO_SEND).info(),
-            handle.unwrap_or_default(),
-        )?)
-    }
-
-    fn ipc_through(&self, pool: Span, is_send: bool, message: (usize, u64)) -> IpcTransfer {
-        IpcTransfer::new(pool, is_send, message, self.bytes(), self.contents.element_bytes.into())
-    }
-
-    fn announced(&self, matcher: &mut TagMatcher, peer: usize) {
-        let peer_state = matcher.peer_state(peer);
-        if let Some(at) = peer_state.unannounced.iter().position(|(id, _)| *id == self.id) {
-            peer_state.unannounced.remove(at);
+    ) -> Result<(), Fault> {
+        matcher.drain(link, &mut self.advanced)?;
+        let event = matcher.lock().take_event(self.id);
+        match event {
+            Some(Event::Reply(reply)) if reply.kind == CLEAR_TO_SEND => {
+                self.stage = Stage::Sending(DATA, reply.tag)
+            }
+            Some(Event::Reply(reply)) => {
+                let (pool, _) = self.pool(link, queue).ok_or(Fault::Malformed(link.peer()))?;
+                self.start_ipc(pool, reply.tag);
+            }
+            _ => self.wait = Some(Wait::Frame(self.peer)),
         }
-        peer_state.messages_sent += 1;
+        Ok(())
     }
 
     fn send_frames(
         &mut self,
-        matcher: &mut TagMatcher,
-        mux: &mut Mux,
+        matcher: &TagMatcher,
+        link: &mut PeerLink,
         queue: &mut dyn Queue,
-        peer: usize,
-        kind: u8,
+        header: MessageHeader,
     ) -> Result<(), Fault> {
-        let (info, bytes) = (self.header(kind).info(), self.bytes());
-        let mut blocked = bytes == 0 && !mux.try_send(matcher.stream, peer, info, &[])?;
+        let (info, bytes) = (header.info(), self.bytes());
+        let mut is_full = bytes == 0 && !link.try_send(info, &[])?;
         let pause = bytes.min(self.bytes_moved + BYTES_PER_POLL);
-        while self.bytes_moved < pause && !self.outbox.is_full() && !blocked {
-            let len =
-                Outbox::frame_len(mux, peer, bytes - self.bytes_moved, self.contents.element_bytes.into())?;
+        while self.bytes_moved < pause && !self.outbox.is_full() && !is_full {
+            let len = frame_len(link, bytes - self.bytes_moved, self.contents.element_bytes.into())?;
             let span = Span { area: Area::Input, offset: self.bytes_moved, len };
             if queue.is_staged() {
                 self.outbox.push(queue, Some(span))?;
             } else {
-                blocked =
-                    !crate::executor::send_bytes(mux, matcher.stream, peer, info, memory(queue, span)?)?;
+                is_full = !send_bytes(link, info, memory(queue, span)?)?;
             }
-            if !blocked {
+            if !is_full {
                 self.bytes_moved += len;
                 self.advanced = true;
             }
         }
-        while self.outbox.deliver(mux, queue, (matcher.stream, peer), info, &mut self.device_busy)? {
+        while self.outbox.deliver(link, queue, info, &mut self.device_busy)? {
             self.advanced = true;
         }
-        if blocked || self.bytes_moved < bytes || !self.outbox.is_empty() {
-            return self.unblock(matcher, mux, peer);
+        if is_full || !self.outbox.is_empty() {
+            return self.stall(matcher, link, Wait::Room);
+        } else if self.bytes_moved < bytes {
+            return matcher.drain(link, &mut self.advanced).map(drop);
         }
-        if kind == EAGER {
-            matcher.peer_state(peer).leaving -= 1;
-            self.announced(matcher, peer);
+        if header.kind == EAGER {
+            let mut state = matcher.lock();
+            state.peer(link.peer()).leaving -= 1;
+            state.announced(self.id, link.peer(), self.tag);
         }
         self.stage = Stage::Done;
         Ok(())
     }
 
-    fn collect(
-        &mut self,
-        matcher: &mut TagMatcher,
-        members: &[usize],
-        names: &Names,
-        mux: &mut Mux,
-        queue: &mut dyn Queue,
-    ) -> Result<(), TransferFault> {
-        // Starting elsewhere each time keeps a busy rank from starving the others.
-        let senders = if self.peer.is_some() { self.peer.as_slice() } else { members };
-        let (before, after) = senders.split_at(self.id as usize % senders.len());
-        for &peer in after.iter().chain(before) {
-            if matcher.matched.contains_key(&self.id) {
-                break;
+    fn await_match(&mut self, matcher: &TagMatcher, members: &[usize]) -> Result<(), TransferFault> {
+        let drained = match self.peer {
+            Some(_) => {
+                self.with_link(matcher, |this, link| matcher.drain(link, &mut this.advanced).map(drop))
             }
-            match matcher.sort(mux, peer, &mut self.advanced) {
+            None => self.drain_all(matcher, members),
+        };
+        // A message that has come is good, whatever happened to its link afterwards.
+        match matcher.lock().take_event(self.id) {
+            Some(Event::Matched(arrival)) => (self.stage, self.arrival) = (Stage::Matched, Some(arrival)),
+            Some(Event::Cancelled) => return Err(TransferFault::Cancelled),
+            _ => self.wait = drained.map(|()| Some(Wait::Frame(self.peer)))?,
+        }
+        Ok(())
+    }
+
+    fn drain_all(&mut self, matcher: &TagMatcher, members: &[usize]) -> Result<(), Fault> {
+        let mut outcome = Ok(());
+        for &peer in members.iter().filter(|&&peer| matcher.stream.may_hear_from(peer)) {
+            match lock(&matcher.stream.to(peer))
+                .and_then(|mut link| matcher.drain(&mut link, &mut self.advanced))
+            {
+                Err(Fault::Transport(error)) if matches!(error.kind(), TransportErrorKind::Left(_)) => {}
+                Err(fault) => outcome = Err(fault),
                 Ok(_) => {}
-                Err(Fault::Transport(error))
-                    if matches!(error.kind(), TransportErrorKind::Left(_))
-                        && (self.peer.is_none() || matcher.matched.contains_key(&self.id)) => {}
-                Err(fault) => return Err(fault.into()),
             }
         }
-        if matcher.matched.contains_key(&self.id) && !queue.has_room()? {
+        outcome
+    }
+
+    fn collect(
+        &mut self,
+        matcher: &TagMatcher,
+        names: &Names,
+        queue: &mut dyn Queue,
+    ) -> Result<(), TransferFault> {
+        if !queue.has_room()? {
             self.device_busy = true;
             return Ok(());
         }
-        let Some(arrival) = matcher.matched.remove(&self.id) else { return Ok(()) };
-        self.peer = Some(arrival.peer);
-        let their_names = arrival.names.as_deref().unwrap_or_default();
+        let Arrival { peer, header, payload, names: their_names } =
+            self.arrival.take().expect("the stage has one");
+        self.peer = Some(peer);
+        let their_names = their_names.as_deref().unwrap_or_default();
         let their_label = names::decode(their_names).0;
-        if arrival.header.contents() != self.contents || their_label.hash != names.label_hash() {
-            return Err(TransferFault::Contents(arrival.peer, arrival.header.contents(), their_label));
+        if header.contents() != self.contents || their_label.hash != names.label_hash() {
+            return Err(TransferFault::Contents(peer, header.contents(), their_label));
         }
         if !their_names.is_empty() {
-            names.compare_types(arrival.peer, their_names);
+            names.compare_types(peer, their_names);
         }
-        if arrival.header.kind == REQUEST_TO_SEND {
-            let pool = queue.sharing().and_then(|device| device.import(&arrival.payload));
-            self.ipc = pool.map(|pool| self.ipc_through(pool, false, (arrival.peer, arrival.header.id)));
-            self.stage = if pool.is_some() { Stage::Ipc } else { Stage::Clearing(arrival.header.id) };
+        if header.kind == REQUEST_TO_SEND {
+            match queue.sharing().and_then(|device| device.import(&payload)) {
+                Some(pool) => self.start_ipc(pool, header.id),
+                None => self.stage = Stage::Clearing(header.id),
+            }
             return Ok(());
         }
-        if arrival.payload.len() != self.bytes() {
-            return Err(Fault::Malformed(arrival.peer).into());
+        if payload.len() != self.bytes() {
+            return Err(Fault::Malformed(peer).into());
         }
-        self.store(queue, &arrival.payload)?;
-        matcher.settle(mux, arrival);
+        self.store(queue, &payload)?;
         self.stage = Stage::Done;
+
+        let mut state = matcher.lock();
+        state.recycle(payload);
+        let sender = state.peer(peer);
+        sender.owed += self.bytes() as u64 + MESSAGE_COST;
+        if sender.owed >= EAGER_CREDIT / 4 {
+            let credit = MessageHeader {
+                kind: CREDIT,
+                count: std::mem::take(&mut sender.owed),
+                ..MessageHeader::default()
+            };
+            drop(state);
+            // If credit cannot go now, the peer only uses requests to send for a while.
+            let sent =
+                lock(&matcher.stream.to(peer)).and_then(|mut link| Ok(link.try_send(credit.info(), &[])?));
+            if !matches!(sent, Ok(true)) {
+                matcher.lock().peer(peer).owed += credit.count;
+            }
+        }
         Ok(())
     }
 
     fn receive_frames(
         &mut self,
-        matcher: &mut TagMatcher,
-        mux: &mut Mux,
+        matcher: &TagMatcher,
+        link: &mut PeerLink,
         queue: &mut dyn Queue,
-        peer: usize,
-        id: u64,
     ) -> Result<(), Fault> {
         let pause = self.bytes_moved + BYTES_PER_POLL;
         // An empty message has one frame too, so that its receiver cannot leave before its sender is done.
         while self.stage != Stage::Done && self.bytes_moved < pause {
-            if matcher.sort(mux, peer, &mut self.advanced)? != Some(id) {
+            if matcher.drain(link, &mut self.advanced)? != Some(self.id) {
+                self.wait = Some(Wait::Frame(self.peer));
                 return Ok(());
             }
             if !queue.has_room()? {
                 self.device_busy = true;
                 return Ok(());
             }
-            let payload = mux.inbox().payload(matcher.stream, peer);
+            let (payload, element_bytes) = (link.payload(), self.contents.element_bytes.into());
             let len = payload.len();
-            if len > self.bytes() - self.bytes_moved
-                || !len.is_multiple_of(self.contents.element_bytes.into())
-            {
-                return Err(Fault::Malformed(peer));
+            if len > self.bytes() - self.bytes_moved || !len.is_multiple_of(element_bytes) {
+                return Err(Fault::Malformed(link.peer()));
             }
             self.store(queue, payload)?;
-            mux.release(matcher.stream, peer, len);
+            link.release(len);
             self.advanced = true;
             if self.bytes_moved == self.bytes() {
                 self.stage = Stage::Done;

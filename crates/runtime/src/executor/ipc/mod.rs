@@ -15,14 +15,17 @@ mod route;
 mod steps;
 mod wire;
 
-use allfold_device::{DeviceError, DeviceErrorKind, Queue, Sharing};
-use allfold_transport::mux::Mux;
+use allfold_device::{Queue, Sharing};
 use route::Route;
 use wire::Wire;
 
 use super::{
-    Counters, Fault, Progress, Run,
-    run::{Cursor, Lane},
+    Run,
+    run::{Cursor, Lane, Links},
+};
+use crate::{
+    frames::sharing,
+    outcome::{Counters, Fault, Progress},
     signature::{INEXACT, NEGOTIATION, PROBE},
 };
 
@@ -32,9 +35,8 @@ const LEAST_SEGMENT_BYTES: usize = 256 << 10;
 
 /// The state of a run from device to device. It keeps its memory from one run to the next.
 #[derive(Default)]
-pub struct IpcExecutor {
+pub(crate) struct IpcExecutor {
     stage: Stage,
-    successor: usize,
     /// How many tokens each rank sends and receives.
     tokens: usize,
     routes: Vec<Route>,
@@ -58,9 +60,6 @@ enum Stage {
 }
 
 impl IpcExecutor {
-    /// In a shorter call, staging takes no longer than the negotiation and the notes would.
-    pub const LEAST_CALL_BYTES: usize = 128 << 10;
-
     /// The elements of each chunk in a segment, in a group of `ranks`.
     pub fn segment(ranks: usize, element_bytes: usize) -> usize {
         let bytes = (BYTES_OF_ALL_SEGMENTS / ranks.next_power_of_two()).max(LEAST_SEGMENT_BYTES);
@@ -68,40 +67,38 @@ impl IpcExecutor {
         (bytes / element_bytes / 16).max(1) * 16
     }
 
-    /// Prepares for `run`, whose program has one lane, at `position` among two `members` or more.
-    pub fn start(&mut self, run: &Run, members: &[usize], position: usize, queue: &dyn Queue) {
-        let (partners, successor) = (&run.program.partners, members[(position + 1) % members.len()]);
-        self.successor = partners
-            .iter()
-            .position(|partner| partner.rank == successor)
-            .expect("ring neighbours are partners");
-        self.tokens = members.len() - 1;
+    /// Prepares for `run`, whose program has one lane, among two `ranks` or more.
+    pub fn start(&mut self, run: &Run, ranks: usize, queue: &dyn Queue) {
+        self.tokens = ranks - 1;
         self.stage = Stage::Negotiation { sent: 0, received: 0 };
-        self.routes.resize_with(partners.len().max(self.routes.len()), Route::default);
+        self.routes.resize_with(run.program.partners.len().max(self.routes.len()), Route::default);
         self.marks = if queue.is_exact() { 0 } else { INEXACT };
         self.counters = Counters::default();
     }
 
     /// Does what can be done without waiting.
-    pub fn poll(&mut self, run: &Run, mux: &mut Mux, queue: &mut dyn Queue) -> Result<Progress, Fault> {
-        let wire = &mut Wire { run, mux, marks: self.marks, advanced: false, device_busy: false };
-        if let Stage::Negotiation { sent, received } = self.stage {
-            self.stage = self.negotiate(wire, sent, received)?;
-        }
-        if matches!(self.stage, Stage::Handshakes) && self.shake_hands(wire, sharing(queue)?)? {
-            self.start_steps(run);
-        }
-        let ended = match self.stage {
-            Stage::Steps => self.poll_steps(wire, queue)?,
-            stage => matches!(stage, Stage::Declined),
-        };
+    pub fn poll(&mut self, run: &Run, queue: &mut dyn Queue) -> Result<Progress, Fault> {
+        let wire =
+            &mut Wire { run, links: Links::new(), marks: self.marks, advanced: false, device_busy: false };
+        let ended = self.advance(wire, queue);
         self.marks = wire.marks;
         Ok(match wire {
-            _ if ended => Progress::Finished,
+            _ if ended? => Progress::Finished,
             Wire { advanced: true, .. } => Progress::Advanced,
-            Wire { device_busy: true, .. } => Progress::DeviceBusy,
+            Wire { device_busy: true, .. } => Progress::Busy,
             _ => Progress::Stalled,
         })
+    }
+
+    fn advance(&mut self, wire: &mut Wire, queue: &mut dyn Queue) -> Result<bool, Fault> {
+        self.negotiate(wire)?;
+        if matches!(self.stage, Stage::Handshakes) && self.shake_hands(wire, sharing(queue)?)? {
+            self.start_steps(wire.run);
+        }
+        match self.stage {
+            Stage::Steps => self.poll_steps(wire, queue),
+            stage => Ok(matches!(stage, Stage::Declined)),
+        }
     }
 
     /// What a finished run did, and whether a device that rounds in its own way took part.
@@ -112,29 +109,32 @@ impl IpcExecutor {
     }
 
     /// A rank's nth token says that it and the n - 1 ranks before it take part.
-    fn negotiate(&mut self, wire: &mut Wire, mut sent: usize, mut received: usize) -> Result<Stage, Fault> {
+    fn negotiate(&mut self, wire: &mut Wire) -> Result<(), Fault> {
         let predecessor = wire.run.program.predecessor.expect("the group has two ranks or more");
-        loop {
-            if sent < self.tokens
+        let successor = wire.run.program.successor.expect("the group has two ranks or more");
+        while let Stage::Negotiation { sent, received } = self.stage {
+            self.stage = if sent < self.tokens
                 && sent <= received
-                && wire.send_probe(self.successor, NEGOTIATION | PROBE)?
+                && wire.send_probe(successor, NEGOTIATION | PROBE)?
             {
-                sent += 1;
+                Stage::Negotiation { sent: sent + 1, received }
             } else if received < self.tokens
                 && let Some(marks) = wire.peek(predecessor)?
             {
                 if marks & NEGOTIATION == 0 {
-                    return Ok(Stage::Declined);
+                    Stage::Declined
+                } else {
+                    wire.take_probe(predecessor);
+                    Stage::Negotiation { sent, received: received + 1 }
                 }
-                wire.take_probe(predecessor);
-                received += 1;
             } else if sent.min(received) < self.tokens {
-                return Ok(Stage::Negotiation { sent, received });
+                break;
             } else {
                 self.routes.iter_mut().for_each(Route::reset);
-                return Ok(Stage::Handshakes);
-            }
+                Stage::Handshakes
+            };
         }
+        Ok(())
     }
 
     /// Tells whether every route is settled, and if so shares out this rank's pool among them.
@@ -143,6 +143,7 @@ impl IpcExecutor {
         let mut settled = true;
         for (partner, route) in self.routes.iter_mut().enumerate().take(program.partners.len()) {
             if program.partners[partner].sends + program.partners[partner].receives > 0 {
+                wire.links.clear();
                 settled &= route.shake_hands(wire, partner, device)?;
             }
         }
@@ -170,9 +171,4 @@ impl IpcExecutor {
         }
         Ok(true)
     }
-}
-
-pub(crate) fn sharing(queue: &mut dyn Queue) -> Result<&mut dyn Sharing, DeviceError> {
-    let refusal = || DeviceError::new(DeviceErrorKind::Unsupported, "the device does not share its memory");
-    queue.sharing().ok_or_else(refusal)
 }

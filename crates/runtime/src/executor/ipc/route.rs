@@ -8,8 +8,12 @@ use std::collections::VecDeque;
 
 use allfold_device::{Operand, Queue, Sharing, Span};
 
-use super::{sharing, wire::Wire};
-use crate::executor::{Fault, Outbox, signature::DATA};
+use super::wire::Wire;
+use crate::{
+    frames::{Outbox, frame_len, sharing},
+    outcome::Fault,
+    signature::DATA,
+};
 
 /// Enough for copying, telling and reading to overlap.
 const SLOTS: usize = 4;
@@ -64,7 +68,7 @@ impl Route {
         device: &mut dyn Sharing,
     ) -> Result<bool, Fault> {
         if self.handshakes_sent == 0 {
-            let limit = wire.mux.max_payload(wire.peer(partner))?;
+            let limit = wire.link(partner)?.max_payload();
             let handle = device.export().map(|(_, handle)| handle).filter(|handle| handle.len() <= limit);
             self.handshakes_sent += u8::from(wire.send(partner, DATA, handle.unwrap_or_default())?);
         }
@@ -106,7 +110,7 @@ impl Route {
             if self.outbox.is_full() {
                 return Ok(0);
             }
-            let span = next_span(Outbox::frame_len(wire.mux, peer, bytes_left, element_bytes)?);
+            let span = next_span(frame_len(wire.link(partner)?, bytes_left, element_bytes)?);
             self.outbox.push(queue, Some(span))?;
             return Ok(span.len);
         };
@@ -175,10 +179,13 @@ impl Route {
     /// Tells the peer what the device has completed, and hears which slots are free. Tells whether
     /// nothing is outstanding.
     pub fn settle(&mut self, wire: &mut Wire, partner: usize, queue: &mut dyn Queue) -> Result<bool, Fault> {
-        let (link, info) = ((wire.run.stream, wire.peer(partner)), wire.info(partner, DATA));
-        while self.outbox.deliver(wire.mux, queue, link, info, &mut wire.device_busy)? {
+        let (info, mut device_busy) = (wire.info(partner, DATA), false);
+        while !self.outbox.is_empty()
+            && self.outbox.deliver(wire.link(partner)?, queue, info, &mut device_busy)?
+        {
             wire.advanced = true;
         }
+        wire.device_busy |= device_busy;
         let device = sharing(queue)?;
         let mut tell_after = |mark, payload: &[u8]| {
             let has_passed = device.has_passed(mark)?;

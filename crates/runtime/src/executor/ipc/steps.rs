@@ -2,11 +2,15 @@
 
 use allfold_device::{Operand, Operands, Queue};
 
-use super::{IpcExecutor, Stage, sharing, wire::Wire};
-use crate::executor::{
-    Fault, Program, Run,
-    program::{Action, Extent, Input, SendStep, WriteStep},
-    run::{Cursor, Lane},
+use super::{IpcExecutor, Stage, wire::Wire};
+use crate::{
+    executor::{
+        Program, Run,
+        run::{Cursor, Lane},
+        steps::{Action, Extent, Input, SendStep, WriteStep},
+    },
+    frames::sharing,
+    outcome::Fault,
 };
 
 impl IpcExecutor {
@@ -29,6 +33,7 @@ impl IpcExecutor {
         }
         let mut settled = self.lane.segment == program.segments;
         for (partner, route) in self.routes.iter_mut().enumerate().take(program.partners.len()) {
+            wire.links.clear();
             settled &= route.settle(wire, partner, queue)?;
         }
         if !settled {
@@ -59,12 +64,15 @@ impl IpcExecutor {
         let round = &wire.run.program.rounds[self.lane.round];
         for index in 0..self.cursors.len() {
             let mut cursor = self.cursors[index];
-            cursor.done = cursor.done
-                || match round.sends.get(index) {
-                    Some(send) => self.send(wire, queue, send, &mut cursor)?,
-                    None => self.write(wire, queue, &round.writes[index - round.sends.len()], &mut cursor)?,
-                };
+            wire.links.clear();
+            let done = match round.sends.get(index) {
+                _ if cursor.done => continue,
+                Some(send) => self.send(wire, queue, send, &mut cursor),
+                None => self.write(wire, queue, &round.writes[index - round.sends.len()], &mut cursor),
+            };
+            // A step that meets a busy link goes on later from where it stood.
             self.cursors[index] = cursor;
+            self.cursors[index].done = done?;
         }
         Ok(self.cursors.iter().all(|cursor| cursor.done))
     }

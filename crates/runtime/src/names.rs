@@ -4,6 +4,8 @@
 
 use allfold_transport::warn_once;
 
+use crate::digest::digest;
+
 /// The longest label that errors show. Ranks compare a hash of all of it.
 const SHOWN_BYTES: usize = 200;
 
@@ -23,17 +25,17 @@ pub struct Names<'a> {
 impl Names<'_> {
     /// Whether the call has neither.
     #[inline]
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.label.len() | self.element.len() == 0
     }
 
     /// A hash of the label, or 0 for none.
-    pub fn label_hash(&self) -> u64 {
+    pub(crate) fn label_hash(&self) -> u64 {
         digest(0, self.label.bytes().map(u64::from))
     }
 
     /// The label as errors show it.
-    pub fn shown_label(&self) -> &str {
+    pub(crate) fn shown_label(&self) -> &str {
         &self.label[..self.label.floor_char_boundary(SHOWN_BYTES)]
     }
 
@@ -67,7 +69,7 @@ impl Names<'_> {
 
 /// A peer's label, as far as it travelled.
 #[derive(Clone, Debug, Default)]
-pub struct PeerLabel {
+pub(crate) struct PeerLabel {
     /// A hash of all of it, or 0 for none.
     pub hash: u64,
     /// Its start.
@@ -86,16 +88,4 @@ pub(crate) fn decode(bytes: &[u8]) -> (PeerLabel, &[u8]) {
     let mut texts = texts.splitn(2, |&byte| byte == END);
     let text = String::from_utf8_lossy(texts.next().unwrap_or_default()).into_owned();
     (PeerLabel { hash: u64::from_le_bytes(*hash), text }, texts.next().unwrap_or_default())
-}
-
-/// A hash that is the same in every build, which the standard library's does not promise.
-#[inline]
-pub fn digest(seed: u64, words: impl IntoIterator<Item = u64>) -> u64 {
-    // Each step is SplitMix64's.
-    words.into_iter().fold(seed, |state, word| {
-        let mixed = (state ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (mixed ^ (mixed >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
-    })
 }

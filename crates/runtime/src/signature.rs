@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 /// to `number` and `count`; the caller chooses the codes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C, packed(4))]
-pub struct Signature {
+pub(crate) struct Signature {
     /// The executor's own marks, which are not compared.
     pub(crate) marks: u8,
     /// The call's name.

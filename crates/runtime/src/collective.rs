@@ -1,0 +1,255 @@
+//! Running a planned collective on a device's queue, as a call of its own or as a phase of one.
+
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Poll, ready},
+};
+
+use allfold_algorithms::{Algorithm, Collective};
+use allfold_device::{Bindings, Element, Host, Queue, RankDevice};
+use allfold_planner::Overrides;
+
+use crate::{
+    ActiveCall, CachedPlan, Counters, Descriptor, Error, ErrorKind, Group, Options, Reducer, Result, Shape,
+    describe::{self, CallName},
+    digest::digest,
+    executor::Run,
+    fault::{explain, local_cause},
+    outcome::Progress,
+    signature::Signature,
+};
+
+impl Group {
+    /// Runs a collective that [`Group::plan`] has passed, on the buffers of `queue`.
+    #[inline(always)]
+    pub async fn run(
+        &self,
+        plan: &CachedPlan,
+        descriptor: &Descriptor<'_>,
+        queue: &mut dyn Queue,
+    ) -> Result<Counters> {
+        let Signature { flags, op, .. } = plan.signature;
+        // A user's kernel has no host result to equal: it only has to be applied in rank order.
+        if flags & Signature::REPRODUCIBLE != 0 && op != Reducer::KERNEL.0 && !queue.is_exact() {
+            let reason = "reproducible mode needs a device that rounds as the host does";
+            return Err(Error::new(ErrorKind::Unsupported, reason));
+        }
+        let mut call = ActiveCall::enter(self, plan.signature, descriptor.options);
+        let mut phase = Phase::new(&mut call, plan.signature, plan, descriptor);
+        poll_fn(|_| phase.poll(&mut call, queue)).await?;
+        Ok(call.finish())
+    }
+}
+
+impl ActiveCall<'_> {
+    /// Runs a collective that [`Group::plan`] has passed as this call's next phase.
+    pub async fn run(
+        &mut self,
+        plan: &CachedPlan,
+        descriptor: &Descriptor<'_>,
+        queue: &mut dyn Queue,
+    ) -> Result<()> {
+        let Signature { algorithm, digest, .. } = plan.signature;
+        let mut phase = Phase::new(self, Signature { algorithm, digest, ..self.signature }, plan, descriptor);
+        poll_fn(|_| phase.poll(self, queue)).await
+    }
+
+    /// Moves this library's own numbers, in host memory, as this call's next phase.
+    pub async fn exchange(&mut self, shape: Shape<'_>, input: &[u64], output: &mut [u64]) -> Result<()> {
+        let options = Options { element: u64::TYPE, overrides: Overrides::default(), ..*self.options };
+        let descriptor = Descriptor::new(&shape, &options, Some(input.len()), output.len());
+        let plan = self.require(self.group.plan(&descriptor))?;
+        let mut bindings = Bindings::new(u64::TYPE, Some(input), Some(output));
+        bindings.scratch_bytes = plan.scratch_bytes;
+        let mut queue = self.require(Host.begin(bindings))?;
+        self.run(&plan, &descriptor, &mut queue).await
+    }
+
+    /// An all-gather or an all-to-all of `counts`, as this call's next phase.
+    pub async fn exchange_counts(&mut self, collective: Collective, counts: &[usize]) -> Result<Vec<usize>> {
+        let copies = if collective == Collective::AllGather { self.group.size() } else { 1 };
+        let input: Vec<u64> = counts.iter().map(|&count| count as u64).collect();
+        let mut output = vec![0; input.len() * copies];
+        self.exchange(Shape::of(collective), &input, &mut output).await?;
+        Ok(output.into_iter().map(|count| usize::try_from(count).unwrap_or(usize::MAX)).collect())
+    }
+
+    /// Waits until the device has done all that `queue` has been given, or stands behind.
+    pub async fn settle(&mut self, queue: &mut dyn Queue) -> Result<()> {
+        poll_fn(|_| self.poll_device(queue)).await
+    }
+
+    fn poll_device(&mut self, queue: &mut dyn Queue) -> Poll<Result<()>> {
+        let health = &self.group.health;
+        self.poll(|_| match queue.is_finished() {
+            Ok(finished) => Ok(if finished { Progress::Finished } else { Progress::Busy }),
+            Err(error) => Err(local_cause(health, error.into())),
+        })
+    }
+}
+
+/// One planned collective under way.
+struct Phase<'a> {
+    plan: &'a CachedPlan,
+    run: Run<'a>,
+    stage: Stage,
+    /// Whether the stage's executor has been started.
+    has_started: bool,
+}
+
+enum Stage {
+    New,
+    /// A barrier waits for its device's earlier work.
+    Settling,
+    /// From device to device, unless a rank turns out to have one that cannot.
+    Ipc,
+    Links,
+    /// A broadcast gives every rank the first one's bits, since their devices round differently.
+    Converging(Arc<CachedPlan>),
+}
+
+impl<'a> Phase<'a> {
+    #[inline(always)]
+    fn new<'c: 'a>(
+        call: &mut ActiveCall<'c>,
+        mut signature: Signature,
+        plan: &'a CachedPlan,
+        descriptor: &'a Descriptor,
+    ) -> Self {
+        let Descriptor { factor, shares, output_ends, .. } = descriptor;
+        signature.number = call.next_phase();
+        if !output_ends.is_empty() {
+            signature.digest =
+                digest(signature.digest.into(), output_ends.iter().map(|&end| end as u64)) as u32;
+        }
+        let names = Some(&call.options.names).filter(|names| !names.is_empty());
+        if let Some(names) = names.filter(|names| !names.label.is_empty()) {
+            signature.digest = digest(signature.digest.into(), [names.label_hash()]) as u32;
+            signature.flags |= Signature::LABELLED;
+        }
+        let divisor = shares.map(|shares| shares * plan.factor.unwrap_or(1.0)).or(plan.divisor);
+        let run = Run {
+            program: &plan.program,
+            signature,
+            names,
+            factor: plan.factor.or(*factor),
+            divisor,
+            output_ends,
+        };
+        Self { plan, run, stage: Stage::New, has_started: false }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, call: &mut ActiveCall, queue: &mut dyn Queue) -> Poll<Result<()>> {
+        if matches!(self.stage, Stage::New) && !queue.is_staged() {
+            self.stage = Stage::Links;
+        }
+        if matches!(self.stage, Stage::Links) {
+            let met_inexact_device = ready!(poll_links(call, &self.run, &mut self.has_started, queue))?;
+            if !(met_inexact_device && self.plan.may_diverge) {
+                return Poll::Ready(Ok(()));
+            }
+            self.converge(call)?;
+        }
+        self.poll_rare_stages(call, queue)
+    }
+
+    /// Only calls with a staged device on some rank come here.
+    #[inline(never)]
+    fn poll_rare_stages(&mut self, call: &mut ActiveCall, queue: &mut dyn Queue) -> Poll<Result<()>> {
+        match &self.stage {
+            Stage::New if self.run.signature.name == CallName::Single(Collective::Barrier).code() => {
+                self.enter(Stage::Settling)
+            }
+            Stage::New if self.plan.ipc_program.is_some() && queue.sharing().is_some() => {
+                self.enter(Stage::Ipc)
+            }
+            Stage::New | Stage::Links => self.enter(Stage::Links),
+            Stage::Settling => {
+                ready!(call.poll_device(queue))?;
+                self.enter(Stage::Links);
+            }
+            Stage::Ipc => match ready!(self.poll_ipc(call, queue))? {
+                None => self.enter(Stage::Links),
+                Some(true) if self.plan.may_diverge => self.converge(call)?,
+                Some(_) => return Poll::Ready(Ok(())),
+            },
+            Stage::Converging(broadcast) => {
+                let run = Run { program: &broadcast.program, ..self.run };
+                return poll_links(call, &run, &mut self.has_started, queue).map_ok(drop);
+            }
+        }
+        self.poll(call, queue)
+    }
+
+    fn enter(&mut self, stage: Stage) {
+        (self.stage, self.has_started) = (stage, false);
+    }
+
+    /// [`poll_links`] from device to device, which gives `None` if a rank has a device that cannot.
+    fn poll_ipc(&mut self, call: &mut ActiveCall, queue: &mut dyn Queue) -> Poll<Result<Option<bool>>> {
+        let run = Run { program: self.plan.ipc_program.as_ref().expect("the stage has one"), ..self.run };
+        let (group, names, mut met_inexact_device) = (call.group, &call.options.names, None);
+        let polled = call.poll(|counters| {
+            let mut executor = group.ipc_executor.lock();
+            if !std::mem::replace(&mut self.has_started, true) {
+                executor.start(&run, group.size(), queue);
+            }
+            let progress =
+                executor.poll(&run, queue).or_else(|fault| explain(&group.health, names, fault))?;
+            if let Some((done, met)) = executor.outcome().filter(|_| progress == Progress::Finished) {
+                *counters += done;
+                met_inexact_device = Some(met);
+            }
+            Ok(progress)
+        });
+        polled.map_ok(|()| met_inexact_device)
+    }
+
+    #[cold]
+    fn converge(&mut self, call: &mut ActiveCall) -> Result<()> {
+        // A tree moves the output in place, and needs no scratch.
+        let overrides = Overrides { algorithm: Some(Algorithm::Tree), ..Overrides::default() };
+        let Signature { element, element_bytes, count, .. } = self.run.signature;
+        let options =
+            Options { element: describe::element(element, element_bytes), overrides, ..*call.options };
+        let plan = call.group.plan(&Descriptor::new(
+            &Shape::of(Collective::Broadcast),
+            &options,
+            None,
+            count as usize,
+        ));
+        self.enter(Stage::Converging(call.require(plan)?));
+        self.run.signature.number = call.next_phase();
+        Ok(())
+    }
+}
+
+/// Advances `run`, and at its end tells whether a device that rounds in its own way took part.
+#[inline(always)]
+fn poll_links(
+    call: &mut ActiveCall,
+    run: &Run,
+    has_started: &mut bool,
+    queue: &mut dyn Queue,
+) -> Poll<Result<bool>> {
+    let (group, options, mut met_inexact_device) = (call.group, call.options, false);
+    let polled = call.poll(|counters| {
+        let mut executor = group.executor.lock();
+        if !std::mem::replace(has_started, true) {
+            executor.start(
+                run,
+                queue,
+                if options.is_blocking { group.engine.waiter.quick_spins() } else { 0 },
+            );
+        }
+        let progress = executor.poll(run, queue);
+        if matches!(progress, Ok(Progress::Finished)) {
+            *counters += executor.counters();
+            met_inexact_device = executor.met_inexact_device();
+        }
+        progress.or_else(|fault| explain(&group.health, &options.names, fault))
+    });
+    polled.map_ok(|()| met_inexact_device)
+}
