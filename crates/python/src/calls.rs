@@ -7,6 +7,7 @@ use pyo3::{IntoPyObjectExt, prelude::*};
 
 use crate::{
     call::{Call, Options, Outcome, Running, SparseRows},
+    callback_order,
     devices::Device,
     errors::invalid,
     interrupt::released,
@@ -55,10 +56,10 @@ impl Calls {
         let mut loans =
             Loans::new(name, self.membership.rank, self.membership.global_ranks.len(), &self.options);
         let call = describe(&mut loans)?;
-        self.execute(py, call, loans, timeout)
+        self.execute(py, call, &mut loans, timeout)
     }
 
-    fn execute(&self, py: Python<'_>, call: Call, mut loans: Loans, timeout: Option<f64>) -> Returned {
+    fn execute(&self, py: Python<'_>, call: Call, loans: &mut Loans, timeout: Option<f64>) -> Returned {
         loans.check_apart()?;
         let with_timeout;
         let options = match timeout {
@@ -71,10 +72,18 @@ impl Calls {
         };
         let (membership, dtype, blocks) = (&self.membership, loans.dtype, self.blocks);
         let (world, is_receive) = (membership.open()?, matches!(call, Call::Receive(..)));
+        let is_collective = call.is_collective();
+        if is_collective
+            && membership.order.is_overtaken()
+            && options.label.is_none()
+            && world.world_size() > 1
+        {
+            callback_order::warn(&membership.name);
+        }
         let mut claims = None;
         let made = match loans.place {
             Place::Host => {
-                let group = call.is_collective().then(|| Arc::as_ptr(membership).addr());
+                let group = is_collective.then(|| Arc::as_ptr(membership).addr());
                 let claims = claims.insert(loans.claim(py, membership.claims, group, blocks)?);
                 if claims.is_queued || loans.has_unwritten_output {
                     released(py, move || make_on(options.on(&world, &LateHost, dtype), call, dtype, blocks))
@@ -98,7 +107,7 @@ impl Calls {
         match made.map_err(|error| membership.silence_at_exit(error))? {
             Made::Ended(outcome) => outcome.into_python(py),
             Made::Started(running) => {
-                let work = Work::new(py, running, claims, loans.place, loans.into_keepers(), membership)?;
+                let work = Work::new(py, running, claims, loans.place, loans.take_keepers(), membership)?;
                 if is_receive {
                     work.note_receive();
                 }

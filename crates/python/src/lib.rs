@@ -5,6 +5,7 @@
 //! that move data never take that lock: what needs it after a call is left to the [`courier`].
 
 mod call;
+mod callback_order;
 mod calls;
 mod communicator;
 mod courier;

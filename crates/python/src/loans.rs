@@ -8,6 +8,7 @@ use std::{
 
 use allfold::{DType, Host, Message, ReduceOp};
 use pyo3::{exceptions::PyTypeError, prelude::*, types::PyString};
+use smallvec::SmallVec;
 
 use crate::{
     call::{Buffers, Op, Options},
@@ -67,7 +68,7 @@ pub struct Loans {
     pub place: Place,
     /// Whether the call is given a buffer as an output, but only reads it.
     pub has_unwritten_output: bool,
-    loans: Vec<Loan>,
+    loans: SmallVec<[Loan; 2]>,
 }
 
 impl Loans {
@@ -83,7 +84,7 @@ impl Loans {
             dtype: DType::U8,
             place: Place::Host,
             has_unwritten_output: false,
-            loans: Vec::new(),
+            loans: SmallVec::new(),
         }
     }
 
@@ -285,6 +286,9 @@ impl Loans {
     /// Fails if anything that is written shares memory with another array of the call.
     #[inline]
     pub fn check_apart(&mut self) -> PyResult<()> {
+        if self.loans.len() < 2 {
+            return Ok(());
+        }
         self.loans.sort_unstable_by_key(|loan| loan.region.address);
         // Of the loans so far, and of the written ones, those that reach furthest.
         let (mut furthest, mut furthest_written): (Option<&Loan>, Option<&Loan>) = (None, None);
@@ -339,7 +343,7 @@ impl Loans {
         }
     }
 
-    pub fn into_keepers(self) -> Vec<Keeper> {
-        self.loans.into_iter().map(|loan| loan.keeper).collect()
+    pub fn take_keepers(&mut self) -> Vec<Keeper> {
+        self.loans.drain(..).map(|loan| loan.keeper).collect()
     }
 }

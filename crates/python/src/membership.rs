@@ -15,7 +15,7 @@ use allfold::Communicator;
 use parking_lot::Mutex;
 use pyo3::{exceptions::PySystemExit, prelude::*};
 
-use crate::{errors::invalid, memory::ClaimTable};
+use crate::{callback_order::CallOrder, errors::invalid, memory::ClaimTable};
 
 /// How long calls that have just ended get to tell their `Work`, or to return.
 const HANDOVER: Duration = Duration::from_secs(1);
@@ -39,6 +39,7 @@ pub struct Membership {
     /// Each non-blocking call holds a clone until it ends.
     pub in_flight: Arc<()>,
     pub claims: &'static ClaimTable,
+    pub order: CallOrder,
     receives: Mutex<Vec<Weak<dyn Cancel>>>,
     open: Mutex<Option<Arc<Communicator>>>,
     inherited: AtomicBool,
@@ -54,6 +55,7 @@ impl Membership {
             global_ranks: communicator.global_ranks().to_vec(),
             in_flight: Arc::default(),
             claims: ClaimTable::current(),
+            order: CallOrder::default(),
             receives: Mutex::default(),
             open: Mutex::new(Some(Arc::new(communicator))),
             inherited: AtomicBool::new(false),

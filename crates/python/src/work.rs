@@ -20,6 +20,7 @@ use pyo3::{
 
 use crate::{
     call::{Outcome, Running},
+    callback_order::Position,
     courier::Courier,
     devices::settle,
     errors::{exception, raise},
@@ -50,7 +51,7 @@ struct State {
     claims: Option<Claims>,
     outcome: Option<allfold::Result<Outcome>>,
     keepers: Vec<Keeper>,
-    callbacks: Vec<(Py<PyAny>, Py<Work>)>,
+    callbacks: Vec<(Py<PyAny>, Py<Work>, Position)>,
     /// Set once something has to be done in Python at the end.
     courier: Option<Courier>,
 }
@@ -107,8 +108,8 @@ impl Flight {
     pub fn deliver(&self, py: Python<'_>) {
         self.release(py);
         let callbacks = mem::take(&mut self.state.lock().callbacks);
-        for (callback, work) in callbacks {
-            if let Err(error) = callback.call1(py, (work,)) {
+        for (callback, work, position) in callbacks {
+            if let Err(error) = position.run(|| callback.call1(py, (work,))) {
                 error.write_unraisable(py, Some(callback.bind(py)));
             }
         }
@@ -243,7 +244,11 @@ impl Work {
             })?;
             let mut state = flight.state.lock();
             if state.running.is_some() {
-                state.callbacks.push((callback.clone().unbind(), this.clone().unbind()));
+                state.callbacks.push((
+                    callback.clone().unbind(),
+                    this.clone().unbind(),
+                    Position::of_new_callback(),
+                ));
                 state.courier = Some(courier);
                 return Ok(());
             }

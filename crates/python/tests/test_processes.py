@@ -188,3 +188,25 @@ def test_warnings_reach_standard_error_once(tmp_path: Path) -> None:
         misspelt, race = only.finish().splitlines()
     assert "ALLFOLD_REPRODUCABLE" in misspelt and "ALLFOLD_REPRODUCIBLE" in misspelt
     assert 'two threads called collectives of group "world"' in race
+
+
+@pytest.mark.parametrize(("group", "warnings"), [("first", 1), ("own", 0), ("first.options(label='sum')", 0)])
+def test_a_callback_that_races_with_its_caller_is_a_warning(
+    tmp_path: Path, group: str, warnings: int
+) -> None:
+    script = f"""
+        import queue
+        first, second = allfold.Communicator.local(2)
+        own, _peer = first.group("own", [0, 1]), second.group("own", [0, 1])
+        started = queue.Queue()
+        for _ in range(2):
+            work = first.non_blocking.receive(bytearray(1))
+            work.add_done_callback(lambda _: started.put({group}.non_blocking.barrier()))
+            first.non_blocking.barrier()
+            second.send(b"!", 0)
+            started.get()
+        first.abort(), own.abort()
+    """
+    with processes(1, tmp_path, script) as (only,):
+        lines = only.finish().splitlines()
+    assert ['a callback called a collective of group "world"' in line for line in lines] == [True] * warnings

@@ -53,7 +53,10 @@ pub fn view(object: &Bound<'_, PyAny>) -> Option<PyResult<View>> {
         place: Place::Host,
         is_writable: buffer.readonly == 0,
         is_contiguous,
-        row_shape: shape.iter().skip(1).map(|&len| len as usize).collect(),
+        row_shape: match shape {
+            [] | [_] => Vec::new(),
+            [_, rest @ ..] => rest.iter().map(|&len| len as usize).collect(),
+        },
         keeper: Keeper::Buffer(Export(buffer)),
     }))
 }

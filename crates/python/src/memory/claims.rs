@@ -102,7 +102,9 @@ impl ClaimTable {
         let claims = accesses.map(|access| Claim::new(access, group.filter(|_| is_queued)));
         let held = if blocks {
             state.calls += 1;
-            claims.for_each(|claim| state.blocking.push((state.calls, claim)));
+            for claim in claims {
+                state.blocking.push((state.calls, claim));
+            }
             Held::Blocking(state.calls)
         } else {
             Held::NonBlocking(
