@@ -195,7 +195,8 @@ fn table(candidates: &[Candidate], chosen: Method) -> String {
         format!("{mark} {:<22}{:>12}{:>9}{:>15}\n", cells[0], cells[1], cells[2], cells[3])
     };
     let mut table = row(' ', ["algorithm", "predicted", "rounds", "bytes a rank"]);
-    for &Candidate { choice, time, rounds, bytes, .. } in candidates {
+    for &Candidate { choice, time, connecting, rounds, bytes, .. } in candidates {
+        let time = time.saturating_add(connecting);
         let cells =
             [name(choice.method), format!("{time:.1?}"), rounds.to_string(), ByteSize(bytes).to_string()];
         table += &row(if choice.method == chosen { '>' } else { ' ' }, cells.each_ref().map(String::as_str));

@@ -187,8 +187,15 @@ impl Formulas<'_> {
         }
         let Stage { rounds, hops, messages, .. } = binomial(ranks, 0);
         // The root's largest child must take in half of the buffer before it passes any on.
-        Stage { rounds, hops, messages, remote_hops: log_up(self.hosts()).min(hops), ..direct }
-            .copying(self.whole / 2)
+        Stage {
+            rounds,
+            hops,
+            messages,
+            peers: messages,
+            remote_hops: log_up(self.hosts()).min(hops),
+            ..direct
+        }
+        .copying(self.whole / 2)
     }
 
     /// `stages`, in the course of which a rank swaps with at least `peers` others.
@@ -202,7 +209,8 @@ impl Formulas<'_> {
         let peers = self.ranks() - 1;
         let flows = self.topology.sizes().map(|(size, _)| size * (self.ranks() - size)).max().unwrap_or(0);
         let partners = self.largest_host() - 1;
-        Stage { messages: peers, partners, ..Stage::exchange(1, peers * bytes) }.leaving_host(flows, bytes)
+        Stage { messages: peers, peers, partners, ..Stage::exchange(1, peers * bytes) }
+            .leaving_host(flows, bytes)
     }
 
     fn pairwise(&self) -> Stage {
@@ -278,7 +286,7 @@ impl Formulas<'_> {
     /// Every rank sends `bytes` in all to the others of its host.
     fn within_hosts(&self, bytes: u128) -> Stage {
         let peers = self.largest_host() - 1;
-        Stage { messages: peers, partners: peers, ..Stage::exchange(peers.min(1), bytes) }
+        Stage { messages: peers, peers, partners: peers, ..Stage::exchange(peers.min(1), bytes) }
     }
 
     /// The most bytes in `count` parts.

@@ -43,8 +43,10 @@ pub struct Choice {
 pub struct Candidate {
     /// The way.
     pub choice: Choice,
-    /// The predicted time.
+    /// The predicted time, once the ranks are connected.
     pub time: Duration,
+    /// A call's share of the time to connect ranks that are not neighbours.
+    pub connecting: Duration,
     /// At most this many rounds of messages lie between the first rank's start and the last one's end.
     pub rounds: u64,
     /// No rank sends, or receives, more bytes than this.
@@ -137,7 +139,12 @@ impl Planner {
         let price = |method| self.price(call, element_bytes, method, overrides.segment_bytes);
         let mut candidates: Vec<_> = methods.into_iter().map(price).collect();
         let ruled = self.rule(call, element_bytes);
-        candidates.sort_by_key(|candidate| (Some(candidate.choice.method.into()) != ruled, candidate.time));
+        candidates.sort_by_key(|candidate| {
+            (
+                Some(candidate.choice.method.into()) != ruled,
+                candidate.time.saturating_add(candidate.connecting),
+            )
+        });
         Ok(candidates)
     }
 
@@ -185,6 +192,10 @@ impl Planner {
         Candidate {
             choice: Choice { method, segment, lanes },
             time: Duration::from_nanos(saturate(nanoseconds)),
+            connecting: Duration::from_nanos(saturate(stage::connecting_nanoseconds(
+                &stages,
+                &self.topology,
+            ))),
             rounds: total(|stage| stage.rounds),
             bytes: total(|stage| stage.sent).max(total(|stage| stage.received)),
             scratch_slots,

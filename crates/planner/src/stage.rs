@@ -1,6 +1,6 @@
 //! A part of an algorithm as amounts of work, and the time that work takes.
 
-use crate::{LinkProfile, Profile, Topology};
+use crate::{LinkClass, LinkProfile, Profile, Topology};
 
 const PICOSECONDS_PER_NS: u128 = 1_000;
 const PICOSECONDS_PER_US: u128 = 1_000_000;
@@ -8,6 +8,14 @@ const PICOSECONDS_PER_US: u128 = 1_000_000;
 /// Each further link that a rank fills and drains at once pushes the others out of its cache. This many
 /// double the cost of a byte, which by then comes from memory.
 const LINKS_PAST_CACHE: u128 = 8;
+
+/// What each end spends on a new connection: mapping a peer's memory, or a TLS handshake.
+const SHARED_MEMORY_CONNECTION_NS: u128 = 100_000;
+const NETWORK_CONNECTION_NS: u128 = 1_000_000;
+
+/// How many calls are taken to share the cost of a connection. Ranks must plan alike, so a plan cannot
+/// depend on which connections a rank has already.
+const CALLS_PER_CONNECTION: u128 = 100;
 
 /// One or more rounds, for the whole buffer, as the busiest rank sees them. Amounts are bytes.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +34,8 @@ pub(crate) struct Stage {
     pub all_messages: Option<u128>,
     /// The peers on its own host that every rank swaps data with.
     pub partners: u128,
+    /// The peers anywhere that the busiest rank needs a link to.
+    pub peers: u128,
     pub sent: u128,
     pub received: u128,
     /// What all the ranks of the busiest host send to other hosts, or receive from them.
@@ -44,6 +54,7 @@ impl Stage {
         messages: 0,
         all_messages: None,
         partners: 1,
+        peers: 1,
         sent: 0,
         received: 0,
         crossing: 0,
@@ -57,7 +68,8 @@ impl Stage {
 
     /// One round in which a rank sends `bytes` to each of `peers` within its host.
     pub fn fan_out(peers: u128, bytes: u128) -> Self {
-        Self { messages: peers, received: 0, ..Self::exchange(peers.min(1), peers * bytes) }.in_all(peers)
+        Self { messages: peers, peers, received: 0, ..Self::exchange(peers.min(1), peers * bytes) }
+            .in_all(peers)
     }
 
     /// The same, where all ranks together send only `messages`.
@@ -138,4 +150,20 @@ pub(crate) fn nanoseconds(
     }
     let pace = busy.max(cores_busy).max(if pipelining.one_way { 0 } else { trip / pipelining.lanes });
     trip.saturating_add(pace.saturating_mul(pipelining.segments - 1)) / PICOSECONDS_PER_NS
+}
+
+/// A call's share of the nanoseconds that it takes to connect to the peers of `stages`.
+///
+/// A rank is connected from the start to those a power of two away, which is all that most stages need.
+pub(crate) fn connecting_nanoseconds(stages: &[Stage], topology: &Topology) -> u128 {
+    let neighbours = 2 * u128::from(topology.hosts().len().next_power_of_two().ilog2()) + 1;
+    let sharers = topology.sizes().last().map_or(1, |(size, _)| size);
+    let turns = topology.shared_cores().map_or(1, |cores| sharers / cores as u128);
+    let cost = |stage: &Stage| {
+        let link = if stage.remote_hops > 0 { LinkClass::Network } else { topology.within_host() };
+        let each =
+            if link == LinkClass::Network { NETWORK_CONNECTION_NS } else { SHARED_MEMORY_CONNECTION_NS };
+        stage.peers.saturating_sub(neighbours) * each
+    };
+    stages.iter().map(cost).max().unwrap_or(0) * turns / CALLS_PER_CONNECTION
 }

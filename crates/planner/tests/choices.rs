@@ -37,6 +37,18 @@ fn two_ranks_on_shared_memory_swap_short_buffers_whole_and_long_ones_by_blocks()
 }
 
 #[test]
+fn a_method_that_needs_every_pair_pays_for_its_connections() {
+    let candidates = |ranks: usize| {
+        let topology = Topology::cluster(&[ranks], LinkClass::SharedMemory).with_cores(|_| Some(2));
+        Planner::new(topology, Profile::default()).candidates(&call(Collective::AllReduce, 2), 4)
+    };
+    assert!(candidates(8).iter().all(|candidate| candidate.connecting.is_zero()));
+    let many = candidates(64);
+    let quickest = many.iter().min_by_key(|candidate| candidate.time).unwrap();
+    assert!(many[0].connecting < quickest.connecting, "{many:#?}");
+}
+
+#[test]
 fn large_groups_take_few_rounds_for_short_buffers_and_few_bytes_for_long_ones() {
     for sizes in [vec![1; 100], vec![8; 32], vec![8; 2048]] {
         let planner = planner(&sizes);

@@ -6,13 +6,13 @@ use allfold::{Host, Message};
 use pyo3::{IntoPyObjectExt, prelude::*};
 
 use crate::{
+    borrows::{ARRAY, Borrows, Name, Nesting, OUT, Object},
     call::{Call, Options, Outcome, Running, SparseRows},
     callback_order,
     devices::Device,
     errors::invalid,
     interrupt::released,
     late_host::LateHost,
-    loans::{ARRAY, Loans, Name, Nesting, OUT, Object},
     membership::Membership,
     memory::Place,
     values::{dtype_named, seconds},
@@ -51,16 +51,16 @@ impl Calls {
         py: Python<'_>,
         name: &'static str,
         timeout: Option<f64>,
-        describe: impl FnOnce(&mut Loans) -> PyResult<Call>,
+        describe: impl FnOnce(&mut Borrows) -> PyResult<Call>,
     ) -> Returned {
-        let mut loans =
-            Loans::new(name, self.membership.rank, self.membership.global_ranks.len(), &self.options);
-        let call = describe(&mut loans)?;
-        self.execute(py, call, &mut loans, timeout)
+        let mut borrows =
+            Borrows::new(name, self.membership.rank, self.membership.global_ranks.len(), &self.options);
+        let call = describe(&mut borrows)?;
+        self.execute(py, call, &mut borrows, timeout)
     }
 
-    fn execute(&self, py: Python<'_>, call: Call, loans: &mut Loans, timeout: Option<f64>) -> Returned {
-        loans.check_apart()?;
+    fn execute(&self, py: Python<'_>, call: Call, borrows: &mut Borrows, timeout: Option<f64>) -> Returned {
+        borrows.check_apart()?;
         let with_timeout;
         let options = match timeout {
             None => &self.options,
@@ -70,7 +70,7 @@ impl Calls {
                 &with_timeout
             }
         };
-        let (membership, dtype, blocks) = (&self.membership, loans.dtype, self.blocks);
+        let (membership, dtype, blocks) = (&self.membership, borrows.dtype, self.blocks);
         let (world, is_receive) = (membership.open()?, matches!(call, Call::Receive(..)));
         let is_collective = call.is_collective();
         if is_collective
@@ -81,11 +81,11 @@ impl Calls {
             callback_order::warn(&membership.name);
         }
         let mut claims = None;
-        let made = match loans.place {
+        let made = match borrows.place {
             Place::Host => {
                 let group = is_collective.then(|| Arc::as_ptr(membership).addr());
-                let claims = claims.insert(loans.claim(py, membership.claims, group, blocks)?);
-                if claims.is_queued || loans.has_unwritten_output {
+                let claims = claims.insert(borrows.claim(py, membership.claims, group, blocks)?);
+                if claims.is_queued || borrows.has_unwritten_output {
                     released(py, move || make_on(options.on(&world, &LateHost, dtype), call, dtype, blocks))
                 } else {
                     released(py, move || call.run(options.on(&world, &Host, dtype), dtype).map(Made::Ended))
@@ -107,7 +107,7 @@ impl Calls {
         match made.map_err(|error| membership.silence_at_exit(error))? {
             Made::Ended(outcome) => outcome.into_python(py),
             Made::Started(running) => {
-                let work = Work::new(py, running, claims, loans.place, loans.take_keepers(), membership)?;
+                let work = Work::new(py, running, claims, borrows.place, borrows.take_guards(), membership)?;
                 if is_receive {
                     work.note_receive();
                 }
@@ -174,8 +174,8 @@ impl Calls {
         out: Option<&Object>,
         timeout: Option<f64>,
     ) -> Returned {
-        self.make(array.py(), "all_reduce", timeout, |loans| {
-            Ok(Call::AllReduce(loans.pair(array, out, Nesting::Same)?, loans.op(op)?))
+        self.make(array.py(), "all_reduce", timeout, |borrows| {
+            Ok(Call::AllReduce(borrows.pair(array, out, Nesting::Same)?, borrows.op(op)?))
         })
     }
 
@@ -189,13 +189,15 @@ impl Calls {
         op: Option<&Object>,
         timeout: Option<f64>,
     ) -> Returned {
-        self.make(py, "all_reduce_coalesced", timeout, |loans| {
+        self.make(py, "all_reduce_coalesced", timeout, |borrows| {
             if arrays.is_empty() {
-                return Err(loans.refuse("`arrays` is empty"));
+                return Err(borrows.refuse("`arrays` is empty"));
             }
-            let regions =
-                arrays.iter().zip(0..).map(|(array, index)| loans.write(Name("arrays", Some(index)), array));
-            Ok(Call::Coalesced(regions.collect::<PyResult<_>>()?, loans.op(op)?))
+            let regions = arrays
+                .iter()
+                .zip(0..)
+                .map(|(array, index)| borrows.write(Name("arrays", Some(index)), array));
+            Ok(Call::Coalesced(regions.collect::<PyResult<_>>()?, borrows.op(op)?))
         })
     }
 
@@ -211,9 +213,9 @@ impl Calls {
         row_len: Option<usize>,
         timeout: Option<f64>,
     ) -> Returned {
-        self.make(rows.py(), "all_reduce_sparse", timeout, |loans| {
-            let (indices, index_type) = loans.indices(indices, self.membership.claims)?;
-            let (rows, own_shape) = loans.borrow(Name("rows", None), rows, false)?;
+        self.make(rows.py(), "all_reduce_sparse", timeout, |borrows| {
+            let (indices, index_type) = borrows.indices(indices, self.membership.claims)?;
+            let (rows, own_shape) = borrows.borrow(Name("rows", None), rows, false)?;
             let row_shape = row_len.map_or(own_shape, |row_len| vec![row_len]);
             Ok(Call::Sparse(Box::new(SparseRows { indices, index_type, rows, row_shape })))
         })
@@ -230,13 +232,13 @@ impl Calls {
         out: Option<&Object>,
         timeout: Option<f64>,
     ) -> Returned {
-        self.make(array.py(), "reduce", timeout, |loans| {
-            let buffers = if loans.rank == root {
-                loans.pair(array, out, Nesting::Same)
+        self.make(array.py(), "reduce", timeout, |borrows| {
+            let buffers = if borrows.rank == root {
+                borrows.pair(array, out, Nesting::Same)
             } else {
-                loans.input_only(array)
+                borrows.input_only(array)
             };
-            Ok(Call::Reduce(buffers?, loans.op(op)?, root))
+            Ok(Call::Reduce(buffers?, borrows.op(op)?, root))
         })
     }
 
@@ -251,21 +253,21 @@ impl Calls {
         counts: Option<Vec<usize>>,
         timeout: Option<f64>,
     ) -> Returned {
-        self.make(array.py(), "reduce_scatter", timeout, |loans| {
-            let buffers = loans.pair(array, out, Nesting::OutputWithin(counts.as_deref()))?;
-            Ok(Call::ReduceScatter(buffers, loans.op(op)?, counts))
+        self.make(array.py(), "reduce_scatter", timeout, |borrows| {
+            let buffers = borrows.pair(array, out, Nesting::OutputWithin(counts.as_deref()))?;
+            Ok(Call::ReduceScatter(buffers, borrows.op(op)?, counts))
         })
     }
 
     /// Copy the root's array to every rank.
     #[pyo3(signature = (array, root = 0, *, out = None, timeout = None))]
     fn broadcast(&self, array: &Object, root: usize, out: Option<&Object>, timeout: Option<f64>) -> Returned {
-        self.make(array.py(), "broadcast", timeout, |loans| {
-            let is_root = loans.rank == root;
+        self.make(array.py(), "broadcast", timeout, |borrows| {
+            let is_root = borrows.rank == root;
             let buffers = if is_root {
-                loans.broadcast_source(array, out)
+                borrows.broadcast_source(array, out)
             } else {
-                loans.output_only(Some(array), out)
+                borrows.output_only(Some(array), out)
             };
             Ok(Call::Broadcast(buffers?, root))
         })
@@ -280,28 +282,28 @@ impl Calls {
         counts: Option<Vec<usize>>,
         timeout: Option<f64>,
     ) -> Returned {
-        self.make(array.py(), "all_gather", timeout, |loans| {
-            Ok(Call::AllGather(loans.pair(array, out, Nesting::InputWithin(counts.as_deref()))?, counts))
+        self.make(array.py(), "all_gather", timeout, |borrows| {
+            Ok(Call::AllGather(borrows.pair(array, out, Nesting::InputWithin(counts.as_deref()))?, counts))
         })
     }
 
     /// Return `(blocks, offsets)`: all ranks' arrays, of any lengths, and where each starts.
     #[pyo3(signature = (array, *, timeout = None))]
     fn all_gather_new(&self, array: &Object, timeout: Option<f64>) -> Returned {
-        self.make(array.py(), "all_gather_new", timeout, |loans| {
-            loans.read(ARRAY, array).map(Call::AllGatherNew)
+        self.make(array.py(), "all_gather_new", timeout, |borrows| {
+            borrows.read(ARRAY, array).map(Call::AllGatherNew)
         })
     }
 
     /// `all_gather` to the root alone. The others give their one block, and need no `out`.
     #[pyo3(signature = (array, root = 0, *, out = None, timeout = None))]
     fn gather(&self, array: &Object, root: usize, out: Option<&Object>, timeout: Option<f64>) -> Returned {
-        self.make(array.py(), "gather", timeout, |loans| {
-            let is_root = loans.rank == root;
+        self.make(array.py(), "gather", timeout, |borrows| {
+            let is_root = borrows.rank == root;
             let buffers = if is_root {
-                loans.pair(array, out, Nesting::InputWithin(None))
+                borrows.pair(array, out, Nesting::InputWithin(None))
             } else {
-                loans.input_only(array)
+                borrows.input_only(array)
             };
             Ok(Call::Gather(buffers?, root))
         })
@@ -317,11 +319,11 @@ impl Calls {
         out: Option<&Object>,
         timeout: Option<f64>,
     ) -> Returned {
-        self.make(py, "scatter", timeout, |loans| {
+        self.make(py, "scatter", timeout, |borrows| {
             let buffers = match array {
-                _ if loans.rank != root => loans.output_only(array, out),
-                Some(array) => loans.pair(array, out, Nesting::OutputWithin(None)),
-                None => Err(loans.refuse("the root needs `array`")),
+                _ if borrows.rank != root => borrows.output_only(array, out),
+                Some(array) => borrows.pair(array, out, Nesting::OutputWithin(None)),
+                None => Err(borrows.refuse("the root needs `array`")),
             };
             Ok(Call::Scatter(buffers?, root))
         })
@@ -337,20 +339,20 @@ impl Calls {
         receive_counts: Option<Vec<usize>>,
         timeout: Option<f64>,
     ) -> Returned {
-        self.make(array.py(), "all_to_all", timeout, |loans| match (out, send_counts, receive_counts) {
-            (_, None, None) => loans.pair(array, out, Nesting::Same).map(Call::AllToAll),
+        self.make(array.py(), "all_to_all", timeout, |borrows| match (out, send_counts, receive_counts) {
+            (_, None, None) => borrows.pair(array, out, Nesting::Same).map(Call::AllToAll),
             (Some(out), Some(sent), Some(received)) => {
-                Ok(Call::AllToAllV(loans.read(ARRAY, array)?, loans.write(OUT, out)?, sent, received))
+                Ok(Call::AllToAllV(borrows.read(ARRAY, array)?, borrows.write(OUT, out)?, sent, received))
             }
-            _ => Err(loans.refuse("uneven blocks need `send_counts`, `receive_counts` and `out`")),
+            _ => Err(borrows.refuse("uneven blocks need `send_counts`, `receive_counts` and `out`")),
         })
     }
 
     /// Send `send_counts[r]` elements to rank `r`, and return the `(blocks, offsets)` sent here.
     #[pyo3(signature = (array, send_counts, *, timeout = None))]
     fn all_to_all_new(&self, array: &Object, send_counts: Vec<usize>, timeout: Option<f64>) -> Returned {
-        self.make(array.py(), "all_to_all_new", timeout, |loans| {
-            Ok(Call::AllToAllNew(loans.read(ARRAY, array)?, send_counts))
+        self.make(array.py(), "all_to_all_new", timeout, |borrows| {
+            Ok(Call::AllToAllNew(borrows.read(ARRAY, array)?, send_counts))
         })
     }
 
@@ -363,16 +365,16 @@ impl Calls {
     /// Send to one rank. Over 16 KiB, it waits for its receive.
     #[pyo3(signature = (array, to, tag = 0, *, timeout = None))]
     fn send(&self, array: &Object, to: usize, tag: u64, timeout: Option<f64>) -> Returned {
-        self.make(array.py(), "send", timeout, |loans| {
-            Ok(Call::Send(Message::new(loans.read(ARRAY, array)?, to, tag)))
+        self.make(array.py(), "send", timeout, |borrows| {
+            Ok(Call::Send(Message::new(borrows.read(ARRAY, array)?, to, tag)))
         })
     }
 
     /// Fill `array` from `source`, or from any rank, and return the sender.
     #[pyo3(signature = (array, source = None, tag = 0, *, timeout = None))]
     fn receive(&self, array: &Object, source: Option<usize>, tag: u64, timeout: Option<f64>) -> Returned {
-        self.make(array.py(), "receive", timeout, |loans| {
-            Ok(Call::Receive(loans.write(ARRAY, array)?, source, tag))
+        self.make(array.py(), "receive", timeout, |borrows| {
+            Ok(Call::Receive(borrows.write(ARRAY, array)?, source, tag))
         })
     }
 
@@ -386,10 +388,10 @@ impl Calls {
         receives: Vec<(Object, usize, u64)>,
         timeout: Option<f64>,
     ) -> Returned {
-        self.make(py, "batch", timeout, |loans| {
+        self.make(py, "batch", timeout, |borrows| {
             Ok(Call::Batch(
-                loans.messages("sends", &sends, false)?,
-                loans.messages("receives", &receives, true)?,
+                borrows.messages("sends", &sends, false)?,
+                borrows.messages("receives", &receives, true)?,
             ))
         })
     }

@@ -6,10 +6,10 @@ use allfold::{Builder, ErrorKind, FolderStore};
 use pyo3::prelude::*;
 
 use crate::{
+    borrows::Object,
     calls::Calls,
     errors::raise,
     interrupt::{is_interrupted, released},
-    loans::Object,
     membership::Membership,
     store::PythonStore,
     values::seconds,

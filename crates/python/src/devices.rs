@@ -1,6 +1,6 @@
 //! The devices that Python's arrays can be on, and their buffers.
 //!
-//! Every [`Region`] here comes from [`Loans`](crate::loans::Loans). That has checked that what is
+//! Every [`Region`] here comes from [`Borrows`](crate::borrows::Borrows). That has checked that what is
 //! written is writable and overlaps nothing else in the call, keeps it alive until the call
 //! ends, and has claimed it against other calls. As with any NumPy routine, other code must leave the
 //! arrays alone meanwhile.

@@ -1,20 +1,20 @@
 //! The extension module `allfold._native`. Its types are declared in `python/allfold/_native.pyi`.
 //!
-//! A method of [`calls::Calls`] borrows its arrays ([`loans`]) and describes its call without any
+//! A method of [`calls::Calls`] borrows its arrays ([`borrows`]) and describes its call without any
 //! Python object ([`call`]), so that the call runs with the interpreter lock released. The threads
-//! that move data never take that lock: what needs it after a call is left to the [`courier`].
+//! that move data never take that lock: what needs it after a call is left to the [`callback_thread`].
 
+mod borrows;
 mod call;
 mod callback_order;
+mod callback_thread;
 mod calls;
 mod communicator;
-mod courier;
 mod devices;
 mod errors;
 mod interrupt;
 mod late_host;
 mod lightgbm;
-mod loans;
 mod membership;
 mod memory;
 mod store;
@@ -37,7 +37,7 @@ fn run_command(py: Python<'_>, program: OsString, prefix: Vec<OsString>, argumen
 /// Ends all calls and callbacks while the interpreter is still whole.
 #[pyfunction]
 fn at_exit(py: Python<'_>, uncaught: Option<&Bound<'_, PyAny>>) {
-    membership::close_all(py, uncaught, || courier::stop(py));
+    membership::close_all(py, uncaught, || callback_thread::stop(py));
 }
 
 /// A forked child has its parent's links but none of its threads, and must touch neither.
@@ -45,7 +45,7 @@ fn at_exit(py: Python<'_>, uncaught: Option<&Bound<'_, PyAny>>) {
 fn after_fork() {
     membership::disown_all();
     memory::ClaimTable::reset_after_fork();
-    courier::disown();
+    callback_thread::disown();
 }
 
 #[pymodule(gil_used = true)]

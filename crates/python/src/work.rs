@@ -21,11 +21,11 @@ use pyo3::{
 use crate::{
     call::{Outcome, Running},
     callback_order::Position,
-    courier::Courier,
+    callback_thread::CallbackThread,
     devices::settle,
     errors::{exception, raise},
     membership::{Cancel, Membership},
-    memory::{Claims, Keeper, Place},
+    memory::{Claims, Guard, Place},
     values::seconds,
 };
 
@@ -38,7 +38,7 @@ const SLEEP: Duration = Duration::from_millis(50);
 ///
 /// Python objects leave the state only on a thread that has the interpreter lock, and are dropped
 /// after the state is unlocked, since dropping one can run any code.
-pub struct Flight {
+pub struct Request {
     state: Mutex<State>,
     place: Place,
     has_ended: AtomicBool,
@@ -50,57 +50,57 @@ struct State {
     running: Option<(Box<dyn Running>, Arc<()>)>,
     claims: Option<Claims>,
     outcome: Option<allfold::Result<Outcome>>,
-    keepers: Vec<Keeper>,
+    guards: Vec<Guard>,
     callbacks: Vec<(Py<PyAny>, Py<Work>, Position)>,
     /// Set once something has to be done in Python at the end.
-    courier: Option<Courier>,
+    callback_thread: Option<CallbackThread>,
 }
 
-impl Wake for Flight {
+impl Wake for Request {
     fn wake(self: Arc<Self>) {
         let mut state = self.state.lock();
         let Some((running, _)) = &mut state.running else { return };
         let waker = Waker::from(self.clone());
         let Poll::Ready(outcome) = running.poll(&mut Context::from_waker(&waker)) else { return };
-        // Its group counts it until the courier has it, so that exit runs its callbacks.
+        // Its group counts it until the callback thread has it, so that exit runs its callbacks.
         let _counted = state.running.take();
         state.claims = None;
         state.outcome = Some(outcome);
         self.has_ended.store(true, Ordering::Release);
-        let courier = state.courier.take();
+        let callback_thread = state.callback_thread.take();
         drop((state, waker));
         self.ended.notify_all();
-        if let Some(courier) = courier {
-            courier.send(self);
+        if let Some(callback_thread) = callback_thread {
+            callback_thread.send(self);
         }
     }
 }
 
-impl Cancel for Flight {
+impl Cancel for Request {
     fn cancel(&self) -> bool {
         self.state.lock().running.as_ref().is_some_and(|(running, _)| running.cancel())
     }
 }
 
-impl Flight {
+impl Request {
     fn has_ended(&self) -> bool {
         self.has_ended.load(Ordering::Acquire)
     }
 
-    fn wait_for(&self, patience: Duration) {
+    fn wait_for(&self, longest: Duration) {
         let start = Instant::now();
-        while !self.has_ended() && start.elapsed() < YIELD_FOR.min(patience) {
+        while !self.has_ended() && start.elapsed() < YIELD_FOR.min(longest) {
             thread::yield_now();
         }
-        self.ended.wait_while_for(&mut self.state.lock(), |state| state.running.is_some(), patience);
+        self.ended.wait_while_for(&mut self.state.lock(), |state| state.running.is_some(), longest);
     }
 
     /// Releases the arrays of a call that has ended.
     fn release(&self, py: Python<'_>) {
         let mut state = self.state.lock();
-        let (keepers, has_failed) = (mem::take(&mut state.keepers), matches!(state.outcome, Some(Err(_))));
+        let (guards, has_failed) = (mem::take(&mut state.guards), matches!(state.outcome, Some(Err(_))));
         drop(state);
-        if has_failed && !keepers.is_empty() && self.place != Place::Host {
+        if has_failed && !guards.is_empty() && self.place != Place::Host {
             py.detach(|| settle(self.place));
         }
     }
@@ -119,7 +119,7 @@ impl Flight {
 /// A call in flight. It keeps its arrays alive, and goes on if it is dropped.
 #[pyclass(frozen, generic, module = "allfold")]
 pub struct Work {
-    flight: Arc<Flight>,
+    request: Arc<Request>,
     result: OnceLock<allfold::Result<Py<PyAny>>>,
     membership: Arc<Membership>,
 }
@@ -131,7 +131,7 @@ impl Work {
         running: Box<dyn Running>,
         claims: Option<Claims>,
         place: Place,
-        keepers: Vec<Keeper>,
+        guards: Vec<Guard>,
         membership: &Arc<Membership>,
     ) -> PyResult<Self> {
         let running = Some((running, membership.in_flight.clone()));
@@ -139,14 +139,14 @@ impl Work {
             running,
             claims,
             outcome: None,
-            keepers,
+            guards,
             callbacks: Vec::new(),
-            courier: None,
+            callback_thread: None,
         });
-        let flight =
-            Arc::new(Flight { state, place, has_ended: AtomicBool::new(false), ended: Condvar::new() });
-        flight.clone().wake();
-        let work = Self { flight, result: OnceLock::new(), membership: membership.clone() };
+        let request =
+            Arc::new(Request { state, place, has_ended: AtomicBool::new(false), ended: Condvar::new() });
+        request.clone().wake();
+        let work = Self { request, result: OnceLock::new(), membership: membership.clone() };
         match work.error() {
             Some(error) if matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported) => {
                 Err(exception(py, &error))
@@ -157,17 +157,19 @@ impl Work {
 
     /// Lets the communicator cancel this receive when it is closed by an exception.
     pub fn note_receive(&self) {
-        self.membership.note_receive(Arc::<Flight>::downgrade(&self.flight));
+        self.membership.note_receive(Arc::<Request>::downgrade(&self.request));
     }
 
     fn error(&self) -> Option<allfold::Error> {
-        self.flight.has_ended().then(|| self.flight.state.lock().outcome.as_ref()?.as_ref().err().cloned())?
+        self.request
+            .has_ended()
+            .then(|| self.request.state.lock().outcome.as_ref()?.as_ref().err().cloned())?
     }
 
     fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        self.flight.release(py);
+        self.request.release(py);
         if self.result.get().is_none() {
-            let outcome = self.flight.state.lock().outcome.clone().expect("the call has ended");
+            let outcome = self.request.state.lock().outcome.clone().expect("the call has ended");
             let _ = self.result.set(match outcome {
                 Ok(outcome) => Ok(outcome.into_python(py)?),
                 Err(error) => Err(error),
@@ -185,31 +187,31 @@ impl Work {
     /// After `timeout` seconds it raises the built-in `TimeoutError`, and the call goes on.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
-        let patience = timeout.map(|timeout| seconds("timeout", timeout)).transpose()?;
-        let deadline = patience.map(|patience| (Instant::now() + patience, patience));
-        while !self.flight.has_ended() {
+        let longest = timeout.map(|timeout| seconds("timeout", timeout)).transpose()?;
+        let deadline = longest.map(|longest| (Instant::now() + longest, longest));
+        while !self.request.has_ended() {
             self.membership.check_process()?;
             py.check_signals()?;
             let mut sleep = SLEEP;
-            if let Some((deadline, patience)) = deadline {
+            if let Some((deadline, longest)) = deadline {
                 let late =
-                    || PyTimeoutError::new_err(format!("the call is still in flight after {patience:?}"));
+                    || PyTimeoutError::new_err(format!("the call is still in flight after {longest:?}"));
                 sleep = sleep.min(deadline.checked_duration_since(Instant::now()).ok_or_else(late)?);
             }
-            py.detach(|| self.flight.wait_for(sleep));
+            py.detach(|| self.request.wait_for(sleep));
         }
         self.result(py)
     }
 
     /// Whether the call has ended.
     fn done(&self) -> bool {
-        self.flight.has_ended()
+        self.request.has_ended()
     }
 
     /// The call's error, if it has ended with one. It does not wait.
     fn exception(&self, py: Python<'_>) -> Option<Py<PyBaseException>> {
         let error = self.error()?;
-        self.flight.release(py);
+        self.request.release(py);
         Some(exception(py, &error).into_value(py))
     }
 
@@ -219,11 +221,11 @@ impl Work {
     /// `False` the call goes on. Other calls cannot be cancelled.
     fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
         self.membership.check_process()?;
-        if py.detach(|| self.flight.cancel()) {
+        if py.detach(|| self.request.cancel()) {
             while !self.done() {
-                py.detach(|| self.flight.wait_for(SLEEP));
+                py.detach(|| self.request.wait_for(SLEEP));
             }
-            self.flight.release(py);
+            self.request.release(py);
             return Ok(true);
         }
         Ok(self.error().is_some_and(|error| error.kind() == ErrorKind::Cancelled))
@@ -237,19 +239,19 @@ impl Work {
         if !callback.is_callable() {
             return Err(PyTypeError::new_err(format!("the callback {callback:?} cannot be called")));
         }
-        let flight = &this.get().flight;
-        if !flight.has_ended() {
-            let courier = Courier::get(this.py()).map_err(|reason| {
+        let request = &this.get().request;
+        if !request.has_ended() {
+            let callback_thread = CallbackThread::get(this.py()).map_err(|reason| {
                 raise(ErrorKind::Io, format_args!("cannot start the callback thread: {reason}"))
             })?;
-            let mut state = flight.state.lock();
+            let mut state = request.state.lock();
             if state.running.is_some() {
                 state.callbacks.push((
                     callback.clone().unbind(),
                     this.clone().unbind(),
                     Position::of_new_callback(),
                 ));
-                state.courier = Some(courier);
+                state.callback_thread = Some(callback_thread);
                 return Ok(());
             }
         }
@@ -270,17 +272,17 @@ impl Work {
 
 impl Drop for Work {
     fn drop(&mut self) {
-        let courier =
-            (!self.done()).then(|| Python::try_attach(|py| Courier::get(py).ok())).flatten().flatten();
-        let mut state = self.flight.state.lock();
+        let callback_thread =
+            (!self.done()).then(|| Python::try_attach(|py| CallbackThread::get(py).ok())).flatten().flatten();
+        let mut state = self.request.state.lock();
         if state.running.is_none() {
             drop(state);
-            Python::try_attach(|py| self.flight.release(py));
-        } else if courier.is_some() {
-            state.courier = courier;
+            Python::try_attach(|py| self.request.release(py));
+        } else if callback_thread.is_some() {
+            state.callback_thread = callback_thread;
         } else {
             // Python is exiting, and the call may yet write to its arrays.
-            mem::forget(mem::take(&mut state.keepers));
+            mem::forget(mem::take(&mut state.guards));
         }
     }
 }

@@ -15,7 +15,7 @@ import allfold
 
 T = TypeVar("T")
 
-PATIENCE = 60
+TIMEOUT = 60
 """Seconds after which a test has hung, however loaded the machine is."""
 
 
@@ -27,7 +27,7 @@ def on_threads(size: int, body: Callable[[allfold.Communicator], T]) -> list[T]:
             return body(world)
 
     with ThreadPoolExecutor(size) as pool:
-        futures = [pool.submit(run, world) for world in allfold.Communicator.local(size, timeout=PATIENCE)]
+        futures = [pool.submit(run, world) for world in allfold.Communicator.local(size, timeout=TIMEOUT)]
     # A rank's own failure says more than the others' news of it.
     errors = [error for future in futures if (error := future.exception())]
     for error in sorted(errors, key=lambda error: isinstance(error, allfold.Error)):
@@ -43,12 +43,12 @@ class Rank:
 
     def read_line(self) -> str:
         assert self.process.stdout
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], "the rank printed nothing"
+        assert select.select([self.process.stdout], [], [], TIMEOUT)[0], "the rank printed nothing"
         return self.process.stdout.readline().decode().strip()
 
     def finish(self, status: int = 0) -> str:
         """Wait for it to end with `status`, and return the rest of what it printed."""
-        output = self.process.communicate(timeout=PATIENCE)[0].decode()
+        output = self.process.communicate(timeout=TIMEOUT)[0].decode()
         assert self.process.returncode == status, output
         return output.strip()
 
@@ -72,7 +72,7 @@ def processes(size: int, folder: Path, script: str, *, started: int | None = Non
     with contextlib.ExitStack() as stack:
         ranks = []
         for rank in range(started or size):
-            variables = {"RANK": str(rank), "WORLD_SIZE": str(size), "ALLFOLD_TIMEOUT": str(PATIENCE)}
+            variables = {"RANK": str(rank), "WORLD_SIZE": str(size), "ALLFOLD_TIMEOUT": str(TIMEOUT)}
             process = subprocess.Popen(
                 command,
                 env=os.environ | variables,

@@ -5,12 +5,12 @@ import subprocess
 import sys
 
 import allfold
-from ranks import PATIENCE
+from ranks import TIMEOUT
 
 
 def command(*arguments: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        [sys.executable, "-m", "allfold", *arguments], capture_output=True, text=True, timeout=PATIENCE
+        [sys.executable, "-m", "allfold", *arguments], capture_output=True, text=True, timeout=TIMEOUT
     )
 
 

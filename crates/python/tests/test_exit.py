@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from ranks import PATIENCE
+from ranks import TIMEOUT
 
 SENDERS = Path(__file__).with_name("exit_senders.py")
 SLOW_LOOPBACK = (
@@ -30,7 +30,7 @@ def test_what_was_sent_arrives_on_every_way_out(library, tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
         try:
-            output, errors = process.communicate(timeout=5 * PATIENCE)
+            output, errors = process.communicate(timeout=5 * TIMEOUT)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             raise

@@ -7,14 +7,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import allfold
-from ranks import PATIENCE, on_threads
+from ranks import TIMEOUT, on_threads
 
 LARGE = 100_000
 REFUSAL = "overlaps an array of another call in flight"
 
 
 def test_a_groups_collectives_on_one_array_run_in_turn():
-    first, second = allfold.Communicator.local(2, timeout=PATIENCE)
+    first, second = allfold.Communicator.local(2, timeout=TIMEOUT)
 
     def queue(world, array, out):
         calls = world.non_blocking
@@ -70,7 +70,7 @@ def test_a_reply_may_come_into_the_array_that_was_sent():
 
 
 def test_calls_that_would_race_on_an_array_are_refused():
-    first, second = allfold.Communicator.local(2, timeout=PATIENCE)
+    first, second = allfold.Communicator.local(2, timeout=TIMEOUT)
     others = [world.group("other", [0, 1]) for world in (first, second)]
     received, reduced, sent, blocked = np.zeros((4, LARGE), int)
     calls = first.non_blocking
@@ -111,7 +111,7 @@ def test_calls_that_would_race_on_an_array_are_refused():
 
 
 def test_a_failed_call_gives_up_its_array():
-    first, second = allfold.Communicator.local(2, timeout=PATIENCE)
+    first, second = allfold.Communicator.local(2, timeout=TIMEOUT)
     alone, array = first.group("alone", [0]), np.ones(4)
     work = first.non_blocking.all_reduce(array)
     second.abort()

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 import allfold
-from ranks import PATIENCE, on_threads
+from ranks import TIMEOUT, on_threads
 
 
 def pair() -> list[allfold.Communicator]:
-    return allfold.Communicator.local(2, timeout=PATIENCE)
+    return allfold.Communicator.local(2, timeout=TIMEOUT)
 
 
 def test_a_wait_can_give_up_while_the_call_goes_on() -> None:
@@ -54,7 +54,7 @@ def test_a_dropped_work_completes_and_then_lets_its_array_go() -> None:
     other = np.full(100_000, 2.0)
     second.all_reduce(other)
     assert (other == 3).all()
-    assert freed.wait(PATIENCE)
+    assert freed.wait(TIMEOUT)
 
 
 def test_callbacks_may_call_and_fail(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -72,7 +72,7 @@ def test_callbacks_may_call_and_fail(monkeypatch: pytest.MonkeyPatch) -> None:
     work.add_done_callback(go_on)
     for value in (10, 100):
         second.all_reduce(np.array([value]))
-    assert [seen.get(timeout=PATIENCE) for _ in range(2)] == [ZeroDivisionError, (True, False, 111)]
+    assert [seen.get(timeout=TIMEOUT) for _ in range(2)] == [ZeroDivisionError, (True, False, 111)]
     work.add_done_callback(seen.put)
     assert seen.get_nowait() is work
 
@@ -83,7 +83,7 @@ def test_no_callback_is_lost_to_the_end_of_its_call() -> None:
         for _ in range(1000):
             work = world.non_blocking.barrier()
             work.add_done_callback(ended.put)
-            assert ended.get(timeout=PATIENCE) is work
+            assert ended.get(timeout=TIMEOUT) is work
 
     on_threads(2, body)
 
@@ -94,7 +94,7 @@ def test_an_abort_ends_calls_and_runs_their_callbacks() -> None:
     work = first.non_blocking.barrier()
     work.add_done_callback(lambda work: errors.put(work.exception()))
     second.abort("the disk is full")
-    assert isinstance(errors.get(timeout=PATIENCE), allfold.AbortedError)
+    assert isinstance(errors.get(timeout=TIMEOUT), allfold.AbortedError)
     for call in (work.wait, work.wait, first.barrier):
         with pytest.raises(allfold.AbortedError, match="rank 1 aborted: the disk is full"):
             call()
@@ -116,8 +116,8 @@ def test_a_mismatch_shows_both_calls() -> None:
 
 def test_ranks_compare_labels() -> None:
     def body(world: allfold.Communicator) -> None:
-        alike = world.options(label="loss").options(timeout=PATIENCE)
-        alike.all_reduce(array := np.ones(1), timeout=PATIENCE)
+        alike = world.options(label="loss").options(timeout=TIMEOUT)
+        alike.all_reduce(array := np.ones(1), timeout=TIMEOUT)
         alike.non_blocking.all_reduce(array).wait()
         assert array[0] == 4
         with pytest.raises(allfold.MismatchError, match=f"layer {world.rank}"):
@@ -136,7 +136,7 @@ def test_a_cancelled_receive_leaves_its_message_to_the_next() -> None:
     assert (work.cancel(), work.done(), work.cancel()) == (True, True, True)
     with pytest.raises(allfold.CancelledError):
         work.wait()
-    assert ended.get(timeout=PATIENCE) is work
+    assert ended.get(timeout=TIMEOUT) is work
     for value in (111, 222):
         second.send(np.array([value]), 0)
     work = first.non_blocking.receive(array)
@@ -184,7 +184,7 @@ def test_ranks_meet_through_a_python_store(transport: str) -> None:
 
     def body(local: allfold.Communicator) -> tuple[int, str | None]:
         with allfold.Communicator(
-            rank=local.rank, world_size=2, store=store, transport=transport, interface="lo", timeout=PATIENCE
+            rank=local.rank, world_size=2, store=store, transport=transport, interface="lo", timeout=TIMEOUT
         ) as world:
             array = np.array([world.rank + 1])
             world.all_reduce(array)
@@ -200,7 +200,7 @@ def test_a_failing_store_fails_set_up(raised: type[BaseException], seen: type[Ba
             raise raised("no room")
 
     with pytest.raises(seen, match="no room") as caught:
-        allfold.Communicator(rank=0, world_size=2, store=Broken(), interface="lo", timeout=PATIENCE)
+        allfold.Communicator(rank=0, world_size=2, store=Broken(), interface="lo", timeout=TIMEOUT)
     assert isinstance(caught.value.__cause__ or caught.value, raised)
 
 

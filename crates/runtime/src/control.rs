@@ -14,6 +14,7 @@ pub(crate) struct ControlMessage {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(strum::EnumCount))]
 pub(crate) enum GroupEvent {
     Failed(Failure),
     Left(Departure),
@@ -75,5 +76,41 @@ impl ControlMessage {
     pub fn send(&self, transport: &dyn Transport, peers: impl IntoIterator<Item = usize>) {
         let bytes = postcard::to_stdvec(self).expect("a message is plain data");
         peers.into_iter().for_each(|peer| transport.notify(peer, &bytes));
+    }
+}
+
+#[cfg(test)]
+#[path = "../../../tests/wire/golden.rs"]
+mod golden;
+
+#[cfg(test)]
+mod tests {
+    use strum::{EnumCount, IntoEnumIterator};
+
+    use super::*;
+    use crate::ErrorKind;
+
+    #[test]
+    fn every_message_has_its_pinned_bytes() {
+        let failed =
+            |kind| GroupEvent::Failed(Failure { cause: Cause::new(kind, "why", [3]), from_call: 300 });
+        let ballots = [Ballot::Proposal, Ballot::Decision, Ballot::Withdrawal];
+        let mut events = vec![
+            GroupEvent::Left(Departure { calls: 1, messages: 2, panicked: true }),
+            GroupEvent::ProgressQuery,
+            GroupEvent::Progress(7),
+            GroupEvent::Closed { panicked: true },
+            GroupEvent::Agreed(8),
+            GroupEvent::Asker(9),
+        ];
+        events.extend(ErrorKind::iter().map(failed));
+        events.extend(ballots.map(|ballot| GroupEvent::Ballot(ballot([4, 5].into()))));
+        let kinds = std::collections::HashSet::<_>::from_iter(events.iter().map(std::mem::discriminant));
+        assert_eq!(kinds.len(), GroupEvent::COUNT);
+        let line =
+            |event| (format!("{event:?}"), postcard::to_stdvec(&ControlMessage { group: 6, event }).unwrap());
+        let (pinned, lines) =
+            (include_str!("../../../tests/wire/group_control.txt"), events.into_iter().map(line));
+        golden::assert_pinned(pinned, allfold_transport::WIRE_VERSION, &Vec::from_iter(lines));
     }
 }

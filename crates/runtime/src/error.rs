@@ -35,6 +35,7 @@ pub(crate) struct Cause {
 /// call's own checks, nothing was sent or changed and the group is as it was. Any other error from
 /// a call, but for [`Cancelled`](Self::Cancelled), fails its group for good, on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(test, derive(strum::EnumIter))]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A setting or an environment variable is missing or malformed.

@@ -30,7 +30,7 @@ struct Station {
     has_left: AtomicBool,
     frames_sent: AtomicU64,
     /// The listener, and the events that came before it.
-    news: Mutex<(Option<Listener>, Vec<Event>)>,
+    events: Mutex<(Option<Listener>, Vec<Event>)>,
     /// From each rank.
     pipes: Vec<Pipe>,
 }
@@ -75,7 +75,7 @@ impl Transport for Pipes {
 
     fn notify(&self, peer: usize, notice: &[u8]) {
         let event = Event::Notice(self.rank, notice.to_vec());
-        let listener = match &mut *self.stations[peer].news.lock().unwrap() {
+        let listener = match &mut *self.stations[peer].events.lock().unwrap() {
             (Some(listener), _) => listener.clone(),
             (None, early) => return early.push(event),
         };
@@ -83,9 +83,9 @@ impl Transport for Pipes {
     }
 
     fn listen(&self, listener: Listener) {
-        let mut news = self.stations[self.rank].news.lock().unwrap();
-        let (_, early) = std::mem::replace(&mut *news, (Some(listener.clone()), Vec::new()));
-        drop(news);
+        let mut events = self.stations[self.rank].news.lock().unwrap();
+        let (_, early) = std::mem::replace(&mut *events, (Some(listener.clone()), Vec::new()));
+        drop(events);
         early.into_iter().for_each(|event| listener(event));
     }
 

@@ -1,9 +1,13 @@
 //! Ranks that are killed, exit or are stopped.
 
-use std::{process, thread, time::Duration};
+use std::{env, process, thread, time::Duration};
 
-use allfold::{Communicator, Error, ErrorKind::Lost, Host};
-use allfold_tests::processes::{Notes, Scenario, assert_cause, checked_sum};
+use allfold::{
+    Communicator, Error,
+    ErrorKind::{Lost, Setup},
+    Host,
+};
+use allfold_tests::processes::{Job, Notes, Scenario, as_rank, assert_cause, checked_sum, retry_if_slow};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 const LIVENESS: Duration = Duration::from_secs(2);
@@ -23,10 +27,10 @@ fn sum_until_death(world: &Communicator, notes: &Notes, victim: usize, signal: O
     })
 }
 
-/// Asserts that `error` reads `rank 2 (127.0.0.1, pid 411) {fate}`.
+/// Asserts that `error` reads `rank 2 (127.0.0.1, pid 411) {ending}`.
 #[track_caller]
-pub fn assert_lost(error: &Error, notes: &Notes, victim: usize, fate: &str) {
-    assert_cause(error, Lost, &[victim], &format!(", pid {}) {fate}", notes.read("pid")));
+pub fn assert_lost(error: &Error, notes: &Notes, victim: usize, ending: &str) {
+    assert_cause(error, Lost, &[victim], &format!(", pid {}) {ending}", notes.read("pid")));
     assert!(error.to_string().contains(&format!("group \"world\": rank {victim} (127.")), "{error}");
 }
 
@@ -139,4 +143,64 @@ fn a_job_that_is_stopped_as_a_whole_goes_on() {
         stop(notes, rank);
         checked_sum(&pair, 1000).unwrap();
     });
+}
+
+#[test]
+fn a_rank_that_reports_a_silence_and_exits_is_not_taken_for_the_cause() {
+    as_rank(|notes| {
+        // Only rank 0 finds the silence by itself.
+        let rank = env::var("RANK").unwrap();
+        let liveness = if rank == "0" { LIVENESS } else { 30 * LIVENESS };
+        let world = Communicator::builder().liveness(liveness).connect().unwrap();
+        notes.barrier("connected", &world);
+        match world.rank() {
+            1 => notes.wait("death"),
+            2 => stop(notes, 2),
+            _ => {}
+        }
+        let error = world.barrier().and_then(|()| world.barrier()).unwrap_err();
+        match world.rank() {
+            2 => assert!(error.to_string().ends_with("this rank, which had been silent for 2 s"), "{error}"),
+            _ => assert_cause(&error, Lost, &[2], "has been silent for 2 s"),
+        }
+        match world.rank() {
+            0 => notes.die(None),
+            1 => resume(notes, 2),
+            _ => {}
+        }
+    });
+    for transport in ["shm", "quic", "tcp"] {
+        let mut job = Job::default();
+        (0..3).for_each(|rank| job.start(job.rank(rank, 3, &[]).env("ALLFOLD_TRANSPORT", transport)));
+        job.finish().unwrap();
+    }
+}
+
+#[test]
+fn a_rank_that_is_killed_during_set_up_is_noticed() {
+    as_rank(|notes| {
+        let rank = env::var("RANK").unwrap();
+        notes.barrier_among("started", rank.parse().unwrap(), 0..3);
+        thread::scope(|scope| {
+            if rank == env::var("VICTIM").unwrap() {
+                scope.spawn(|| {
+                    thread::sleep(LIVENESS);
+                    notes.die(Some(Signal::KILL))
+                });
+            }
+            let error = Communicator::from_env().unwrap_err();
+            notes.time("noticing the exit", notes.since("death"), Duration::from_secs(1));
+            assert_eq!(error.kind(), Setup);
+            let ending = format!("pid {}) exited without a goodbye", notes.read("pid"));
+            assert!(error.to_string().contains(&ending), "{error}");
+        });
+    });
+    for victim in ["0", "2"] {
+        retry_if_slow(|| {
+            // Rank 3 never comes.
+            let mut job = Job::default();
+            (0..3).for_each(|rank| job.start(job.rank(rank, 4, &[]).env("VICTIM", victim)));
+            job.finish()
+        });
+    }
 }

@@ -11,7 +11,11 @@ use std::{
 };
 
 use allfold::{ErrorKind, Host, HostKernel, ReduceOp::Sum, Reduction};
-use allfold_tests::{CALL_TIMEOUT, Links, processes::assert_cause, run_ranks, watchdog};
+use allfold_tests::{
+    CALL_TIMEOUT, Links,
+    processes::{assert_cause, checked_sum},
+    run_ranks, watchdog,
+};
 
 /// A buffer that takes something else with it when it is dropped.
 struct Holding<T>([u32; 1], T);
@@ -109,6 +113,30 @@ fn a_kernel_that_blocks_keeps_no_other_call_from_its_deadline() {
             let barrier = group.on::<u8, _>(&Host).timeout(Duration::from_millis(50)).barrier();
             drop(closed);
             assert_eq!(barrier.unwrap_err().kind(), ErrorKind::Timeout);
+        });
+    });
+}
+
+#[test]
+fn a_kernel_that_blocks_holds_only_its_own_peer() {
+    Links::Memory.run(3, |world| {
+        let pair_with = |peer| world.group("pair", &[0, peer]).unwrap();
+        if world.rank() == 2 {
+            return checked_sum(&pair_with(2), 100_000).unwrap();
+        }
+        let ((entered, has_entered), gate) = (mpsc::channel(), Arc::new(std::sync::Mutex::new(())));
+        let (inner_gate, closed) = (gate.clone(), gate.lock().unwrap());
+        let kernel = HostKernel::new(move |_: &mut [u8], _: &[u8]| {
+            entered.send(()).unwrap();
+            drop(inner_gate.lock());
+        });
+        let blocked = pair_with(1);
+        thread::scope(|scope| {
+            scope.spawn(|| blocked.on(&Host).all_reduce(&mut [0u8; 2], Reduction::kernel(&kernel)).unwrap());
+            has_entered.recv_timeout(CALL_TIMEOUT).unwrap();
+            let sum = (world.rank() == 0).then(|| checked_sum(&pair_with(2), 100_000));
+            drop(closed);
+            sum.transpose().unwrap();
         });
     });
 }

@@ -75,6 +75,14 @@ impl Host {
         other.run(&format!("ip link set {theirs} up"));
     }
 
+    /// Drops the packets that arrive and match this `nft` expression, and counts them.
+    pub fn drop_input(&self, matching: &str) {
+        self.run(&format!(
+            "nft 'add table ip loss; add chain ip loss in {{ type filter hook input priority 0; }}'
+             nft 'add rule ip loss in iif eth0 {matching} counter drop'"
+        ));
+    }
+
     /// Gives `interface` an address with a prefix length, which can be used at once.
     pub fn address(&self, interface: &str, address: &str) {
         let flag = if address.contains(':') { "nodad" } else { "" };

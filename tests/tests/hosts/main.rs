@@ -7,4 +7,5 @@ mod containers;
 mod host;
 mod launchers;
 mod network;
+mod reach;
 mod traffic;

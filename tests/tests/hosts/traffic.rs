@@ -66,8 +66,8 @@ fn thirty_two_hosts() {
     as_rank(|_| use_every_link(&Communicator::from_env().unwrap(), 200_000));
     let placement: Vec<usize> = (0..32).collect();
     // All of them share this machine's cores.
-    let patience = [("ALLFOLD_LIVENESS", "120s"), ("ALLFOLD_TIMEOUT", "240s")];
-    Network::ipv4(32).start(&placement, |rank| rank.envs(patience)).finish().unwrap();
+    let timeouts = [("ALLFOLD_LIVENESS", "120s"), ("ALLFOLD_TIMEOUT", "240s")];
+    Network::ipv4(32).start(&placement, |rank| rank.envs(timeouts)).finish().unwrap();
 }
 
 #[test]
@@ -84,11 +84,8 @@ fn one_packet_in_20_is_lost() {
     let network = Network::ipv4(3);
     for host in &network.hosts {
         // Without offload, packets are lost one by one.
-        host.run(
-            "ip link set eth0 gso_max_segs 1
-             nft 'add table ip loss; add chain ip loss in { type filter hook input priority 0; }'
-             nft 'add rule ip loss in iif eth0 numgen random mod 20 == 0 counter drop'",
-        );
+        host.run("ip link set eth0 gso_max_segs 1");
+        host.drop_input("numgen random mod 20 == 0");
     }
     network.start(&[0, 1, 2, 2], |rank| rank).finish().unwrap();
     assert!(network.hosts.iter().all(|host| !host.run("nft list ruleset").contains("packets 0 ")));

@@ -42,19 +42,22 @@ fn grows_no_faster_than_n_log_n(sizes: &[usize]) {
     for (&size, is_silent) in sizes.iter().flat_map(|size| [(size, false), (size, true)]) {
         let [heard, agreed] = lose_a_rank(size, is_silent);
         let n_log_n = size * size.ilog2() as usize;
-        let (news, agreement) = (heard.messages, agreed.messages - heard.messages);
+        let (spreading, agreement) = (heard.messages, agreed.messages - heard.messages);
         println!(
-            "{size} ranks, {}: {news} messages to spread it ({:.2} N log N), {agreement} to agree ({:.2}), \
+            "{size} ranks, {}: {spreading} messages to spread it ({:.2} N log N), {agreement} to agree ({:.2}), \
              {} new connections ({:.2}), {} heartbeats",
             if is_silent { "silence" } else { "exit" },
-            news as f64 / n_log_n as f64,
+            spreading as f64 / n_log_n as f64,
             agreement as f64 / n_log_n as f64,
             agreed.connections,
             agreed.connections as f64 / n_log_n as f64,
             agreed.heartbeats,
         );
         assert!(
-            news >= size && news <= 6 * n_log_n && agreement <= 10 * n_log_n && agreed.connections <= n_log_n
+            spreading >= size
+                && news <= 6 * n_log_n
+                && agreement <= 10 * n_log_n
+                && agreed.connections <= n_log_n
         );
     }
 }

@@ -1,11 +1,9 @@
-//! The bytes of everything above the transport, as `tests/wire` pins them for this wire version.
+//! The bytes of the runtime's frames, as `tests/wire` pins them for this wire version.
 
 #[path = "../../wire/golden.rs"]
 mod golden;
 mod recorder;
 mod shared_device;
-
-use std::{sync::Barrier, time::Duration};
 
 use allfold::{
     Algorithm, Collective, Communicator, DType, ElementType, Host, HostKernel, PlainData, ReduceOp, Reduction,
@@ -30,7 +28,7 @@ fn lines(name: &str, recordings: &[Recording], rank: usize, start: usize, len: u
     let line = |frame: &Vec<u8>| {
         (format!("{name}, from {rank}"), frame.iter().skip(start).take(len).copied().collect())
     };
-    recordings[rank].frames.lock().unwrap().iter().map(line).collect()
+    recordings[rank].lock().unwrap().iter().map(line).collect()
 }
 
 /// Both ranks' frames without their envelopes, whose credit depends on timing.
@@ -137,39 +135,4 @@ fn device_to_device() {
         if world.rank() == 0 { on.send(&values, 1, 7) } else { on.receive(&mut values, 0, 7) }.unwrap();
     }));
     assert_pinned(include_str!("../../wire/device_to_device.txt"), WIRE_VERSION, &all);
-}
-
-#[test]
-fn group_control_messages() {
-    // Rank 0 times out, and shrinks the group. Each rank waits at the gate while the other acts.
-    let gate = Barrier::new(2);
-    let timeout = record(64, |world| {
-        if world.rank() == 0 {
-            world.on::<u8, _>(&Host).timeout(Duration::from_millis(1)).barrier().unwrap_err();
-        }
-        gate.wait();
-        drop(world.shrink(2).unwrap());
-        gate.wait();
-    });
-    let withdrawal = record(64, |world| {
-        if world.rank() == 0 {
-            let group = world.group("pair", &[0, 1]).unwrap();
-            gate.wait();
-            group.shrink(2).unwrap_err();
-        } else {
-            let group = world.group("pair", &[0, 1]).unwrap();
-            group.on(&Host).send(&[1u8], 0, 0).unwrap();
-            drop(group);
-            gate.wait();
-        }
-        gate.wait();
-    });
-    let mut all = Lines::new();
-    for (name, recordings) in [("timeout and shrink", timeout), ("too few to shrink", withdrawal)] {
-        for (rank, recording) in recordings.iter().enumerate() {
-            let messages = recording.control.lock().unwrap();
-            all.extend(messages.iter().map(|message| (format!("{name}, from {rank}"), message.clone())));
-        }
-    }
-    assert_pinned(include_str!("../../wire/group_control.txt"), WIRE_VERSION, &all);
 }

@@ -1,4 +1,4 @@
-//! Two ranks in memory, whose frames and control messages are written down.
+//! Two ranks in memory, whose frames are written down.
 
 use std::{
     sync::{Arc, Mutex},
@@ -11,15 +11,8 @@ use allfold::{
 };
 use allfold_tests::{Links, run_ranks};
 
-type Log = Arc<Mutex<Vec<Vec<u8>>>>;
-
-/// What one rank sent.
-#[derive(Clone, Default)]
-pub struct Recording {
-    /// Each is a header and its payload.
-    pub frames: Log,
-    pub control: Log,
-}
+/// The frames that one rank sent, each a header and its payload.
+pub type Recording = Arc<Mutex<Vec<Vec<u8>>>>;
 
 /// Runs `rank` on two ranks, whose links hold eight frames of `max_payload` bytes.
 pub fn record(max_payload: usize, rank: impl Fn(&Communicator) + Sync) -> [Recording; 2] {
@@ -45,7 +38,7 @@ impl Transport for Recorder {
 
     fn open(&self, peer: usize) -> Result<Link> {
         let mut link = self.0.open(peer)?;
-        link.sender = Box::new(Tap { inner: link.sender, payload: Vec::new(), log: self.1.frames.clone() });
+        link.sender = Box::new(Tap { inner: link.sender, payload: Vec::new(), log: self.1.clone() });
         Ok(link)
     }
 
@@ -54,7 +47,6 @@ impl Transport for Recorder {
     }
 
     fn notify(&self, peer: usize, message: &[u8]) {
-        self.1.control.lock().unwrap().push(message.to_vec());
         self.0.notify(peer, message);
     }
 
@@ -70,7 +62,7 @@ impl Transport for Recorder {
 struct Tap {
     inner: Box<dyn Sender>,
     payload: Vec<u8>,
-    log: Log,
+    log: Recording,
 }
 
 impl Sender for Tap {

@@ -6,7 +6,7 @@ use std::{ffi::CStr, slice};
 use allfold::DType;
 use pyo3::{ffi, prelude::*};
 
-use super::{ForeignType, Keeper, Place, Region, View};
+use super::{ForeignType, Guard, Place, Region, View};
 
 /// An exported buffer. It is boxed because it may point into itself.
 pub struct Export(Box<ffi::Py_buffer>);
@@ -57,7 +57,7 @@ pub fn view(object: &Bound<'_, PyAny>) -> Option<PyResult<View>> {
             [] | [_] => Vec::new(),
             [_, rest @ ..] => rest.iter().map(|&len| len as usize).collect(),
         },
-        keeper: Keeper::Buffer(Export(buffer)),
+        guard: Guard::Buffer(Export(buffer)),
     }))
 }
 

@@ -14,7 +14,7 @@ use pyo3::{
     types::{PyCapsule, PyDict},
 };
 
-use super::{Array, ForeignType, Keeper, Place, Region, View};
+use super::{Array, ForeignType, Guard, Place, Region, View};
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -96,7 +96,7 @@ pub fn device(place: Place) -> (i32, i32) {
     }
 }
 
-/// Borrows `object`'s memory. The capsule is kept unconsumed, so that its maker's destructor ends the loan.
+/// Borrows `object`'s memory. The capsule is kept unconsumed, so that its maker's destructor ends the array.
 pub fn view(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<View> {
     let py = object.py();
     let (kind, ordinal): (i32, usize) = object.call_method0(intern!(py, "__dlpack_device__"))?.extract()?;
@@ -167,7 +167,7 @@ pub fn view(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<View> {
         is_writable: flags & (READ_ONLY | IS_COPY) == 0,
         is_contiguous: is_contiguous || count == 0,
         row_shape: shape.iter().skip(1).map(|&len| len as usize).collect(),
-        keeper: Keeper::Object(capsule.into_any().unbind()),
+        guard: Guard::Object(capsule.into_any().unbind()),
     })
 }
 

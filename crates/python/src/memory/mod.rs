@@ -21,7 +21,7 @@ pub use region::{Place, Region};
 use crate::{errors::invalid, values::dtype_named};
 
 /// Keeps an array's memory in place until it is dropped, which needs the interpreter lock.
-pub enum Keeper {
+pub enum Guard {
     Object(Py<PyAny>),
     Buffer(buffer::Export),
 }
@@ -36,7 +36,7 @@ pub struct View {
     pub is_contiguous: bool,
     /// The lengths of all axes but the first.
     pub row_shape: Vec<usize>,
-    pub keeper: Keeper,
+    pub guard: Guard,
 }
 
 pub enum ForeignType {
@@ -50,7 +50,7 @@ impl View {
     pub fn of(object: &Bound<'_, PyAny>, name: &dyn fmt::Display, stream: usize) -> PyResult<Self> {
         if let Ok(raw) = object.cast_exact::<RawBuffer>() {
             let RawBuffer { region, dtype, place, .. } = *raw.get();
-            let keeper = Keeper::Object(object.clone().unbind());
+            let guard = Guard::Object(object.clone().unbind());
             let (is_writable, is_contiguous, row_shape) = (true, true, Vec::new());
             return Ok(Self {
                 region,
@@ -59,7 +59,7 @@ impl View {
                 is_writable,
                 is_contiguous,
                 row_shape,
-                keeper,
+                guard,
             });
         }
         let refusal = match buffer::view(object) {

@@ -18,7 +18,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import (
     quantization_hooks,
 )
 from torch.nn.parallel import DistributedDataParallel
-from torch_ranks import PATIENCE, meet, on_ranks, same, until
+from torch_ranks import TIMEOUT, meet, on_ranks, same, until
 
 
 def start(value, group=None):
@@ -154,7 +154,7 @@ def test_no_callback_holds_calls_for_ever():
     stuck, released = dist.new_group(), threading.Event()
     if rank == 0:
         future = start(1, stuck).get_future()
-        future.then(lambda _: released.wait(PATIENCE))
+        future.then(lambda _: released.wait(TIMEOUT))
         meet("stuck")
         until(future.done)
         dist.set_timeout(timedelta(seconds=0.2), stuck)

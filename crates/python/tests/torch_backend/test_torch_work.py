@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _abort_process_group, _get_default_store
-from torch_ranks import PATIENCE, meet, on_ranks, same, until, values
+from torch_ranks import TIMEOUT, meet, on_ranks, same, until, values
 
 import allfold
 
@@ -31,7 +31,7 @@ def test_a_call_ends_while_its_caller_does_something_else() -> None:
             work.wait(SOON)
         meet("started")
         meet("ended")
-        assert called_back.wait(PATIENCE / 4)
+        assert called_back.wait(TIMEOUT / 4)
         assert work.is_completed()
     else:
         meet("started")

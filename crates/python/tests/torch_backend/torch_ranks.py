@@ -25,7 +25,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_store
 
 ROOT = Path(__file__).parents[4]
-PATIENCE = 300
+TIMEOUT = 300
 # With what torch imports on first use.
 PRELOADED = ["pytest", "torch.testing", "torch.distributed.tensor", "torch._dynamo"]
 SETTINGS = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -63,7 +63,7 @@ def on_ranks(size: int, killed: int | None = None) -> Callable[[Callable[..., No
                 ranks = [context.Process(target=_be_rank, args=(rank, *job)) for rank in range(size)]
                 for process in ranks:
                     process.start()
-                deadline = time.monotonic() + PATIENCE
+                deadline = time.monotonic() + TIMEOUT
                 for process in ranks:
                     wait([process.sentinel], max(deadline - time.monotonic(), 0))
                     if process.exitcode is None:
@@ -87,7 +87,7 @@ def _be_rank(
     sys.path += path
     torch.set_num_threads(1)
     body = inspect.unwrap(getattr(importlib.import_module(module), name))
-    timeout = timedelta(seconds=PATIENCE / 2)
+    timeout = timedelta(seconds=TIMEOUT / 2)
     dist.init_process_group("allfold", f"file://{folder}/store", timeout, world_size=size, rank=rank)
     body(**parameters)
     if dist.is_initialized():
@@ -106,18 +106,18 @@ def python(*arguments: object) -> str:
         start_new_session=True,
     ) as process:
         try:
-            output, errors = process.communicate(timeout=PATIENCE)
+            output, errors = process.communicate(timeout=TIMEOUT)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGTERM)
-            pytest.fail(f"still running after {PATIENCE} s")
+            pytest.fail(f"still running after {TIMEOUT} s")
     assert process.returncode == 0, errors
     return output
 
 
 def torchrun(size: int, script: Path, *arguments: object) -> str:
     """Runs `script` under torchrun, on a free port of loopback."""
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return python("-m", "torch.distributed.run", f"--nproc-per-node={size}", *meeting, script, *arguments)
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return python("-m", "torch.distributed.run", f"--nproc-per-node={size}", *rendezvous, script, *arguments)
 
 
 def values(rank: int, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -142,7 +142,7 @@ def meet(name: str) -> None:
 
 
 def until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + PATIENCE / 4
+    deadline = time.monotonic() + TIMEOUT / 4
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)

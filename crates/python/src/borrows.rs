@@ -14,7 +14,7 @@ use crate::{
     call::{Buffers, Op, Options},
     devices::Device,
     errors::invalid,
-    memory::{Access, ClaimTable, Claims, ForeignType, GroupId, Keeper, Place, Region, View},
+    memory::{Access, ClaimTable, Claims, ForeignType, GroupId, Guard, Place, Region, View},
     values::{Factor, PremulSum, dtype_name, dtype_names},
 };
 
@@ -50,14 +50,14 @@ pub enum Nesting<'a> {
     OutputWithin(Option<&'a [usize]>),
 }
 
-struct Loan {
+struct Borrowed {
     name: Name,
     region: Region,
     is_written: bool,
-    keeper: Keeper,
+    guard: Guard,
 }
 
-pub struct Loans {
+pub struct Borrows {
     call: &'static str,
     pub rank: usize,
     size: usize,
@@ -68,10 +68,10 @@ pub struct Loans {
     pub place: Place,
     /// Whether the call is given a buffer as an output, but only reads it.
     pub has_unwritten_output: bool,
-    loans: SmallVec<[Loan; 2]>,
+    borrows: SmallVec<[Borrowed; 2]>,
 }
 
-impl Loans {
+impl Borrows {
     #[inline]
     pub fn new(call: &'static str, rank: usize, size: usize, options: &Options) -> Self {
         let (read_as, stream) = (options.dtype, options.stream);
@@ -84,7 +84,7 @@ impl Loans {
             dtype: DType::U8,
             place: Place::Host,
             has_unwritten_output: false,
-            loans: SmallVec::new(),
+            borrows: SmallVec::new(),
         }
     }
 
@@ -115,7 +115,7 @@ impl Loans {
         object: &Object<'_>,
         is_written: bool,
     ) -> PyResult<(Region, Vec<usize>)> {
-        let View { region, dtype, place, is_writable, row_shape, keeper, .. } = self.view(name, object)?;
+        let View { region, dtype, place, is_writable, row_shape, guard, .. } = self.view(name, object)?;
         let dtype = match (dtype, self.read_as) {
             (Ok(_) | Err(ForeignType::Complex), Some(dtype)) | (Ok(dtype), None) => dtype,
             (Err(ForeignType::Complex), None) => {
@@ -131,7 +131,7 @@ impl Loans {
         if is_written && !is_writable {
             return Err(self.refuse(format_args!("{name} is read-only, and the call writes to it")));
         }
-        match self.loans.first().map(|first| first.name) {
+        match self.borrows.first().map(|first| first.name) {
             None => (self.dtype, self.place) = (dtype, place),
             Some(first) if dtype != self.dtype => {
                 let (found, expected) = (dtype_name(dtype), dtype_name(self.dtype));
@@ -144,7 +144,7 @@ impl Loans {
             }
             Some(_) => {}
         }
-        self.loans.push(Loan { name, region, is_written, keeper });
+        self.borrows.push(Borrowed { name, region, is_written, guard });
         Ok((region, row_shape))
     }
 
@@ -174,7 +174,7 @@ impl Loans {
             Nesting::OutputWithin(counts) if self.own_block(input, counts) == Some(output) => input,
             _ => return Ok(Buffers::Into(input, output)),
         };
-        if let [.., first, second] = &mut self.loans[..] {
+        if let [.., first, second] = &mut self.borrows[..] {
             (first.region, second.region) = (Region::EMPTY, whole);
         }
         Ok(Buffers::InPlace(whole))
@@ -185,7 +185,7 @@ impl Loans {
         let buffers = self.pair(array, out, Nesting::Same)?;
         if let Buffers::InPlace(_) = buffers {
             self.has_unwritten_output = true;
-            self.loans.iter_mut().for_each(|loan| loan.is_written = false);
+            self.borrows.iter_mut().for_each(|array| array.is_written = false);
         }
         Ok(buffers)
     }
@@ -286,24 +286,24 @@ impl Loans {
     /// Fails if anything that is written shares memory with another array of the call.
     #[inline]
     pub fn check_apart(&mut self) -> PyResult<()> {
-        if self.loans.len() < 2 {
+        if self.borrows.len() < 2 {
             return Ok(());
         }
-        self.loans.sort_unstable_by_key(|loan| loan.region.address);
-        // Of the loans so far, and of the written ones, those that reach furthest.
-        let (mut furthest, mut furthest_written): (Option<&Loan>, Option<&Loan>) = (None, None);
-        for loan in self.loans.iter().filter(|loan| loan.region.bytes > 0) {
-            let rival = if loan.is_written { furthest } else { furthest_written };
-            if let Some(rival) = rival.filter(|rival| rival.region.end() > loan.region.address) {
+        self.borrows.sort_unstable_by_key(|array| array.region.address);
+        // Of the borrows so far, and of the written ones, those that reach furthest.
+        let (mut furthest, mut furthest_written): (Option<&Borrowed>, Option<&Borrowed>) = (None, None);
+        for array in self.borrows.iter().filter(|array| array.region.bytes > 0) {
+            let rival = if array.is_written { furthest } else { furthest_written };
+            if let Some(rival) = rival.filter(|rival| rival.region.end() > array.region.address) {
                 return Err(
-                    self.refuse(format_args!("{} overlaps {}; pass a copy of one", loan.name, rival.name))
+                    self.refuse(format_args!("{} overlaps {}; pass a copy of one", array.name, rival.name))
                 );
             }
-            if furthest.is_none_or(|furthest| furthest.region.end() < loan.region.end()) {
-                furthest = Some(loan);
+            if furthest.is_none_or(|furthest| furthest.region.end() < array.region.end()) {
+                furthest = Some(array);
             }
-            if loan.is_written {
-                furthest_written = Some(loan);
+            if array.is_written {
+                furthest_written = Some(array);
             }
         }
         Ok(())
@@ -319,8 +319,8 @@ impl Loans {
         blocks: bool,
     ) -> PyResult<Claims> {
         let accesses =
-            self.loans.iter().map(|loan| Access { region: loan.region, is_written: loan.is_written });
-        let claim = || table.claim(accesses.clone(), group, blocks).map_err(|index| self.loans[index].name);
+            self.borrows.iter().map(|array| Access { region: array.region, is_written: array.is_written });
+        let claim = || table.claim(accesses.clone(), group, blocks).map_err(|index| self.borrows[index].name);
         claim().or_else(|_| self.claim_when_free(py, &claim))
     }
 
@@ -343,7 +343,7 @@ impl Loans {
         }
     }
 
-    pub fn take_keepers(&mut self) -> Vec<Keeper> {
-        self.loans.drain(..).map(|loan| loan.keeper).collect()
+    pub fn take_guards(&mut self) -> Vec<Guard> {
+        self.borrows.drain(..).map(|array| array.guard).collect()
     }
 }
