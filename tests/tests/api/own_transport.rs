@@ -83,7 +83,7 @@ impl Transport for Pipes {
     }
 
     fn listen(&self, listener: Listener) {
-        let mut events = self.stations[self.rank].news.lock().unwrap();
+        let mut events = self.stations[self.rank].events.lock().unwrap();
         let (_, early) = std::mem::replace(&mut *events, (Some(listener.clone()), Vec::new()));
         drop(events);
         early.into_iter().for_each(|event| listener(event));

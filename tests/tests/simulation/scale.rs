@@ -55,7 +55,7 @@ fn grows_no_faster_than_n_log_n(sizes: &[usize]) {
         );
         assert!(
             spreading >= size
-                && news <= 6 * n_log_n
+                && spreading <= 6 * n_log_n
                 && agreement <= 10 * n_log_n
                 && agreed.connections <= n_log_n
         );
