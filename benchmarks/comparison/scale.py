@@ -77,7 +77,7 @@ def contenders(tools: Tools, ranks: int, with_peers: bool) -> Iterator[tuple[str
     """Each one's name, launcher and program."""
     run: Command = [tools.allfold, "run", "--ranks", str(ranks), "--"]
     yield "allfold", run, tools.scale_rank
-    for transport in ["quic", "tcp"]:
+    for transport in ["tls", "quic", "tcp"]:
         yield f"allfold, {transport}", ["env", f"ALLFOLD_TRANSPORT={transport}", *run], tools.scale_rank
     if with_peers:
         yielding = ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]

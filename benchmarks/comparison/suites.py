@@ -18,7 +18,7 @@ ALGORITHMS = [
     "tree",
     "hierarchical",
 ]
-GIGABIT_BYTES_PER_US = 125
+SOCKET_LINKS = ["tls", "quic", "tcp"]
 MODEL = "distilbert/distilgpt2"
 
 
@@ -109,21 +109,35 @@ def planner(call: Call) -> Iterator[Lineup]:
         yield Lineup(f"all-reduce, {ranks} ranks", call, [brief(call, "planner")], forced)
 
 
+def over_each_socket_link(call: Call, *options: str) -> list[Contender]:
+    return [call.allfold(f"allfold, {link}", *options, transport=link) for link in SOCKET_LINKS]
+
+
 @suite("Sockets on loopback", rounds=10)
 def loopback(call: Call) -> Iterator[Lineup]:
     over_tcp = ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
-    ours = [call.allfold(f"allfold, {transport}", transport=transport) for transport in ["quic", "tcp"]]
-    yield Lineup(
-        "all-reduce, 2 ranks", call, ours, [call.mpi(call.tools.open_mpi, *over_tcp, suffix=", TCP")]
-    )
+    open_mpi = call.mpi(call.tools.open_mpi, *over_tcp, suffix=", TCP")
+    yield Lineup("all-reduce, 2 ranks", call, over_each_socket_link(call), [open_mpi])
+
+
+def against_rate(name: str, megabits: int, call: Call) -> Lineup:
+    rows = [{"bytes": size, "time_us": size * 8 / megabits} for size in call.sizes]
+    return Lineup("all-reduce, 2 ranks", call, over_each_socket_link(call, "--iters", "1"), [Contender(Series(name, rows))])
 
 
 @suite("Two hosts at MTU 1500, shaped to 1 Gbit/s", "1M,4M,16M", rounds=3)
 def shaped(call: Call) -> Iterator[Lineup]:
-    call = replace(call, link="shaped")
-    ours = [call.allfold(f"allfold, {transport}", transport=transport) for transport in ["quic", "tcp"]]
-    rows = [{"bytes": size, "time_us": size / GIGABIT_BYTES_PER_US} for size in call.sizes]
-    yield Lineup("all-reduce, 2 ranks", call, ours, [Contender(Series("Line rate", rows))])
+    yield against_rate("Line rate", 1000, replace(call, link="shaped"))
+
+
+@suite("Two hosts whose every flow is capped at 200 Mbit/s", "32M", rounds=2)
+def capped(call: Call) -> Iterator[Lineup]:
+    yield against_rate("One flow's cap", 200, replace(call, link="capped"))
+
+
+@suite("Two hosts at 1 Gbit/s, with a round trip of 50 ms", "256M", rounds=2)
+def distant(call: Call) -> Iterator[Lineup]:
+    yield against_rate("Line rate", 1000, replace(call, link="distant"))
 
 
 def against_gloo(title: str, call: Call, transports: Sequence[str], script: Sequence[str] = ()) -> Lineup:
@@ -140,13 +154,18 @@ def torch(call: Call) -> Iterator[Lineup]:
 @suite("PyTorch between two hosts at MTU 1500, unshaped", rounds=8)
 def torch_hosts(call: Call) -> Iterator[Lineup]:
     call = replace(call, link="plain")
-    yield against_gloo("all_reduce, 2 ranks", call, ["quic", "tcp"])
+    yield against_gloo("all_reduce, 2 ranks", call, ["auto", "quic", "tcp"])
 
 
 @suite("PyTorch between two hosts that lose 1% of packets", "1K,1M,16M", rounds=2)
 def torch_loss(call: Call) -> Iterator[Lineup]:
     call = replace(call, link="lossy")
-    yield against_gloo("all_reduce, 2 ranks", call, ["quic", "tcp"])
+    yield against_gloo("all_reduce, 2 ranks", call, ["auto", "quic", "tcp"])
+
+
+@suite("PyTorch on two hosts of two ranks, at 1 Gbit/s", "16M", rounds=2)
+def torch_nodes(call: Call) -> Iterator[Lineup]:
+    yield against_gloo("all_reduce, 4 ranks", replace(call, link="shaped", ranks=4), ["auto"])
 
 
 @suite("A DDP training step on one host", sizes="", rounds=2)

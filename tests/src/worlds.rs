@@ -24,15 +24,17 @@ pub enum Links {
     Shm,
     /// QUIC on loopback.
     Quic,
-    /// Shared memory within the [`unequal_hosts`], and QUIC between them.
+    /// Shared memory within the [`unequal_hosts`], and TLS between them.
     Mixed,
     /// TCP on loopback.
     Tcp,
+    /// TLS on loopback.
+    Tls,
 }
 
 impl Links {
     /// Every kind.
-    pub const ALL: [Self; 5] = [Self::Memory, Self::Shm, Self::Quic, Self::Mixed, Self::Tcp];
+    pub const ALL: [Self; 6] = [Self::Memory, Self::Shm, Self::Quic, Self::Mixed, Self::Tcp, Self::Tls];
 
     /// The least that [`Builder::link_capacity`] takes.
     pub const MIN_CAPACITY: usize = allfold::transport::Link::MIN_PAYLOAD;
@@ -45,6 +47,7 @@ impl Links {
             Self::Shm => builder.transport(TransportKind::Shm),
             Self::Quic => builder.transport(TransportKind::Quic),
             Self::Tcp => builder.transport(TransportKind::Tcp),
+            Self::Tls => builder.transport(TransportKind::Tls),
             Self::Mixed => builder.transport(TransportKind::Auto).hosts(unequal_hosts(size)),
         }
     }

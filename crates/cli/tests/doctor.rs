@@ -18,7 +18,7 @@ fn about(report: &str, subject: &str) -> String {
 #[test]
 fn it_tries_every_link_and_never_shows_the_secret() {
     let report = success(output_of(allfold("doctor").env("ALLFOLD_SECRET", "sixteen letters or more")));
-    for link in ["shm", "quic", "tcp"] {
+    for link in ["shm", "tls", "quic", "tcp"] {
         assert!(about(&report, link).starts_with("ok"), "{report}");
     }
     assert!(about(&report, "environment").contains("ALLFOLD_SECRET") && !report.contains("sixteen"));

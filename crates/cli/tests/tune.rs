@@ -76,6 +76,14 @@ fn a_profile_serves_jobs_like_its_own_and_no_others() {
 }
 
 #[test]
+fn a_profile_that_was_tuned_over_quic_serves_the_default_link() {
+    let folder = folder_with(&[("old", "version = 1\n[topology]\nhosts = 1 x 2\nnetwork = quic\n[end]\n")]);
+    let settings = "ALLFOLD_PROFILE=old ALLFOLD_HOST=$RANK";
+    assert!(success(bench(&folder, 2, settings)).contains("\"tls\""));
+    assert_fails(&bench(&folder, 2, &format!("{settings} ALLFOLD_TRANSPORT=tcp")), 1, "has network = tcp");
+}
+
+#[test]
 fn several_hosts_and_shared_cores_are_found() {
     let mut one_core = CpuSet::new();
     one_core.set(sched_getcpu());
@@ -83,7 +91,7 @@ fn several_hosts_and_shared_cores_are_found() {
     let folder = folder_with(&[]);
     let tune = format!("tune {QUICK} --collectives barrier -o -");
     let profile = success(job(&folder, 3, "ALLFOLD_HOST=$((RANK / 2))", &tune));
-    let topology = "hosts = 2, 1\nwithin_host = shared-memory\nnetwork = quic\nshared_cores = 1\n";
+    let topology = "hosts = 2, 1\nwithin_host = shared-memory\nnetwork = tls\nshared_cores = 1\n";
     assert!(profile.contains(topology), "{profile}");
 
     fs::write(folder.path().join("saved"), profile).unwrap();

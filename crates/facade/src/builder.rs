@@ -56,7 +56,7 @@ impl Builder {
         local_rank: usize => config.local_rank;
         /// The name or address of rank 0's host (`MASTER_ADDR`).
         master_addr: impl Into<String> => config.master_addr;
-        /// The UDP port on which rank 0 waits for the others (`MASTER_PORT`).
+        /// The port on which rank 0 waits for the others (`MASTER_PORT`).
         master_port: u16 => config.master_port;
         /// The job's secret, of 16 characters or more (`ALLFOLD_SECRET`).
         secret: impl Into<String> => config.secret;
@@ -66,7 +66,7 @@ impl Builder {
         transports: TransportList => config.transport;
         /// How long a rank may be silent before it is lost (`ALLFOLD_LIVENESS`; 10 seconds).
         liveness: Duration => config.liveness;
-        /// This rank's own UDP port (`ALLFOLD_PORT`; any that is free).
+        /// This rank's own port, for TCP and UDP (`ALLFOLD_PORT`; any that is free).
         port: u16 => config.port;
         /// The `host` or `host:port` at which others reach this rank (`ALLFOLD_ADVERTISE`).
         advertise: impl Into<String> => config.advertise;

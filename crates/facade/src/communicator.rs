@@ -64,7 +64,7 @@ impl Communicator {
         self.0.group.members()
     }
 
-    /// The kind of link to `rank`, such as `shm` or `quic`; `None` for this rank or one outside the group.
+    /// The kind of link to `rank`, such as `shm` or `tls`; `None` for this rank or one outside the group.
     pub fn link_to(&self, rank: usize) -> Option<&'static str> {
         self.0.group.link_to(rank)
     }

@@ -39,7 +39,7 @@ pub use allfold_runtime::SimulatedClock;
 pub use allfold_runtime::{Error, ErrorKind, Result};
 pub use allfold_transport::{FolderStore, MemoryStore, Store, TransportKind, TransportList};
 #[doc(hidden)]
-pub use allfold_transport::{unknown_variables, warn_once};
+pub use allfold_transport::{MAX_WORLD_SIZE, unknown_variables, warn_once};
 pub use builder::Builder;
 pub use bytemuck;
 pub use calls::{CollectiveStats, DeviceCollective, Gathered, Local, Message, NonBlocking, Sparse};

@@ -163,7 +163,7 @@ impl Communicator {
         &self.0.global_ranks
     }
 
-    /// The kind of link to `rank`, such as `shm` or `quic`.
+    /// The kind of link to `rank`, such as `shm` or `tls`.
     fn link_to(&self, rank: usize) -> PyResult<Option<&'static str>> {
         Ok(self.0.open()?.link_to(rank))
     }

@@ -62,7 +62,7 @@ def test_a_signal_handler_that_returns_lets_the_call_go_on(tmp_path: Path) -> No
         assert [rank.finish() for rank in ranks] == ["3", "3"]
 
 
-@pytest.mark.parametrize("transport", ["shm", "quic"])
+@pytest.mark.parametrize("transport", ["shm", "tls", "quic"])
 def test_a_rank_that_keeps_the_interpreter_lock_stays_alive(tmp_path: Path, transport: str) -> None:
     script = f"""
         import ctypes

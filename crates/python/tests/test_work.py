@@ -178,7 +178,7 @@ class DictStore(dict[str, bytes]):
         self[key] = value
 
 
-@pytest.mark.parametrize("transport", ["shm", "quic"])
+@pytest.mark.parametrize("transport", ["shm", "tls", "quic"])
 def test_ranks_meet_through_a_python_store(transport: str) -> None:
     store = DictStore()
 

@@ -1,17 +1,22 @@
 //! The settings with which a rank joins its world.
 
+mod ancestry;
 mod env;
 mod launcher;
 mod spelling;
 mod transports;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 pub use env::{env_flag, env_value};
 pub use spelling::unknown_variables;
 pub use transports::{TransportKind, TransportList};
 
-use crate::{Link, Result, Store, TransportError, TransportErrorKind, links::LinkKind};
+use crate::{Link, Result, Store, TransportError, TransportErrorKind, links::LinkKind, sockets::Seconds};
 
 /// How long set-up, or one call, may take.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -36,7 +41,7 @@ pub struct Config {
     pub local_rank: Option<usize>,
     /// The name or address of rank 0's host (`MASTER_ADDR`).
     pub master_addr: Option<String>,
-    /// The UDP port on which rank 0 listens (`MASTER_PORT`).
+    /// The port on which rank 0 listens (`MASTER_PORT`).
     pub master_port: Option<u16>,
     /// The job's secret, 16 characters or more (`ALLFOLD_SECRET`).
     pub secret: Option<String>,
@@ -48,8 +53,8 @@ pub struct Config {
     pub timeout_source: Option<String>,
     /// How long a peer may be silent (`ALLFOLD_LIVENESS`); by default [`DEFAULT_LIVENESS`].
     pub liveness: Option<Duration>,
-    /// This rank's UDP port (`ALLFOLD_PORT`); by default any free one. Without a store, rank 0's is
-    /// `master_port`.
+    /// This rank's port (`ALLFOLD_PORT`); by default any free one. Without a store, rank 0's for UDP
+    /// is `master_port`.
     pub port: Option<u16>,
     /// The `host` or `host:port` at which others reach this rank (`ALLFOLD_ADVERTISE`).
     pub advertise: Option<String>,
@@ -67,6 +72,8 @@ pub struct Config {
     pub store: Option<Arc<dyn Store>>,
     /// Asked at least every 100 ms during set-up, on the caller's thread. `true` ends set-up.
     pub interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+    /// How many cores this rank takes itself to have, for tests.
+    pub(crate) cores: Option<usize>,
     /// Whether the launcher says that it started all ranks on this host.
     pub(crate) single_host: bool,
     /// What the launcher calls this job, unique on this host.
@@ -81,8 +88,8 @@ impl Config {
     /// launchers that disagree, get a warning on standard error.
     pub fn fill_from_env(&mut self) -> Result<()> {
         let variables = env::Variables(&|name| std::env::var_os(name));
-        let disagreement = self.world_size.is_none().then(|| launcher::disagreement(&variables)).flatten();
-        unknown_variables().iter().chain(&disagreement).for_each(|warning| crate::warn_once(warning));
+        let doubts = launcher::doubts(&variables).filter(|_| self.world_size.is_none());
+        unknown_variables().into_iter().chain(doubts).for_each(|warning| crate::warn_once(&warning));
         variables.fill(self)
     }
 
@@ -91,8 +98,22 @@ impl Config {
         self.transport.as_ref().unwrap_or(&TransportKind::Auto.into()).links()
     }
 
+    /// Once the time for a set-up that began at `started` is up, how much there was, as in `within 5 s`.
+    pub(crate) fn expired(&self, started: Instant) -> Option<String> {
+        let timeout = self.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        (started.elapsed() >= timeout)
+            .then(|| format!("within {} ({})", Seconds(timeout), self.timeout_name()))
+    }
+
+    pub(crate) fn check_interrupt(&self) -> Result<()> {
+        match self.interrupt.as_ref().is_some_and(|interrupt| interrupt()) {
+            true => Err(TransportError::new(TransportErrorKind::Setup, "set-up was interrupted")),
+            false => Ok(()),
+        }
+    }
+
     /// The name of whatever sets the timeout, for errors.
-    pub(crate) fn timeout_name(&self) -> &str {
+    fn timeout_name(&self) -> &str {
         self.timeout_source.as_deref().unwrap_or("ALLFOLD_TIMEOUT")
     }
 

@@ -28,8 +28,7 @@ pub fn connect(config: &Config) -> Result<Box<dyn Transport>> {
     }
     let World { control, endpoint, doorbell, sites, shm_sizes, shrunk_to } =
         bootstrap::run(config, rank, world_size)?;
-    let (polls_sockets, polls_quic) = Default::default();
-    let endpoint = Arc::downgrade(&endpoint);
+    let endpoint = Arc::downgrade(&endpoint.quic);
     Ok(Box::new(Network {
         control,
         endpoint,
@@ -37,8 +36,7 @@ pub fn connect(config: &Config) -> Result<Box<dyn Transport>> {
         sites,
         shm_sizes,
         shrunk_to,
-        polls_sockets,
-        polls_quic,
+        polls_sockets: false.into(),
     }))
 }
 
@@ -51,7 +49,6 @@ struct Network {
     shrunk_to: Option<usize>,
     /// Until a link needs them, callers leave the sockets to the reactor.
     polls_sockets: AtomicBool,
-    polls_quic: AtomicBool,
 }
 
 impl Transport for Network {
@@ -73,16 +70,14 @@ impl Transport for Network {
             return Ok(Link { window: self.shm_sizes.1, ..peer.link.open(&peer.error, self.shm_sizes.0) });
         }
         self.polls_sockets.store(true, Relaxed);
-        self.polls_quic.fetch_or(kinds.contains(&LinkKind::Quic), Relaxed);
-        let max_payload = kinds.iter().map(|&kind| socket::max_payload(kind, self.shrunk_to)).min();
-        let max_payload =
-            max_payload.ok_or_else(|| invalid(bootstrap::no_common_link(&self.control.table, rank)))?;
+        let kind =
+            *kinds.first().ok_or_else(|| invalid(bootstrap::no_common_link(&self.control.table, rank)))?;
+        let max_payload = socket::max_payload(kind, self.shrunk_to);
         let window = match self.shrunk_to {
             Some(_) => socket::SHRUNK_FRAMES * max_payload,
             None => quic::link_window(self.control.round_trip(rank)),
         };
-        let sends_in_place = kinds.first() == Some(&LinkKind::Tcp);
-        Ok(Link { window, sends_in_place, ..peer.link.open(&peer.error, max_payload) })
+        Ok(Link { window, sends_in_place: kind.is_over_tcp(), ..peer.link.open(&peer.error, max_payload) })
     }
 
     fn doorbell(&self) -> &Doorbell {
@@ -112,9 +107,7 @@ impl Transport for Network {
 
     fn poll(&self) {
         if self.polls_sockets.load(Relaxed) {
-            if self.polls_quic.load(Relaxed) {
-                self.endpoint.upgrade().inspect(|endpoint| endpoint.poll());
-            }
+            self.endpoint.upgrade().inspect(|endpoint| endpoint.poll());
             self.control.reactor.poll();
         }
     }

@@ -17,8 +17,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use mio::{Poll, Registry, Token};
-use parking_lot::Mutex;
+use mio::{Interest, Poll, Token, event::Source};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::{Doorbell, fork::Owner};
 
@@ -38,7 +38,7 @@ const FIRST_FREE_TOKEN: usize = 2;
 /// Work for the reactor's thread. It asks for its next run with [`Reactor::wake_by`].
 pub(crate) trait Service: Send + Sync {
     /// Does what is due, and serves the sockets that are `ready`.
-    fn run(&self, ready: &[Token], registry: &Registry);
+    fn run(&self, ready: &[Token]);
 }
 
 /// Bytes that a socket has refused for now.
@@ -65,6 +65,8 @@ pub(crate) struct Reactor {
     alarm: AtomicU64,
     was_polled: AtomicBool,
     is_stopped: AtomicBool,
+    /// Locked while the thread waits on it, and `None` once stopped.
+    poll: Mutex<Option<Poll>>,
     waker: mio::Waker,
     thread: OnceLock<Thread>,
     handle: Mutex<Option<JoinHandle<()>>>,
@@ -88,11 +90,12 @@ impl Reactor {
             was_polled: false.into(),
             is_stopped: false.into(),
             waker: mio::Waker::new(poll.registry(), WAKER)?,
+            poll: Mutex::new(Some(poll)),
             thread: OnceLock::new(),
             handle: Mutex::default(),
         });
         let shared = reactor.clone();
-        let handle = thread::Builder::new().name("allfold-network".into()).spawn(move || shared.run(poll))?;
+        let handle = thread::Builder::new().name("allfold-network".into()).spawn(move || shared.run())?;
         reactor.thread.get_or_init(|| handle.thread().clone());
         *reactor.handle.lock() = Some(handle);
         Ok(reactor)
@@ -107,6 +110,17 @@ impl Reactor {
     /// A token that was never given before.
     pub fn token(&self) -> Token {
         Token(self.next_token.fetch_add(1, Relaxed))
+    }
+
+    /// Has `socket` signal `token`. A second handle to the system's queue would cost a descriptor.
+    pub fn register(&self, socket: &mut impl Source, token: Token, interest: Interest) -> io::Result<()> {
+        let mut poll = self.poll.try_lock();
+        while poll.is_none() {
+            self.waker.wake()?;
+            poll = self.poll.try_lock_for(STAND_ASIDE);
+        }
+        let poll = poll.as_deref().and_then(Option::as_ref).ok_or(io::ErrorKind::NotConnected)?;
+        poll.registry().register(socket, token, interest)
     }
 
     /// Tells the services that a socket is ready, as the system does for its own.
@@ -179,6 +193,7 @@ impl Reactor {
             // A listener's panic has been printed, and must not spread to a drop.
             let _ = handle.join();
         }
+        self.poll.lock().take();
         let services = mem::take(&mut *self.services.lock());
         drop((services, mem::take(&mut *self.backlogs.lock())));
     }
@@ -195,7 +210,7 @@ impl Reactor {
         }
     }
 
-    fn run(&self, mut poll: Poll) {
+    fn run(&self) {
         let mut events = mio::Events::with_capacity(256);
         loop {
             self.due.store(u64::MAX, SeqCst);
@@ -205,7 +220,7 @@ impl Reactor {
             let mut ready = mem::take(&mut *self.ready.lock());
             ready.extend(events.iter().map(mio::event::Event::token));
             let services = self.services.lock().clone();
-            services.iter().for_each(|service| service.run(&ready, poll.registry()));
+            services.iter().for_each(|service| service.run(&ready));
             drop(services);
             self.flush();
             self.has_run.ring();
@@ -217,7 +232,9 @@ impl Reactor {
                 self.sleep()
             };
             // A signal may interrupt the wait, which only makes the next round early.
-            let _ = poll.poll(&mut events, Some(timeout));
+            let mut poll = self.poll.lock();
+            let _ = poll.as_mut().map(|poll| poll.poll(&mut events, Some(timeout)));
+            MutexGuard::unlock_fair(poll);
             self.alarm.store(0, SeqCst);
         }
     }

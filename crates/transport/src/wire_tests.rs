@@ -41,7 +41,8 @@ fn variants<T: serde::Serialize + serde::de::DeserializeOwned>(
 
 #[test]
 fn the_bytes_are_those_of_this_wire_version() {
-    let (process, links) = (Process { pid: 411, pid_space: Some(3) }, vec![LinkKind::Shm, LinkKind::Tcp]);
+    let (process, links) =
+        (Process { pid: 411, pid_space: Some(3), started: Some(9) }, vec![LinkKind::Shm, LinkKind::Tcp]);
     let info = PeerInfo { contact: contact(), host: 6, cores: Some(2), process, links, tcp_port: 8 };
     let cores = Cores { allowed: vec![3], quota: (4, 2) };
     let (profile, max_payload) = (Some(7), Some(64));
@@ -55,10 +56,14 @@ fn the_bytes_are_those_of_this_wire_version() {
         ("Ready", setup::Message::Ready(3)),
         ("Go", setup::Message::Go(vec![0, 0, 2])),
         ("Abort", setup::Message::Abort(1, "why".into())),
+        ("Restart", setup::Message::Restart),
+        ("Ping", setup::Message::Ping),
+        ("Pong", setup::Message::Pong),
     ];
     let control = [
-        ("Hello", Message::Hello { rank: 1, token: PeerTable::new(1, b"key").token(1, 0, LinkKind::Tcp) }),
-        ("Select", Message::Select(LinkKind::Quic)),
+        ("Hello", Message::Hello { rank: 1, token: PeerTable::new(1, b"key").token(1, 0), data: Some(4) }),
+        ("Select", Message::Select(LinkKind::Tls, Some(4))),
+        ("Stripe", Message::Stripe(5)),
         ("Notice", Message::Notice(vec![1, 2])),
         ("Ping", Message::Ping),
         ("Pong", Message::Pong),
@@ -84,12 +89,20 @@ fn the_bytes_are_those_of_this_wire_version() {
     ];
     let header = Header::from_bytes(std::array::from_fn(|at| at as u8));
     let messages = [
-        vec![("record of a frame of 3 bytes".into(), record::head(&header, 3).to_vec())],
+        vec![("record of a frame of 3 bytes".into(), record::head(&header, 3, Some(2)).to_vec())],
         vec![("shared memory of 3 ranks".into(), crate::links::shm::pinned_layout())],
         variants("set-up", set_up),
         variants("control", control),
         variants("end", ends),
-        variants("link", [("shm", LinkKind::Shm), ("quic", LinkKind::Quic), ("tcp", LinkKind::Tcp)]),
+        variants(
+            "link",
+            [
+                ("shm", LinkKind::Shm),
+                ("quic", LinkKind::Quic),
+                ("tcp", LinkKind::Tcp),
+                ("tls", LinkKind::Tls),
+            ],
+        ),
     ];
     golden::assert_pinned(
         include_str!("../../../tests/wire/transport.txt"),
@@ -100,7 +113,7 @@ fn the_bytes_are_those_of_this_wire_version() {
 
 #[test]
 fn the_encodings_that_all_versions_share_stay_the_same() {
-    assert_eq!(record::prefix(0x102), [2, 1, 0, 0, 0, 0, 0, 0]);
+    assert_eq!(record::prefix(0x102, None), [2, 1, 0, 0, 0, 0, 0, 0]);
     assert_eq!(encode(&Version { wire: 7, release: "1.2".into() }), b"\x07\x031.2");
     let posting = Posting { contact: contact(), secret: Some("s".into()) };
     assert_eq!(encode(&posting), [5, 1, 0, 127, 0, 0, 1, 9, 1, 1, b's']);
@@ -124,7 +137,7 @@ proptest! {
     #![proptest_config(seeded(256))]
 
     #[test]
-    fn whatever_decodes_is_no_longer_than_its_bytes(kind in 0..12u8, rest in vec(0..4u8, 0..64)) {
+    fn whatever_decodes_is_no_longer_than_its_bytes(kind in 0..13u8, rest in vec(0..4u8, 0..64)) {
         let bytes = [&[kind], &rest[..]].concat();
         let set_up = decode::<setup::Message>(&bytes).map_or(0, |message| encode(&message).len());
         let control = decode::<Message>(&bytes).map_or(0, |message| encode(&message).len());

@@ -24,14 +24,14 @@ impl Scenario {
         Self { builder: self.builder.liveness(liveness), ..self }
     }
 
-    /// Runs `rank` in processes over shared memory, QUIC and TCP, and in threads over memory.
+    /// Runs `rank` in processes over shared memory and each socket link, and in threads over memory.
     pub fn on_every_link(self, rank: impl Fn(Communicator, &Notes) + Sync) {
-        self.run(&["memory", "shm", "quic", "tcp"], rank);
+        self.run(&["memory", "shm", "tls", "quic", "tcp"], rank);
     }
 
-    /// Runs `rank` in processes over shared memory, QUIC and TCP.
+    /// Runs `rank` in processes over shared memory and each socket link.
     pub fn in_processes(self, rank: impl Fn(Communicator, &Notes) + Sync) {
-        self.run(&["shm", "quic", "tcp"], rank);
+        self.run(&["shm", "tls", "quic", "tcp"], rank);
     }
 
     fn run(self, links: &[&str], rank: impl Fn(Communicator, &Notes) + Sync) {

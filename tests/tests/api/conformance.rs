@@ -13,7 +13,8 @@ fn assert_links(world: &Communicator, links: Links) {
             Links::Shm => "shm",
             Links::Tcp => "tcp",
             Links::Mixed if hosts[peer] == hosts[world.rank()] => "shm",
-            Links::Mixed | Links::Quic => "quic",
+            Links::Mixed | Links::Tls => "tls",
+            Links::Quic => "quic",
         };
         assert_eq!(world.link_to(peer), Some(expected));
     }
@@ -71,6 +72,7 @@ over_each! {
     quic: Links::Quic,
     mixed: Links::Mixed,
     tcp: Links::Tcp,
+    tls: Links::Tls,
 }
 
 fn with_full_effort(sizes: &[usize]) {

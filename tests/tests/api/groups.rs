@@ -138,7 +138,7 @@ fn one_groups_unread_messages_do_not_block_anothers() {
             assert!(work.wait().unwrap().0 == message(&[tag], 1000));
         }
     };
-    for links in [Links::Memory, Links::Shm, Links::Quic, Links::Tcp] {
+    for links in [Links::Memory, Links::Shm, Links::Tls, Links::Quic, Links::Tcp] {
         links.run(2, |world| check(world, 6 << 20));
         links.run_narrow(2, |world| check(world, 10_000));
     }

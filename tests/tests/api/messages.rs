@@ -33,7 +33,7 @@ fn tags_are_taken_in_any_order_at_any_size() {
         }
         sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
     };
-    for links in [Links::Memory, Links::Shm, Links::Quic, Links::Tcp] {
+    for links in [Links::Memory, Links::Shm, Links::Tls, Links::Quic, Links::Tcp] {
         links.run(2, exchange);
         links.run_narrow(2, exchange);
     }
@@ -42,7 +42,7 @@ fn tags_are_taken_in_any_order_at_any_size() {
 #[test]
 fn messages_with_one_tag_arrive_in_order_whatever_their_size() {
     let message_of = |number: u64| message(&[number], [3, 50_000, 0, 4096][number as usize % 4]);
-    for links in [Links::Memory, Links::Shm, Links::Quic, Links::Tcp] {
+    for links in [Links::Memory, Links::Shm, Links::Tls, Links::Quic, Links::Tcp] {
         links.run(2, |world| {
             let on = world.on(&Host).non_blocking();
             let start = |number| match world.rank() {
@@ -165,7 +165,8 @@ fn both_ranks_send_64_mib_before_they_receive() {
     const LEN: usize = 16 << 20;
     // A capacity also shrinks TCP's socket buffers to 4 KiB.
     let narrow_tcp = Links::Tcp.builder(2).link_capacity(64 << 10);
-    let usual = [Links::Memory, Links::Shm, Links::Quic, Links::Tcp].map(|links| links.builder(2));
+    let usual =
+        [Links::Memory, Links::Shm, Links::Tls, Links::Quic, Links::Tcp].map(|links| links.builder(2));
     for builder in usual.into_iter().chain([narrow_tcp]) {
         allfold_tests::run_ranks(builder.connect_local(2).unwrap(), |world| {
             let (on, peer) = (world.on(&Host), 1 - world.rank());

@@ -73,6 +73,7 @@ fn on_the_narrowest_links() {
         (Links::Quic, 12..14),
         (Links::Mixed, 14..16),
         (Links::Tcp, 16..18),
+        (Links::Tls, 18..20),
     ] {
         for seed in seeds {
             links.run_narrow(SIZE, |world| play(world, seed));

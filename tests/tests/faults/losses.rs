@@ -169,7 +169,7 @@ fn a_rank_that_reports_a_silence_and_exits_is_not_taken_for_the_cause() {
             _ => {}
         }
     });
-    for transport in ["shm", "quic", "tcp"] {
+    for transport in ["shm", "tls", "quic", "tcp"] {
         let mut job = Job::default();
         (0..3).for_each(|rank| job.start(job.rank(rank, 3, &[]).env("ALLFOLD_TRANSPORT", transport)));
         job.finish().unwrap();

@@ -99,7 +99,7 @@ fn memory_threads_and_descriptors_stay_flat() {
         let peak = |samples: &[Usage]| samples.iter().map(|usage| usage.resident_kib).max().unwrap();
         assert!(peak(late) < peak(early) + 4096, "memory grew from {} to {} KiB", peak(early), peak(late));
     });
-    // Two labelled hosts, so that both shared memory and QUIC take part.
+    // Two labelled hosts, so that both shared memory and sockets take part.
     let mut job = Job::default();
     for rank in 0..SIZE {
         job.start(job.rank(rank, SIZE, &[]).env(SECONDS, &seconds).env("ALLFOLD_HOST", ["a", "b"][rank / 2]));

@@ -72,6 +72,12 @@ fn a_gibibyte_all_reduce_over_quic_takes_under_64_mib_more() {
 }
 
 #[test]
+#[ignore = "encrypts 2 GiB, which is slow without optimisation"]
+fn a_gibibyte_all_reduce_over_tls_takes_under_64_mib_more() {
+    all_reduce_a_gibibyte(TransportKind::Tls);
+}
+
+#[test]
 fn messages_that_are_not_taken_yet_take_little_of_the_receivers_memory() {
     const SMALL_MESSAGES: u64 = 2000;
     let len = |tag| if tag < SMALL_MESSAGES { 16 << 10 } else { 16 * MIB };

@@ -1,6 +1,6 @@
 //! Finding the address that works.
 
-use std::env;
+use std::{env, thread, time::Duration};
 
 use allfold::{Communicator, ErrorKind, FolderStore};
 use allfold_tests::processes::{Job, Notes, as_rank, checked_sum};
@@ -62,6 +62,37 @@ fn names_that_resolve_to_loopback_and_bridges_that_lead_nowhere() {
         host.address("eth1", &format!("{}/24", network.ip(index)));
     }
     meet_by_name_and_through_a_store(&network);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_name_that_resolves_only_later() {
+    as_rank(join_and_sum);
+    let network = Network::ipv4(3);
+    network.hosts.iter().for_each(|host| host.replace("/etc/hosts", "127.0.0.1 localhost"));
+    let job = network.start(&PLACEMENT, |rank| rank.env("MASTER_ADDR", "host0"));
+    thread::sleep(Duration::from_secs(3));
+    for host in &network.hosts {
+        // The file that is mounted there has no name left, so nothing can be mounted on it.
+        host.run(&format!("echo {} host0 >> /etc/hosts", network.ip(0)));
+    }
+    job.finish().unwrap();
+}
+
+/// As with PyTorch under Kubeflow.
+#[test]
+#[ignore = "needs root"]
+fn a_store_and_localhost_on_rank_0s_host_alone() {
+    as_rank(|notes| {
+        let store = FolderStore::new(notes.folder().join("store"));
+        checked_sum(&Communicator::builder().store(store).connect().unwrap(), 100_000).unwrap();
+    });
+    let (network, mut job) = (Network::ipv4(3), Job::default());
+    for (rank, host) in PLACEMENT.into_iter().enumerate() {
+        let master = if host == 0 { "localhost".into() } else { network.ip(0) };
+        job.start(job.rank(rank, 5, &network.hosts[host].entrance()).env("MASTER_ADDR", master));
+    }
+    job.finish().unwrap();
 }
 
 /// A container behind `gateway`, which forwards its port `outer` to the container's `inner`.

@@ -13,7 +13,7 @@ fn one_name_separate_containers_and_1_mib_of_dev_shm() {
     as_rank(|_| {
         let world = Communicator::from_env().unwrap();
         let (mate, stranger) = (world.rank() ^ 1, world.rank() ^ 2);
-        assert_eq!([world.link_to(mate), world.link_to(stranger)], [Some("shm"), Some("quic")]);
+        assert_eq!([world.link_to(mate), world.link_to(stranger)], [Some("shm"), Some("tls")]);
         checked_sum(&world, 4 << 20).unwrap();
         drop(world);
         assert_eq!(fs::read_dir("/dev/shm").unwrap().count(), 0);

@@ -102,6 +102,7 @@ fn mpich() {
     let (network, folder) = (two_named_hosts(), tempfile::tempdir().unwrap());
     let mpirun = program("ALLFOLD_TEST_MPICH", "mpirun.mpich");
     launch(&network, &[format!("{mpirun} -n 3")], &ON_ONE_HOST);
+    launch(&network, &[format!("{mpirun} -pmi-port -n 3")], &ON_ONE_HOST);
 
     let (settings, shell) = (settings(), remote_shell(&network, folder.path()));
     let line =
@@ -153,4 +154,17 @@ fn srun() {
     }
     launch(&network, &[format!("{slurm} srun --nodelist host0 -N 1 -n 3")], &ON_ONE_HOST);
     launch(&network, &[format!("{slurm} {} srun -N 2 --ntasks-per-node 2", settings())], &ON_TWO_HOSTS);
+
+    // `script` gives srun a terminal, and types the program into the shell, or else has srun start it.
+    let on_a_terminal = |name: &str, command: &str| {
+        let path = folder.path().join(name);
+        fs::write(&path, format!("{command} /dev/null")).unwrap();
+        [format!("{slurm} sh {}", path.display())]
+    };
+    let srun = "srun --nodelist host0 -N 1 -n 3 --pty";
+    let direct = format!("sleep 5 | script --quiet --return --command \"{srun} $*\"");
+    launch(&network, &on_a_terminal("direct", &direct), &ON_ONE_HOST);
+    let typed =
+        format!("(echo \"$*; exit\"; sleep 5) | script --quiet --return --command '{srun} bash --norc'");
+    launch(&network, &on_a_terminal("typed", &typed), &["host0/0 of 1 on loopback"]);
 }

@@ -4,8 +4,11 @@
 
 mod addresses;
 mod containers;
+mod firewalls;
 mod host;
 mod launchers;
 mod network;
+mod outages;
 mod reach;
+mod tap;
 mod traffic;

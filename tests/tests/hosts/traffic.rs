@@ -36,7 +36,7 @@ fn two_hosts_use_both_links_and_the_hierarchy_saves_traffic() {
         assert_eq!(world.local_rank(), [0, 1, 2, 0, 1][world.rank()]);
         for peer in (0..5).filter(|&peer| peer != world.rank()) {
             let is_near = PLACEMENT[peer] == PLACEMENT[world.rank()];
-            assert_eq!(world.link_to(peer), Some(if is_near { "shm" } else { "quic" }));
+            assert_eq!(world.link_to(peer), Some(if is_near { "shm" } else { "tls" }));
         }
         [0, 1, 1000, 300_001].into_iter().for_each(|count| checked_sum(&world, count).unwrap());
         let [ring, hierarchical] =
@@ -50,8 +50,23 @@ fn two_hosts_use_both_links_and_the_hierarchy_saves_traffic() {
     Network::ipv4(2).start(&PLACEMENT, |rank| rank).finish().unwrap();
 }
 
+#[test]
+#[ignore = "needs root"]
+fn by_default_each_byte_crosses_between_two_hosts_once() {
+    as_rank(|notes| {
+        let world = Communicator::from_env().unwrap();
+        let before = bytes_on_the_wire();
+        notes.barrier("before", &world);
+        checked_sum(&world, 4 << 20).unwrap();
+        notes.barrier("after", &world);
+        let buffers = (bytes_on_the_wire() - before) as f64 / f64::from(16 << 20);
+        assert!((2.0..2.4).contains(&buffers), "{buffers} buffers in both directions");
+    });
+    Network::ipv4(2).start(&[0, 0, 1, 1], |rank| rank).finish().unwrap();
+}
+
 /// Sums, and a block for every pair of ranks.
-fn use_every_link(world: &Communicator, count: usize) {
+pub fn use_every_link(world: &Communicator, count: usize) {
     let (rank, size) = (world.rank(), world.world_size());
     [1, 1000, count].into_iter().for_each(|count| checked_sum(world, count).unwrap());
     let block = |from, to| (0..count / size).map(move |at| ((at * size + from) * size + to) as u32);
@@ -87,7 +102,9 @@ fn one_packet_in_20_is_lost() {
         host.run("ip link set eth0 gso_max_segs 1");
         host.drop_input("numgen random mod 20 == 0");
     }
-    network.start(&[0, 1, 2, 2], |rank| rank).finish().unwrap();
+    for transport in ["auto", "shm,quic"] {
+        network.start(&[0, 1, 2, 2], |rank| rank.env("ALLFOLD_TRANSPORT", transport)).finish().unwrap();
+    }
     assert!(network.hosts.iter().all(|host| !host.run("nft list ruleset").contains("packets 0 ")));
 }
 

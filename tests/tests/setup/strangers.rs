@@ -1,12 +1,13 @@
 //! Callers that do not belong to the job, which must go on without them.
 
 use std::{
-    net::UdpSocket,
+    io::{Read, Write},
+    net::{TcpListener, TcpStream, UdpSocket},
     thread,
     time::{Duration, Instant},
 };
 
-use allfold::{Builder, ErrorKind::Setup, MemoryStore};
+use allfold::{Builder, ErrorKind::Setup, MemoryStore, TransportKind};
 use allfold_tests::{
     Random,
     processes::{Job, checked_sum, retry_if_slow},
@@ -86,4 +87,41 @@ fn junk_and_abandoned_handshakes_do_not_hold_up_set_up() {
     }
     assert_all_join(others);
     first.join().unwrap().unwrap();
+}
+
+#[test]
+fn junk_and_abandoned_handshakes_over_tcp_hold_up_neither_set_up_nor_calls() {
+    let (job, decoy, _watchdog) = (Job::default(), Job::default(), watchdog());
+    // A joiner's greeting, caught on a port where no rank listens.
+    let stranger = TcpListener::bind((decoy.master_addr, decoy.master_port)).unwrap();
+    join(rank_at(&decoy, 1, 2).timeout(Duration::from_secs(1))).unwrap_err();
+    let mut greeting = Vec::new();
+    stranger.accept().unwrap().0.read_to_end(&mut greeting).unwrap();
+
+    let mut random = Random::new(&[2]);
+    let mut pester = |port: u16| {
+        let connect =
+            || std::iter::repeat_with(|| TcpStream::connect((job.master_addr, port))).flatten().next();
+        let mut callers = Vec::new();
+        for _ in 0..40 {
+            let mut damaged = greeting.clone();
+            damaged[random.below(64)] ^= 1 << random.below(8);
+            let junk = Vec::from_iter((0..random.below(1500)).map(|_| random.bits() as u8));
+            for bytes in [&[][..], &greeting, &greeting[..random.below(greeting.len())], &damaged, &junk] {
+                let mut caller = connect().unwrap();
+                // The rank may have hung up already.
+                let _ = caller.write_all(bytes);
+                callers.push(caller);
+            }
+        }
+        callers
+    };
+    let at = |number| rank_at(&job, number, 2).secret(SECRET).transport(TransportKind::Tls);
+    let first = at(0).port(decoy.master_port + 5000);
+    let first = thread::spawn(|| first.connect());
+    let _during_set_up = pester(job.master_port);
+    let second = at(1).connect().unwrap();
+    let _later = pester(decoy.master_port + 5000);
+    let worlds = vec![first.join().unwrap().unwrap(), second];
+    allfold_tests::run_ranks(worlds, |world| (0..3).for_each(|_| checked_sum(world, 1 << 20).unwrap()));
 }

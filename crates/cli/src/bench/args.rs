@@ -72,7 +72,7 @@ pub struct Args {
     #[arg(long, value_enum, ignore_case = true, default_value = "host")]
     pub device: DeviceKind,
 
-    /// The links between ranks, such as quic or shm,tcp, in place of ALLFOLD_TRANSPORT
+    /// The links between ranks, such as tls or shm,tcp, in place of ALLFOLD_TRANSPORT
     #[arg(long, value_name = "NAMES")]
     pub transport: Option<TransportList>,
 

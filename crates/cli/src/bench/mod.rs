@@ -19,7 +19,7 @@ use std::{
 use allfold::{Communicator, Host};
 use anyhow::{Context, Result, ensure};
 
-use crate::launch::Launch;
+use crate::launch::{Launch, Node};
 pub use args::Args;
 use args::DeviceKind;
 use device::BenchDevice;
@@ -57,8 +57,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
 /// Runs this same command line as each of `ranks` processes.
 fn launch(ranks: usize, bind: bool) -> Result<ExitCode> {
     let (program, arguments) = crate::own_command_with("--launched");
-    Launch { program, arguments, ranks, min_ranks: ranks, bind, first_rank_draws: io::stderr().is_terminal() }
-        .run()
+    Launch {
+        program,
+        arguments,
+        ranks,
+        min_ranks: ranks,
+        node: Node::ALONE,
+        bind,
+        first_rank_draws: io::stderr().is_terminal(),
+    }
+    .run()
 }
 
 fn sweep<D: BenchDevice>(args: &Args, world: &Communicator, device: &D, sizes: &[usize]) -> Result<()> {

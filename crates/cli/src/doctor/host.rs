@@ -19,7 +19,7 @@ use super::Finding;
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// What the QUIC link asks for in each direction.
 const SOCKET_BYTES: usize = 4 << 20;
-/// Set-up takes about a dozen, and the `tcp` link one more for each peer.
+/// Set-up takes about a dozen, and each peer one or more.
 const FEW_DESCRIPTORS: u64 = 256;
 const PREFIX: &str = "ALLFOLD_";
 
@@ -40,9 +40,10 @@ pub fn settings() -> Vec<Finding> {
 
 pub fn links() -> Vec<Finding> {
     let links = [
-        ("shm", "allow memfd_create and Unix sockets; until then ranks on one host use quic"),
+        ("shm", "allow memfd_create and Unix sockets; until then ranks on one host use tls"),
+        ("tls", "bring the loopback interface up, and allow TCP"),
         ("quic", "bring the loopback interface up, and allow UDP"),
-        ("tcp", "bring the loopback interface up, and allow both TCP and UDP"),
+        ("tcp", "bring the loopback interface up, and allow TCP"),
     ];
     let links = links.into_iter().filter(|(name, _)| *name != "shm" || cfg!(target_os = "linux"));
     let examine = |(name, fix)| match sum_over(name) {
@@ -107,7 +108,7 @@ fn socket_buffers(receive: usize, send: usize) -> Finding {
 fn descriptors(limit: Option<u64>) -> Finding {
     let finding = Finding::good("open files", limit.map_or("no limit".to_owned(), |limit| limit.to_string()));
     match limit {
-        Some(..FEW_DESCRIPTORS) => finding.note("ulimit -n 4096; the tcp link takes one for each peer"),
+        Some(..FEW_DESCRIPTORS) => finding.note("ulimit -n 4096; each peer takes one or more"),
         _ => finding,
     }
 }

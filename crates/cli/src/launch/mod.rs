@@ -4,6 +4,7 @@ mod bootstrap;
 mod cores;
 mod descriptors;
 mod group;
+mod node;
 mod output;
 mod supervisor;
 
@@ -19,6 +20,7 @@ use anyhow::Result;
 use crate::print_message;
 use bootstrap::Bootstrap;
 use cores::Cores;
+pub use node::{Master, Node};
 use supervisor::Supervisor;
 
 /// Far more than one machine runs well: a larger number is a slip, and would swamp it.
@@ -35,6 +37,7 @@ pub struct Launch {
     pub ranks: usize,
     /// The job fails once fewer ranks than this have not failed.
     pub min_ranks: usize,
+    pub node: Node,
     /// Whether each rank is bound to one core.
     pub bind: bool,
     /// Whether rank 0 writes straight to the launcher's output, so that it can draw on a terminal.
@@ -44,16 +47,17 @@ pub struct Launch {
 impl Launch {
     /// Runs the job to its end. If too many ranks fail, the status is one of theirs.
     pub fn run(&self) -> Result<ExitCode> {
-        let bootstrap = Bootstrap::new()?;
+        let bootstrap = Bootstrap::new(&self.node, self.ranks)?;
         let cores = self.bind.then(Cores::allowed).transpose()?;
         let mut supervisor = Supervisor::new(self.ranks, self.ranks - self.min_ranks)?;
-        for rank in 0..self.ranks {
+        for local_rank in 0..self.ranks {
+            let rank = self.node.index * self.ranks + local_rank;
             if supervisor.is_interrupted() {
                 break;
             }
-            let mut command = self.command(rank, &bootstrap);
+            let mut command = self.command(rank, local_rank, &bootstrap);
             let started = match &cores {
-                Some(cores) => cores.bound(rank, || supervisor.start(rank, &mut command))?,
+                Some(cores) => cores.bound(local_rank, || supervisor.start(rank, &mut command))?,
                 None => supervisor.start(rank, &mut command),
             };
             if let Err(error) = started {
@@ -66,11 +70,11 @@ impl Launch {
         supervisor.wait()
     }
 
-    fn command(&self, rank: usize, bootstrap: &Bootstrap) -> Command {
+    fn command(&self, rank: usize, local_rank: usize, bootstrap: &Bootstrap) -> Command {
         let mut command = Command::new(&self.program);
-        command.args(&self.arguments).envs(bootstrap.variables());
-        command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
-        command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.ranks.to_string())));
+        command.args(&self.arguments).envs(bootstrap.variables(local_rank));
+        command.env("RANK", rank.to_string()).env("WORLD_SIZE", (self.node.count * self.ranks).to_string());
+        command.env("LOCAL_RANK", local_rank.to_string()).env("LOCAL_WORLD_SIZE", self.ranks.to_string());
         // Python holds back what it writes to a pipe, and loses it if the job is ended.
         if env::var_os("PYTHONUNBUFFERED").is_none() {
             command.env("PYTHONUNBUFFERED", "1");

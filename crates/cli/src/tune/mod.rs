@@ -16,7 +16,7 @@ use allfold_planner::{ByteSize, Tuning};
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    launch::{Launch, parse_ranks},
+    launch::{Launch, Node, parse_ranks},
     size::parse_size,
 };
 use destination::Destination;
@@ -46,7 +46,7 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE", default_value = "allfold.profile")]
     output: PathBuf,
 
-    /// The links between ranks, such as quic or shm,tcp, in place of ALLFOLD_TRANSPORT
+    /// The links between ranks, such as tls or shm,tcp, in place of ALLFOLD_TRANSPORT
     #[arg(long, value_name = "NAMES")]
     transport: Option<TransportList>,
 
@@ -74,6 +74,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             arguments,
             ranks,
             min_ranks: ranks,
+            node: Node::ALONE,
             bind: args.bind,
             first_rank_draws: io::stderr().is_terminal(),
         }

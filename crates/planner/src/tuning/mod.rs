@@ -77,10 +77,12 @@ impl Cluster {
     /// The first key that both give and that differs, with the value here and the one in `other`,
     /// as a message shows them.
     pub fn difference(&self, other: &Self) -> Option<(&'static str, String, String)> {
+        // By default a pair takes whichever of these works, so a profile must serve both.
+        let is_encrypted = |link: &str| matches!(link, "tls" | "quic");
         let pairs = self.entries().into_iter().zip(other.entries());
         pairs
             .filter_map(|((key, here), (_, there))| Some((key, here?, there?)))
-            .find(|(_, here, there)| here != there)
+            .find(|(_, here, there)| here != there && !(is_encrypted(here) && is_encrypted(there)))
             .map(|(key, here, there)| (key, self.explain(key, here), other.explain(key, there)))
     }
 

@@ -280,7 +280,7 @@ class Communicator(Calls[CollectiveStats, int, tuple[Array, Array], tuple[Array,
     @property
     def global_ranks(self) -> list[int]: ...
     def link_to(self, rank: int) -> str | None:
-        """The kind of link to `rank`, such as `shm` or `quic`."""
+        """The kind of link to `rank`, such as `shm` or `tls`."""
 
     def recent_calls(self) -> list[str]:
         """This rank's last collectives in the group, oldest first."""

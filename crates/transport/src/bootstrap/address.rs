@@ -1,37 +1,52 @@
 //! Where the ranks meet, where this one listens, and which addresses it gives out.
 
 use std::{
-    io,
+    collections::BTreeSet,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
     sync::Arc,
+    thread,
+    time::{Duration, Instant},
 };
 
-use super::{failed, job_store::JobStore};
+use super::job_store::JobStore;
 use crate::{
-    Config, Result, Store, config::invalid, control::peers::MAX_ADDRESSES, error::refused, sockets::quic::Udp,
+    Config, Result, Store, config::invalid, control::peers::MAX_ADDRESSES, error::refused, warn_once,
 };
 
 /// Lists of addresses to listen on, of which the first that the host has is taken.
 const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 const EVERYWHERE: [IpAddr; 2] = [IpAddr::V6(Ipv6Addr::UNSPECIFIED), IpAddr::V4(Ipv4Addr::UNSPECIFIED)];
 
+/// How often a name is looked up again.
+const LOOKUP_PAUSE: Duration = Duration::from_millis(100);
+
 /// How the other ranks find rank 0.
 pub(super) enum Bootstrap {
     Addresses(Vec<SocketAddr>),
-    Store(Arc<dyn Store>),
+    Store(Arc<dyn Store>, Scope),
+}
+
+/// Whether a rank that meets the others through a store takes all of them to be on its host.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Scope {
+    Local,
+    /// Only `MASTER_ADDR` says so. Some launchers set that to `localhost` on rank 0's host alone.
+    SeemsLocal,
+    Wide,
 }
 
 /// What the settings mean for one rank.
 pub(super) struct Placement {
     pub bootstrap: Bootstrap,
-    listen: Vec<IpAddr>,
-    port: u16,
-    /// The variable that fixed `port`.
-    port_setting: &'static str,
+    /// The first of these that the host has is taken.
+    pub listen: Vec<IpAddr>,
+    /// Rank 0's port, if the others know it beforehand.
+    pub master_port: Option<u16>,
 }
 
 impl Placement {
-    pub fn new(config: &Config, rank: usize) -> Result<Self> {
+    /// With `must_widen`, `MASTER_ADDR` does not confine the rank to loopback.
+    pub fn new(config: &Config, rank: usize, started: Instant, must_widen: bool) -> Result<Self> {
         let interface = config.interface.as_deref().map(interface_addresses).transpose()?;
         let store: Arc<dyn Store> = match (
             &config.store,
@@ -40,34 +55,35 @@ impl Placement {
             &config.job,
         ) {
             (Some(store), ..) => store.clone(),
-            (_, Some(host), Some(port), _) => return Self::at_address(config, rank, host, port, interface),
+            (_, Some(host), Some(port), _) => {
+                return Self::at_address(config, rank, (host, port), interface, started);
+            }
             (_, Some(_), None, _) => return Err(invalid("MASTER_ADDR is set but MASTER_PORT is not")),
             (_, None, Some(_), _) => return Err(invalid("MASTER_PORT is set but MASTER_ADDR is not")),
             (.., Some(job)) => Arc::new(JobStore::new(job, rank == 0)),
             _ => {
                 return Err(invalid(
                     "MASTER_ADDR and MASTER_PORT are not set: give every rank the address of rank 0's host \
-                     and a free UDP port there, and across hosts ALLFOLD_SECRET too",
+                     and a free port there, and across hosts ALLFOLD_SECRET too",
                 ));
             }
         };
-        let is_local = store.is_local()
-            || config.single_host
-            || config.master_addr.as_deref().is_some_and(means_loopback);
-        let listen = interface.unwrap_or_else(|| if is_local { LOOPBACK } else { EVERYWHERE }.to_vec());
-        Ok(Self::on_own_port(config, Bootstrap::Store(store), listen))
-    }
-
-    fn on_own_port(config: &Config, bootstrap: Bootstrap, listen: Vec<IpAddr>) -> Self {
-        Self { bootstrap, listen, port: config.port.unwrap_or(0), port_setting: "ALLFOLD_PORT" }
+        let scope = match config.master_addr.as_deref() {
+            _ if store.is_local() || config.single_host => Scope::Local,
+            Some(host) if means_loopback(host) && !must_widen && interface.is_none() => Scope::SeemsLocal,
+            _ => Scope::Wide,
+        };
+        let listen =
+            interface.unwrap_or_else(|| if scope == Scope::Wide { EVERYWHERE } else { LOOPBACK }.to_vec());
+        Ok(Self { bootstrap: Bootstrap::Store(store, scope), listen, master_port: None })
     }
 
     fn at_address(
         config: &Config,
         rank: usize,
-        host: &str,
-        port: u16,
+        (host, port): (&str, u16),
         interface: Option<Vec<IpAddr>>,
+        started: Instant,
     ) -> Result<Self> {
         if port == 0 {
             return Err(invalid("MASTER_PORT is 0: expected a port from 1 to 65535"));
@@ -75,7 +91,7 @@ impl Placement {
         // Launchers give this host's public name even to a job that never leaves it.
         let stays_here = config.single_host && interface.is_none() && config.advertise.is_none();
         let host = if stays_here && !means_loopback(host) { "localhost" } else { host };
-        let mut master = resolve("MASTER_ADDR", host)?;
+        let mut master = resolve(config, started, "MASTER_ADDR", host)?;
         let is_loopback = master.iter().all(IpAddr::is_loopback);
         if !is_loopback && config.secret.is_none() {
             return Err(invalid(format!(
@@ -99,40 +115,16 @@ impl Placement {
             *ip = LOOPBACK[usize::from(ip.is_ipv6())];
         }
         let bootstrap = Bootstrap::Addresses(master.into_iter().map(|ip| (ip, port).into()).collect());
-        Ok(match rank {
-            0 => Self { bootstrap, listen, port, port_setting: "MASTER_PORT" },
-            _ => Self::on_own_port(config, bootstrap, listen),
-        })
-    }
-
-    /// Opens this rank's socket.
-    pub fn bind(&self) -> Result<Udp> {
-        let mut first_failure = None;
-        for &ip in &self.listen {
-            let address = SocketAddr::new(ip, self.port);
-            match Udp::bind(address) {
-                Ok(socket) => return Ok(socket),
-                Err(error) if error.kind() == io::ErrorKind::AddrInUse && self.port != 0 => {
-                    let Self { port, port_setting, .. } = self;
-                    return Err(failed(format!(
-                        "UDP port {port} ({port_setting}) is taken on {ip}: another job or an earlier world \
-                         still uses it, or two processes claim the same rank"
-                    )));
-                }
-                Err(error) => first_failure.get_or_insert((address, error)),
-            };
-        }
-        let (address, error) = first_failure.expect("no list of addresses to listen on is empty");
-        Err(refused(format!("cannot listen on UDP address {address}"), &error))
+        Ok(Self { bootstrap, listen, master_port: (rank == 0).then_some(port) })
     }
 }
 
 /// The addresses at which peers should try a socket that is bound to `bound`, likeliest first.
-pub(super) fn candidates(config: &Config, bound: SocketAddr) -> Result<Vec<SocketAddr>> {
+pub(super) fn candidates(config: &Config, started: Instant, bound: SocketAddr) -> Result<Vec<SocketAddr>> {
     let (ips, port) = match &config.advertise {
         Some(advertised) => {
             let (host, port) = split_port(advertised)?;
-            (resolve("ALLFOLD_ADVERTISE", host)?, port.unwrap_or(bound.port()))
+            (resolve(config, started, "ALLFOLD_ADVERTISE", host)?, port.unwrap_or(bound.port()))
         }
         None if bound.ip().is_unspecified() => {
             let mut interfaces = usable_interfaces()?;
@@ -161,8 +153,7 @@ fn interface_addresses(name: &str) -> Result<Vec<IpAddr>> {
     let named = interfaces.iter().filter(|interface| interface.name.eq_ignore_ascii_case(name));
     let addresses: Vec<_> = named.map(if_addrs::Interface::ip).collect();
     if addresses.is_empty() {
-        let names: std::collections::BTreeSet<_> =
-            interfaces.iter().map(|interface| &interface.name).collect();
+        let names: BTreeSet<_> = interfaces.iter().map(|interface| &interface.name).collect();
         return Err(invalid(format!(
             "ALLFOLD_INTERFACE is {name:?}: the interfaces with an address are {names:?}"
         )));
@@ -181,7 +172,9 @@ fn means_loopback(host: &str) -> bool {
 }
 
 /// The addresses of `host`, at least one, in an order that is the same for every rank.
-fn resolve(setting: &str, host: &str) -> Result<Vec<IpAddr>> {
+///
+/// It tries until set-up's deadline, since a scheduler may publish a name only once its host is up.
+fn resolve(config: &Config, started: Instant, setting: &str, host: &str) -> Result<Vec<IpAddr>> {
     if let Some(ip) = literal(host) {
         return Ok(vec![ip]);
     } else if means_loopback(host) {
@@ -191,11 +184,20 @@ fn resolve(setting: &str, host: &str) -> Result<Vec<IpAddr>> {
     if host.contains([':', '/', ' ']) {
         return Err(unknown(&"expected a host name or an IP address"));
     }
-    let mut ips: Vec<_> =
-        (host, 0).to_socket_addrs().map_err(|error| unknown(&error))?.map(|a| a.ip()).collect();
-    ips.sort_unstable();
-    ips.dedup();
-    if ips.is_empty() { Err(unknown(&"it has no address")) } else { Ok(ips) }
+    loop {
+        let reason =
+            match (host, 0).to_socket_addrs().map(|found| BTreeSet::from_iter(found.map(|at| at.ip()))) {
+                Ok(ips) if !ips.is_empty() => return Ok(ips.into_iter().collect()),
+                Ok(_) => "it has no address".into(),
+                Err(error) => error.to_string(),
+            };
+        if let Some(within) = config.expired(started) {
+            return Err(unknown(&format_args!("it did not resolve {within}: {reason}")));
+        }
+        config.check_interrupt()?;
+        warn_once(&format!("{}; trying again until the timeout", unknown(&reason)));
+        thread::sleep(LOOKUP_PAUSE);
+    }
 }
 
 fn split_port(advertised: &str) -> Result<(&str, Option<u16>)> {
@@ -213,9 +215,13 @@ mod tests {
     use super::*;
     use crate::{FolderStore, MemoryStore};
 
+    fn place(config: &Config, rank: usize) -> Result<Placement> {
+        Placement::new(config, rank, Instant::now(), false)
+    }
+
     /// Where `rank` would listen. It opens no socket.
     fn listens(config: &Config, rank: usize) -> String {
-        Placement::new(config, rank).unwrap().listen[0].to_string()
+        place(config, rank).unwrap().listen[0].to_string()
     }
 
     fn at(master: &str) -> Config {
@@ -245,7 +251,7 @@ mod tests {
         for secret in [None, at("").secret] {
             let config = Config { single_host: true, secret, ..at("198.51.100.7") };
             assert_eq!([listens(&config, 0), listens(&config, 1)], ["127.0.0.1"; 2]);
-            let Bootstrap::Addresses(called) = Placement::new(&config, 1).unwrap().bootstrap else {
+            let Bootstrap::Addresses(called) = place(&config, 1).unwrap().bootstrap else {
                 panic!("a store")
             };
             assert!(called.iter().all(|address| address.ip().is_loopback()));
@@ -255,7 +261,7 @@ mod tests {
     #[test]
     fn without_a_secret_only_loopback_is_accepted() {
         for master in ["198.51.100.7", "0.0.0.0", "::"] {
-            let error = Placement::new(&Config { secret: None, ..at(master) }, 0).err().unwrap();
+            let error = place(&Config { secret: None, ..at(master) }, 0).err().unwrap();
             assert!(error.to_string().contains("ALLFOLD_SECRET"), "{error}");
         }
     }
@@ -264,7 +270,8 @@ mod tests {
     fn an_advertised_address_may_have_a_port() {
         let advertise = |text: &str| {
             let config = Config { advertise: Some(text.into()), ..Config::default() };
-            candidates(&config, (Ipv4Addr::UNSPECIFIED, 5).into()).map(|addresses| addresses[0].to_string())
+            candidates(&config, Instant::now(), (Ipv4Addr::UNSPECIFIED, 5).into())
+                .map(|addresses| addresses[0].to_string())
         };
         assert_eq!(advertise("198.51.100.7").unwrap(), "198.51.100.7:5");
         assert_eq!(advertise("198.51.100.7:6").unwrap(), "198.51.100.7:6");

@@ -71,4 +71,10 @@ pub(crate) enum Message {
     Go(Vec<usize>),
     /// This rank ended set-up, for this reason.
     Abort(usize, String),
+    /// From rank 0, which listened only on loopback: set-up starts again, with all listening widely.
+    Restart,
+    /// Asks for a [`Message::Pong`], where there is no QUIC to answer.
+    Ping,
+    /// The answer.
+    Pong,
 }

@@ -1,6 +1,7 @@
 //! How ranks find each other. Set-up only hands the peer table round.
 //!
-//! 1. Every rank dials rank 0, at a given address or at those that it posted in a store.
+//! 1. Every rank dials rank 0, at a given address or at those that it posted in a store: by
+//!    QUIC, or by TLS if that gets no answer.
 //! 2. Once all have come, rank 0 sends each the table.
 //! 3. Each starts its control plane, and connects to its neighbours. That finds a rank that nobody
 //!    can reach.
@@ -13,6 +14,7 @@ pub(crate) mod cores;
 mod job_store;
 mod joiner;
 pub(crate) mod message;
+mod ports;
 mod root;
 mod sessions;
 mod store_entry;
@@ -26,13 +28,14 @@ use self::{
     cores::Cores,
     joiner::Joiner,
     message::Join,
+    ports::Ports,
     root::Root,
     sessions::Sessions,
 };
 use crate::{
     Config, DEFAULT_LIVENESS, Doorbell, Result, Site, TransportError, TransportErrorKind,
     control::{
-        Acceptors, ControlPlane,
+        ControlPlane, Settings,
         host::{self, Process},
         peers::{Contact, PeerInfo, PeerTable},
     },
@@ -42,7 +45,8 @@ use crate::{
         shm::{self, Memory},
         socket,
     },
-    sockets::{ProtocolId, quic, record, system::Acceptor},
+    sockets::{Endpoint, ProtocolId, record, system::Acceptor},
+    warn_once,
 };
 
 /// What rank 0 answers as at an address, where no one could be told of another id.
@@ -54,7 +58,7 @@ const NO_SECRET: &str = "";
 /// What set-up leaves a rank with.
 pub(crate) struct World {
     pub control: Arc<ControlPlane>,
-    pub endpoint: Arc<quic::Endpoint>,
+    pub endpoint: Arc<Endpoint>,
     pub doorbell: Doorbell,
     pub sites: Vec<Site>,
     /// The `max_payload` and the `window` of its links through shared memory.
@@ -68,25 +72,47 @@ enum Role {
     Joiner(Joiner),
 }
 
+/// What a rank listens on, beside UDP.
+#[derive(Default)]
+struct Listening {
+    /// For shared memory.
+    local: Option<Acceptor>,
+    /// The TCP port that serves only to gather the ranks.
+    master_port: Option<u16>,
+}
+
 /// Brings `rank` into its world, which has at least one other.
 pub(crate) fn run(config: &Config, rank: usize, world_size: usize) -> Result<World> {
-    let started = Instant::now();
-    let placement = Placement::new(config, rank)?;
+    let (started, mut must_widen) = (Instant::now(), false);
+    let outcome = attempt(config, (rank, world_size), started, &mut must_widen);
+    if must_widen { attempt(config, (rank, world_size), started, &mut must_widen) } else { outcome }
+}
+
+/// Sets `must_widen` if this fails only because rank 0 listened too narrowly.
+fn attempt(
+    config: &Config,
+    (rank, world_size): (usize, usize),
+    started: Instant,
+    must_widen: &mut bool,
+) -> Result<World> {
+    let placement = Placement::new(config, rank, started, *must_widen)?;
     let (host, process, cores) = (host::id(config.host.as_deref()), Process::current(), Cores::allowed());
-    let udp = placement.bind()?;
-    let contact = Contact { id: random_id()?, addresses: address::candidates(config, udp.address())? };
+    let Ports { udp, tcp, master_tcp } = Ports::open(config, &placement)?;
+    let bound = udp.address();
+    let contact = Contact { id: random_id()?, addresses: address::candidates(config, started, bound)? };
     let mut info = PeerInfo { contact, host, cores: None, process, links: config.links(), tcp_port: 0 };
-    let acceptors = listen(config, udp.address(), &mut info);
 
     let frame = |payload| record::OVERHEAD + socket::max_payload(LinkKind::Quic, Some(payload));
     let endpoint =
-        quic::Endpoint::start(udp, config.max_payload.map(|payload| socket::SHRUNK_FRAMES * frame(payload)))
+        Endpoint::start(udp, config.max_payload.map(|payload| socket::SHRUNK_FRAMES * frame(payload)))
             .map_err(|error| refused("cannot start the network thread", &error))?;
+    let listening = listen(&endpoint, bound, tcp, master_tcp, &mut info);
     let (is_advertised, profile, max_payload) =
         (config.advertise.is_some(), config.profile, config.max_payload);
     let own = Join { rank, world_size, info, is_advertised, cores, profile, max_payload };
     let (mut sessions, mut control) = (Sessions::new(config, rank, &endpoint, process, started), None);
-    form(&mut sessions, &own, placement.bootstrap, acceptors, &mut control).inspect_err(|error| {
+    form(&mut sessions, &own, placement.bootstrap, listening, &mut control).inspect_err(|error| {
+        *must_widen = sessions.must_restart;
         sessions.abort(error);
         // As a goodbye, so that the neighbours wait for the cause and do not take this for it.
         control.inspect(|control| control.close(std::time::Duration::ZERO));
@@ -99,7 +125,7 @@ fn form(
     sessions: &mut Sessions,
     own: &Join,
     place: Bootstrap,
-    acceptors: Result<Acceptors>,
+    listening: Result<Listening>,
     control: &mut Option<Arc<ControlPlane>>,
 ) -> Result<World> {
     let (mut role, job, infos) = match own.rank {
@@ -108,7 +134,8 @@ fn form(
             .map(|(joiner, job, infos)| (Role::Joiner(joiner), job, infos))?,
     };
     // Only now, when the others can be told.
-    let mut acceptors = acceptors?;
+    let (Listening { local, master_port }, endpoint) = (listening?, sessions.endpoint.clone());
+    master_port.inspect(|&port| endpoint.tcp.close_port(port));
     let sharers = Vec::from_iter((0..infos.len()).filter(|&rank| infos[rank].would_share_with(&own.info)));
     let table = PeerTable::new(own.rank, job.key.as_bytes());
     infos.into_iter().for_each(|info| table.push(info));
@@ -120,22 +147,18 @@ fn form(
 
     let cannot_share = |error| refused(format_args!("rank {} cannot share memory", own.rank), &error);
     let domain = find_domain(&table, &sharers).map_err(cannot_share)?;
-    let memory = (sharers.len() > 1).then(|| Memory::new(own.rank, sharers, job.max_payload));
-    let memory = memory.transpose().map_err(cannot_share)?.map(Arc::new);
-    acceptors.local.take_if(|_| memory.is_none());
-    let doorbell = memory.as_ref().map_or_else(Doorbell::new, |memory| memory.doorbell());
-    let shm_sizes = memory.as_ref().map(|memory| memory.link_sizes()).unwrap_or_default();
-    let (endpoint, liveness) =
-        (sessions.endpoint.clone(), sessions.config.liveness.unwrap_or(DEFAULT_LIVENESS));
+    let local = local.filter(|_| sharers.len() > 1);
+    let memory = local.map(|local| Ok((Arc::new(Memory::new(own.rank, sharers, job.max_payload)?), local)));
+    let memory = memory.transpose().map_err(cannot_share)?;
+    let doorbell = memory.as_ref().map_or_else(Doorbell::new, |(memory, _)| memory.doorbell());
+    let shm_sizes = memory.as_ref().map(|(memory, _)| memory.link_sizes()).unwrap_or_default();
     endpoint.reactor.doorbell.get_or_init(|| doorbell.clone());
-    let control = control.insert(ControlPlane::start(
-        table,
-        endpoint.clone(),
-        memory,
-        acceptors,
-        liveness,
-        job.max_payload,
-    ));
+    let (liveness, is_udp_closed) =
+        (sessions.config.liveness.unwrap_or(DEFAULT_LIVENESS), sessions.has_member_over_tls());
+    let settings = Settings { endpoint: endpoint.clone(), memory, liveness, is_udp_closed };
+    let cores = sessions.config.cores.unwrap_or_else(|| table.own_cores());
+    let control =
+        control.insert(ControlPlane::start(table, settings, cores, job.max_payload).map_err(cannot_share)?);
 
     while let Some((peer, attempts)) = control.unconnected().map_err(failed)? {
         if let Some(within) = sessions.expired() {
@@ -155,16 +178,26 @@ fn form(
         Role::Joiner(joiner) => joiner.finish(sessions, domain, own.world_size)?,
     };
     let sites = sites(&control.table, &domains);
+    if domains.iter().all(|&domain| domain == 0) {
+        // All share memory, so nobody will dial it.
+        endpoint.tcp.stop();
+    }
     control.start_ticking();
     Ok(World { control: control.clone(), endpoint, doorbell, sites, shm_sizes, shrunk_to: job.max_payload })
 }
 
-/// Opens the sockets for the links that `info` lists, beside the one at `udp`.
-fn listen(config: &Config, udp: SocketAddr, info: &mut PeerInfo) -> Result<Acceptors> {
-    let mut acceptors = Acceptors::default();
+/// Listens for the links that `info` lists, and strikes out those that cannot work if others remain.
+fn listen(
+    endpoint: &Endpoint,
+    udp: SocketAddr,
+    tcp: Option<Result<Acceptor>>,
+    master_tcp: Option<Acceptor>,
+    info: &mut PeerInfo,
+) -> Result<Listening> {
+    let mut listening = Listening::default();
     if info.links.first() == Some(&LinkKind::Shm) {
         match shm::listen(info.contact.id) {
-            Ok(acceptor) => acceptors.local = Some(acceptor),
+            Ok(acceptor) => listening.local = Some(acceptor),
             Err(error) if info.links.len() == 1 => return Err(refused("cannot share memory", &error)),
             Err(error) => {
                 tracing::debug!(%error, "no shared memory");
@@ -172,25 +205,25 @@ fn listen(config: &Config, udp: SocketAddr, info: &mut PeerInfo) -> Result<Accep
             }
         }
     }
-    if info.links.contains(&LinkKind::Tcp) {
-        // As widely as UDP, but never at `MASTER_PORT`, where a launcher's store may be.
-        let address = SocketAddr::new(udp.ip(), config.port.unwrap_or(0));
-        let cannot_listen = |error: io::Error| match config.port {
-            Some(port) if error.kind() == io::ErrorKind::AddrInUse => {
-                failed(format!("TCP port {port} (ALLFOLD_PORT) is taken on {}", udp.ip()))
-            }
-            _ => refused(format!("cannot listen on TCP address {address}"), &error),
-        };
-        let acceptor = acceptors
-            .tcp
-            .insert(Acceptor::tcp(address, config.max_payload.is_some()).map_err(cannot_listen)?);
-        info.tcp_port = match info.contact.addresses.first() {
-            // What is forwarded to the fixed port for UDP must be for TCP too.
-            Some(advertised) if config.port == Some(udp.port()) => advertised.port(),
-            _ => acceptor.port().map_err(cannot_listen)?,
-        };
+    let serve = |acceptor: Acceptor| {
+        let port = acceptor.port();
+        endpoint.tcp.listen(acceptor).map(|()| port).map_err(|error| refused("cannot listen for TCP", &error))
+    };
+    listening.master_port = master_tcp.map(serve).transpose()?;
+    match tcp.map(|tcp| tcp.and_then(serve)) {
+        // What is forwarded to a port for UDP must be for TCP too.
+        Some(Ok(port)) if port == udp.port() => {
+            info.tcp_port = info.contact.addresses.first().map_or(port, SocketAddr::port)
+        }
+        Some(Ok(port)) => info.tcp_port = port,
+        Some(Err(error)) if info.links.contains(&LinkKind::Quic) => {
+            warn_once(&format!("{error}; this rank uses quic, which is slower"));
+            info.links.retain(|kind| !kind.is_over_tcp());
+        }
+        Some(Err(error)) => return Err(error),
+        None => {}
     }
-    Ok(acceptors)
+    Ok(listening)
 }
 
 /// The lowest of `sharers` that this rank can share memory with. Ranks that seem to be on one host
@@ -221,14 +254,15 @@ fn sites(table: &PeerTable, domains: &[usize]) -> Vec<Site> {
 
 /// Why this rank and `rank` have no link.
 pub(crate) fn no_common_link(table: &PeerTable, rank: usize) -> String {
-    let takes = |rank: usize, kind| table.get(rank).info.links.contains(&kind);
-    let own = table.rank;
-    let (with, without) = if takes(own, LinkKind::Tcp) { (own, rank) } else { (rank, own) };
-    match takes(with, LinkKind::Tcp) {
-        true => format!(
-            "ALLFOLD_TRANSPORT is tcp on rank {with} but not on rank {without}: give all ranks the same"
+    let (own, links) = (table.rank, |rank: usize| table.get(rank).info.links.clone());
+    let named = |rank: usize| Some((rank, links(rank).into_iter().find(|&kind| kind != LinkKind::Shm)?));
+    // `tcp` first, since it is never a default.
+    match [own, rank].into_iter().filter_map(named).min_by_key(|&(_, kind)| kind != LinkKind::Tcp) {
+        Some((with, kind)) if kind == LinkKind::Tcp || named(own + rank - with).is_some() => format!(
+            "ALLFOLD_TRANSPORT is {kind} on rank {with} but not on rank {}: give all ranks the same",
+            own + rank - with
         ),
-        false => format!("ALLFOLD_TRANSPORT is shm, but rank {own} shares no memory with rank {rank}"),
+        _ => format!("ALLFOLD_TRANSPORT is shm, but rank {own} shares no memory with rank {rank}"),
     }
 }
 

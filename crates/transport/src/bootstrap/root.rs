@@ -10,7 +10,7 @@ use mio::Token;
 
 use super::{
     MASTER_ID, NO_SECRET,
-    address::Bootstrap,
+    address::{Bootstrap, Scope},
     cores::Cores,
     failed, list_ranks,
     message::{JobInfo, Join, Message, Posting},
@@ -21,7 +21,7 @@ use super::{
 use crate::{
     DEFAULT_LIVENESS, Link, Result,
     control::peers::{Contact, MAX_ADDRESSES, PeerInfo},
-    sockets::End,
+    sockets::{End, Protocol},
 };
 
 /// Few enough that their addresses fit one message.
@@ -46,9 +46,10 @@ impl Root {
         own: &Join,
         place: Bootstrap,
     ) -> Result<(Self, JobInfo, Vec<PeerInfo>)> {
+        let may_widen = matches!(place, Bootstrap::Store(_, Scope::SeemsLocal));
         let (secret, mut entry) = match place {
             Bootstrap::Addresses(_) => (NO_SECRET.to_owned(), None),
-            Bootstrap::Store(store) => (random_secret()?, Some(StoreEntry::new(store))),
+            Bootstrap::Store(store, _) => (random_secret()?, Some(StoreEntry::new(store))),
         };
         let id = if entry.is_some() { random_id()? } else { MASTER_ID };
         sessions.set_identity(&secret, id)?;
@@ -66,7 +67,7 @@ impl Root {
             let absent = || list_ranks((0..own.world_size).filter(|rank| !root.joins.contains_key(rank)));
             if let Some(within) = sessions.expired() {
                 return Err(failed(format!(
-                    "{} did not join {within}: rank 0 waited at UDP {addresses:?}{hint}",
+                    "{} did not join {within}: rank 0 waited at {addresses:?}{hint}",
                     absent()
                 )));
             }
@@ -75,6 +76,11 @@ impl Root {
             if told_count != root.joins.len() && told_at.elapsed() >= interval {
                 sessions.send_to_all(&Message::Absent(absent()));
                 (told_at, told_count) = (Instant::now(), root.joins.len());
+            }
+            if let Some(entry) = entry.as_ref().filter(|entry| may_widen && entry.due() <= Instant::now())
+                && entry.is_asked_to_widen()?
+            {
+                return Err(sessions.restart());
             }
             if let Some(other) = entry.as_mut().map_or(Ok(None), StoreEntry::look)? {
                 let theirs = other.contact.addresses;
@@ -87,7 +93,9 @@ impl Root {
                     root.admit(sessions, token, *join)?;
                 }
                 Some((token, Input::Message(_))) => sessions.retain(|other| other != token),
-                Some((_, Input::Ended(End::WrongSecret))) => hint = "; a process came with the wrong secret",
+                Some((_, Input::Ended(_, End::WrongSecret))) => {
+                    hint = "; a process came with the wrong secret, or an incompatible version"
+                }
                 _ => {}
             }
         }
@@ -125,7 +133,7 @@ impl Root {
                 let late =
                     list_ranks(self.joins.keys().copied().filter(|rank| !self.domains.contains_key(rank)));
                 return Err(failed(format!(
-                    "{late} did not connect to others {within}: UDP must be open between all hosts"
+                    "{late} did not connect to others {within}: TCP or UDP must be open between all hosts"
                 )));
             }
             self.step(sessions, || false)?;
@@ -138,7 +146,12 @@ impl Root {
 
     fn admit(&mut self, sessions: &mut Sessions, token: Token, mut join: Join) -> Result<()> {
         let (own, rank) = (&self.joins[&0], join.rank);
-        add_seen_address(&mut join, sessions.address(token));
+        let mut seen = sessions.address(token);
+        if sessions.protocol(token) == Some(Protocol::Tls) {
+            // A TCP connection comes from another port than the one that listens.
+            seen.set_port(join.info.tcp_port);
+        }
+        add_seen_address(&mut join, seen);
         let name = join.info.name(rank);
         if join.world_size != own.world_size {
             return Err(failed(format!(

@@ -14,13 +14,14 @@ use super::{
     message::{Message, Version},
 };
 use crate::{
-    Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, Result, TransportError,
+    Config, DEFAULT_LIVENESS, Result, TransportError,
     control::{
         check_interval,
         heartbeat::{Heartbeat, Verdict},
         host::Process,
+        peers::MAX_ADDRESSES,
     },
-    sockets::{Connection, End, ProtocolId, Seconds, quic},
+    sockets::{Connection, End, Endpoint, Protocol, ProtocolId},
 };
 
 /// The longest wait between two looks at the interrupt.
@@ -29,20 +30,25 @@ const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a failed rank stays to pass on the cause.
 const ABORT_TIMEOUT: Duration = Duration::from_millis(250);
 
+/// How many of its dials over TCP a rank keeps waiting. The system would never give one up.
+const MAX_TCP_DIALS: usize = 2 * MAX_ADDRESSES;
+
 pub(super) enum Input {
-    /// The peer has proved that it holds the secret.
-    Authenticated,
+    /// The peer has proved that it holds the secret, and speaks this version.
+    Greeted,
     Message(Message),
     /// A connection has ended on which no rank had introduced itself.
-    Ended(End),
+    Ended(Protocol, End),
 }
 
 pub(super) struct Sessions<'a> {
     pub config: &'a Config,
     pub rank: usize,
-    pub endpoint: &'a Arc<quic::Endpoint>,
+    pub endpoint: &'a Arc<Endpoint>,
     /// Whether incoming connections are for set-up, and not for the control plane.
     pub is_accepting: bool,
+    /// Whether the error that ends this attempt asks for another, which listens widely.
+    pub must_restart: bool,
     process: Process,
     started: Instant,
     last_check: Instant,
@@ -54,8 +60,8 @@ pub(super) struct Sessions<'a> {
 
 struct Session {
     connection: Connection,
-    quic: Arc<quic::Connection>,
-    is_authenticated: bool,
+    /// Known once it is authenticated.
+    address: Option<SocketAddr>,
     has_version: bool,
     has_ended: bool,
     /// The rank that has introduced itself, by name.
@@ -67,19 +73,20 @@ impl<'a> Sessions<'a> {
     pub fn new(
         config: &'a Config,
         rank: usize,
-        endpoint: &'a Arc<quic::Endpoint>,
+        endpoint: &'a Arc<Endpoint>,
         process: Process,
         started: Instant,
     ) -> Self {
-        let (is_accepting, open, inputs, abort) = Default::default();
+        let (is_accepting, must_restart, open, inputs, abort) = Default::default();
         Self {
             config,
             rank,
             endpoint,
             is_accepting,
+            must_restart,
             process,
             started,
-            last_check: started,
+            last_check: Instant::now(),
             open,
             inputs,
             abort,
@@ -92,11 +99,16 @@ impl<'a> Sessions<'a> {
         outcome.map_err(|error| failed(format!("cannot set up TLS: {error}")))
     }
 
-    pub fn add(&mut self, quic: Arc<quic::Connection>) {
-        let connection = Connection::over_quic(quic.clone(), &self.endpoint.reactor);
-        let (is_authenticated, has_version, has_ended, member, heartbeat) = Default::default();
-        let session =
-            Session { connection, quic, is_authenticated, has_version, has_ended, member, heartbeat };
+    pub fn add(&mut self, connection: Connection) {
+        let is_waiting = |session: &Session| session.address.is_none() && session.connection.quic().is_none();
+        if self.rank != 0
+            && let Some((&oldest, _)) =
+                self.open.iter().rev().filter(|(_, s)| is_waiting(s)).nth(MAX_TCP_DIALS)
+        {
+            self.open.remove(&oldest);
+        }
+        let (address, has_version, has_ended, member, heartbeat) = Default::default();
+        let session = Session { connection, address, has_version, has_ended, member, heartbeat };
         self.open.insert(session.connection.token, session);
     }
 
@@ -107,12 +119,22 @@ impl<'a> Sessions<'a> {
 
     /// Takes the other end of `token` for a rank called `name`, whose end then fails set-up.
     pub fn admit(&mut self, token: Token, name: String, process: Process) {
-        self.open.entry(token).and_modify(|session| session.member = Some((name, process)));
+        self.open.entry(token).and_modify(|session| session.member = Some((name, process.verified())));
     }
 
     /// Where the packets of a connection that has just given an input come from.
     pub fn address(&self, token: Token) -> SocketAddr {
-        self.open[&token].quic.remote_address()
+        self.open[&token].address.expect("it is authenticated")
+    }
+
+    /// What carries a connection that is open.
+    pub fn protocol(&self, token: Token) -> Option<Protocol> {
+        self.open.get(&token).map(|session| session.connection.protocol())
+    }
+
+    /// Whether a rank has come over TLS, as it does only where QUIC got no answer.
+    pub fn has_member_over_tls(&self) -> bool {
+        self.open.values().any(|session| session.member.is_some() && session.connection.quic().is_none())
     }
 
     pub fn send(&self, token: Token, message: &Message) {
@@ -120,15 +142,13 @@ impl<'a> Sessions<'a> {
     }
 
     pub fn send_to_all(&self, message: &Message) {
-        let greeted = self.open.values().filter(|session| session.is_authenticated);
+        let greeted = self.open.values().filter(|session| session.address.is_some());
         greeted.for_each(|session| session.connection.send(message));
     }
 
-    /// Once the time is up, how much there was, as in `within 5 s`.
+    /// See [`Config::expired`].
     pub fn expired(&self) -> Option<String> {
-        let timeout = self.config.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        (self.started.elapsed() >= timeout)
-            .then(|| format!("within {} ({})", Seconds(timeout), self.config.timeout_name()))
+        self.config.expired(self.started)
     }
 
     /// The next input, if any comes by `wake` or before the reactor has other news.
@@ -137,9 +157,7 @@ impl<'a> Sessions<'a> {
         wake: Option<Instant>,
         has_news: impl FnOnce() -> bool,
     ) -> Result<Option<(Token, Input)>> {
-        if self.config.interrupt.as_ref().is_some_and(|interrupt| interrupt()) {
-            return Err(failed("set-up was interrupted"));
-        }
+        self.config.check_interrupt()?;
         if self.inputs.is_empty() {
             let left = wake.map_or(INTERRUPT_INTERVAL, |wake| wake.saturating_duration_since(Instant::now()));
             let (bell, mut outcome) = (self.endpoint.reactor.has_run.clone(), Ok(()));
@@ -156,10 +174,11 @@ impl<'a> Sessions<'a> {
                     self.abort = Some((*rank, reason.clone()));
                     return Err(failed(format!("rank {rank} ended set-up: {reason}")));
                 }
-                (Input::Ended(end), Some((name, _))) => {
+                (Input::Message(Message::Restart), _) if self.rank != 0 => return Err(self.restart()),
+                (Input::Ended(_, end), Some((name, _))) => {
                     return Err(failed(format!("during set-up, {name} {end}")));
                 }
-                (Input::Ended(_), None) => drop(self.open.remove(&token)),
+                (Input::Ended(..), None) => drop(self.open.remove(&token)),
                 _ => {}
             }
             return Ok(Some((token, input)));
@@ -171,7 +190,7 @@ impl<'a> Sessions<'a> {
     pub fn linger(&mut self, timeout: Duration) {
         let (started, bell) = (Instant::now(), self.endpoint.reactor.has_run.clone());
         self.is_accepting = false;
-        self.open.retain(|_, session| session.is_authenticated);
+        self.open.retain(|_, session| session.address.is_some());
         let mut are_gone = || {
             let _ = self.read_all();
             self.open.values().all(|session| session.has_ended)
@@ -183,19 +202,29 @@ impl<'a> Sessions<'a> {
         }
     }
 
+    /// The error that ends this attempt for another.
+    pub fn restart(&mut self) -> TransportError {
+        self.must_restart = true;
+        failed("rank 0 listened only on loopback, but a rank is on another host")
+    }
+
     /// Tells everyone the first cause of the failure.
     pub fn abort(&mut self, error: &TransportError) {
         let (rank, reason) = self.abort.take().unwrap_or_else(|| (self.rank, error.to_string()));
         // Rank 0 passes it on, and the others have nobody to pass it to.
-        if rank == self.rank || self.rank == 0 {
-            self.send_to_all(&Message::Abort(rank, reason));
+        if self.rank == 0 || (rank == self.rank && !self.must_restart) {
+            self.send_to_all(&if self.must_restart {
+                Message::Restart
+            } else {
+                Message::Abort(rank, reason)
+            });
             self.linger(ABORT_TIMEOUT);
         }
     }
 
     fn read_all(&mut self) -> Result<()> {
         if self.is_accepting {
-            self.endpoint.accept().into_iter().for_each(|quic| self.add(quic));
+            self.endpoint.accept().into_iter().for_each(|connection| self.add(connection));
         }
         let (liveness, elapsed) =
             (self.config.liveness.unwrap_or(DEFAULT_LIVENESS), self.last_check.elapsed());
@@ -207,10 +236,10 @@ impl<'a> Sessions<'a> {
             let end = is_check_due.then(|| session.check(&self.process, elapsed, liveness)).flatten();
             if end.is_some() {
                 // Its last words may be a cause.
-                self.endpoint.catch_up();
+                self.endpoint.quic.catch_up();
             }
-            while let Some(input) = session.read(self.rank)?.or(end.clone().map(Input::Ended)) {
-                session.has_ended = matches!(input, Input::Ended(_));
+            while let Some(input) = session.read(self.rank)?.or(end.clone().map(|end| session.ended(end))) {
+                session.has_ended = matches!(input, Input::Ended(..));
                 self.inputs.push_back((token, input));
                 if session.has_ended {
                     break;
@@ -223,25 +252,35 @@ impl<'a> Sessions<'a> {
 
 impl Session {
     fn read(&mut self, rank: usize) -> Result<Option<Input>> {
-        if !self.is_authenticated && self.quic.is_authenticated() {
-            self.is_authenticated = true;
+        if self.address.is_none() {
+            match (self.connection.handshake(), self.connection.remote_address()) {
+                (Ok(false), _) => return Ok(None),
+                (Ok(true), Some(address)) => self.address = Some(address),
+                (ended, _) => return Ok(Some(self.ended(ended.err().unwrap_or(End::HungUp)))),
+            }
             self.connection.send(&Version::ours());
-            return Ok(Some(Input::Authenticated));
         }
-        if !self.has_version {
+        if let Some(address) = self.address.filter(|_| !self.has_version) {
             match self.connection.receive() {
-                Ok(Some(theirs)) => check_version(rank, self.quic.remote_address(), &theirs)?,
+                Ok(Some(theirs)) => check_version(rank, address, &theirs)?,
                 Ok(None) => return Ok(None),
-                Err(end) => return Ok(Some(Input::Ended(end))),
+                Err(end) => return Ok(Some(self.ended(end))),
             }
             self.has_version = true;
-            // The handshake may have ended since the look above.
-            return self.read(rank);
+            return Ok(Some(Input::Greeted));
         }
-        Ok(self
-            .connection
-            .receive()
-            .map_or_else(|end| Some(Input::Ended(end)), |next| next.map(Input::Message)))
+        loop {
+            match self.connection.receive() {
+                Ok(Some(Message::Ping)) => self.connection.send(&Message::Pong),
+                Ok(Some(Message::Pong)) => {}
+                Ok(next) => return Ok(next.map(Input::Message)),
+                Err(end) => return Ok(Some(self.ended(end))),
+            }
+        }
+    }
+
+    fn ended(&self, end: End) -> Input {
+        Input::Ended(self.connection.protocol(), end)
     }
 
     /// How the member has ended, if it has.
@@ -251,7 +290,10 @@ impl Session {
         }
         match self.heartbeat.check(self.connection.heard(), elapsed, liveness) {
             Verdict::Silent => return Some(End::Silent(liveness)),
-            Verdict::Quiet => self.quic.ping(),
+            Verdict::Quiet => match self.connection.quic() {
+                Some(quic) => quic.ping(),
+                None => self.connection.send(&Message::Ping),
+            },
             Verdict::Alive => {}
         }
         None

@@ -16,6 +16,9 @@ use crate::{
 
 const KEY: &str = "allfold-rank-0";
 
+/// Set by a rank that rank 0 cannot hear, since it took the whole job to be on its host.
+const WIDEN_KEY: &str = "allfold-listen-widely";
+
 /// Threads that start together meet at once, yet a thousand waiting ranks do not swamp the store.
 const FIRST_PAUSE: Duration = Duration::from_micros(200);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -33,8 +36,25 @@ impl StoreEntry {
     }
 
     pub fn post(&mut self, posting: &Posting) -> Result<()> {
-        let entry = self.entry.insert(encode(posting));
-        self.store.set(KEY, entry).map_err(|error| failed(format!("cannot write to the store: {error}")))
+        self.entry = Some(encode(posting));
+        self.set(KEY, &encode(posting))
+    }
+
+    /// Asks the ranks that listen only on loopback to listen widely.
+    pub fn ask_to_widen(&self) -> Result<()> {
+        self.set(WIDEN_KEY, b"1")
+    }
+
+    pub fn is_asked_to_widen(&self) -> Result<bool> {
+        Ok(self.get(WIDEN_KEY)?.is_some())
+    }
+
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.store.set(key, value).map_err(|error| failed(format!("cannot write to the store: {error}")))
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.store.get(key).map_err(|error| failed(format!("cannot read the store: {error}")))
     }
 
     /// When [`StoreEntry::look`] next reads the store.
@@ -47,7 +67,7 @@ impl StoreEntry {
         if Instant::now() < self.due {
             return Ok(None);
         }
-        let entry = self.store.get(KEY).map_err(|error| failed(format!("cannot read the store: {error}")))?;
+        let entry = self.get(KEY)?;
         self.due = Instant::now() + self.pause;
         self.pause = (self.pause * 3 / 2).min(LONGEST_PAUSE);
         Ok(entry

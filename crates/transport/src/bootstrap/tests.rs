@@ -15,10 +15,7 @@ use crate::{
     Config, MemoryStore, Result, TransportErrorKind, connect,
     control::peers::Contact,
     links::checks::{TIMEOUT, wait_for},
-    sockets::{
-        Connection, ProtocolId,
-        quic::{Endpoint, Udp},
-    },
+    sockets::{Connection, Endpoint, Protocol, ProtocolId, quic::Udp},
 };
 
 const SECRET: &str = "sixteen letters!";
@@ -64,13 +61,18 @@ impl Stranger {
     }
 
     fn accept(&self) -> Connection {
-        Connection::over_quic(wait_for(|| self.endpoint.accept().pop()), &self.endpoint.reactor)
+        wait_for(|| self.endpoint.accept().pop())
     }
 
     fn dial(&self, contact: &Contact) -> Connection {
-        let quic = self.endpoint.dial(contact.addresses[0], contact.id).unwrap();
-        wait_for(|| quic.is_authenticated().then_some(()));
-        Connection::over_quic(quic, &self.endpoint.reactor)
+        self.dial_by(Protocol::Quic, contact)
+    }
+
+    fn dial_by(&self, protocol: Protocol, contact: &Contact) -> Connection {
+        let connection =
+            self.endpoint.dial(protocol, contact.addresses[0], contact.id, false).unwrap().unwrap();
+        wait_for(|| connection.handshake().unwrap().then_some(()));
+        connection
     }
 
     /// States a later version, and checks that both sides can name both versions.
@@ -119,8 +121,11 @@ fn dialers_that_close_stay_silent_or_send_junk_do_not_stop_set_up() {
 
     drop(stranger.dial(&contact));
     let mut silent = stranger.dial(&contact);
-    for states_version in [false, true] {
-        let mut babbler = stranger.dial(&contact);
+    drop(stranger.dial_by(Protocol::Tls, &contact));
+    for (protocol, states_version) in
+        [Protocol::Quic, Protocol::Tls].into_iter().flat_map(|p| [(p, false), (p, true)])
+    {
+        let mut babbler = stranger.dial_by(protocol, &contact);
         if states_version {
             babbler.send(&Version::ours());
         }

@@ -3,7 +3,7 @@
 use std::{ffi::OsString, fmt::Display, str::FromStr, time::Duration};
 
 use super::{Config, invalid, launcher};
-use crate::Result;
+use crate::{Result, warn_once};
 
 /// Parses the variable `name`, trimmed and in lower case. An empty one counts as unset.
 pub fn env_value<T: FromStr<Err: Display>>(name: &str) -> Result<Option<T>> {
@@ -27,7 +27,7 @@ impl Variables<'_> {
         fill(&mut config.transport, || self.value("ALLFOLD_TRANSPORT"))?;
         fill(&mut config.timeout, || self.parsed("ALLFOLD_TIMEOUT", parse_duration))?;
         fill(&mut config.liveness, || self.parsed("ALLFOLD_LIVENESS", parse_duration))?;
-        fill(&mut config.port, || self.parsed("ALLFOLD_PORT", parse_port))?;
+        fill(&mut config.port, || self.own_port())?;
         fill(&mut config.advertise, || self.text("ALLFOLD_ADVERTISE"))?;
         fill(&mut config.interface, || self.text("ALLFOLD_INTERFACE"))?;
         fill(&mut config.host, || self.text("ALLFOLD_HOST"))?;
@@ -42,6 +42,16 @@ impl Variables<'_> {
 
     pub fn count(&self, name: &str) -> Result<Option<usize>> {
         self.parsed(name, |text| text.parse().map_err(|_| "expected a whole number, 0 or more"))
+    }
+
+    fn own_port(&self) -> Result<Option<u16>> {
+        let Some(url) = self.text("ALLFOLD_PORT")?.filter(|text| text.contains("://")) else {
+            return self.parsed("ALLFOLD_PORT", parse_port);
+        };
+        warn_once(&format!(
+            "ALLFOLD_PORT is {url:?}, as Kubernetes sets it for a Service named allfold, and is ignored"
+        ));
+        Ok(None)
     }
 
     fn value<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>> {
@@ -158,6 +168,7 @@ mod tests {
             "OMPI_COMM_WORLD_RANK=2;OMPI_COMM_WORLD_SIZE=3;OMPI_COMM_WORLD_LOCAL_RANK=2;\
              OMPI_COMM_WORLD_LOCAL_SIZE=3;PMIX_NAMESPACE=job",
             "PMI_RANK=2;PMI_SIZE=3;MPI_LOCALRANKID=2;MPI_LOCALNRANKS=3",
+            "PMI_ID=2;MPI_LOCALRANKID=2;MPI_LOCALNRANKS=3",
             "SLURM_PROCID=2;SLURM_NTASKS=8;SLURM_STEP_NUM_TASKS=3;SLURM_LOCALID=2;SLURM_STEP_NUM_NODES=1;\
              SLURM_JOB_ID=5;SLURM_STEP_ID=0;ENVIRONMENT=BATCH",
             "PMI_RANK=2;PMI_SIZE=3;SLURM_PROCID=2;SLURM_NTASKS=3;SLURM_LOCALID=2;SLURM_NNODES=1;SLURM_JOB_ID=5",
@@ -173,6 +184,20 @@ mod tests {
         let config = from("RANK=5;WORLD_SIZE=8;SLURM_PROCID=1;SLURM_NTASKS=2;SLURM_LOCALID=0;SLURM_NNODES=1");
         assert_eq!(ranks(&config), [Some(5), Some(8), None]);
         assert!(!config.single_host);
+    }
+
+    #[test]
+    fn hydra_with_a_port_takes_a_world_size_that_is_given() {
+        for size in ["WORLD_SIZE", "PMI_SIZE"] {
+            let config = from(&format!("PMI_ID=3;MPI_LOCALRANKID=1;MPI_LOCALNRANKS=2;{size}=4"));
+            assert_eq!((config.rank, config.world_size, config.single_host), (Some(3), Some(4), false));
+        }
+    }
+
+    #[test]
+    fn the_port_of_a_kubernetes_service_is_ignored() {
+        assert_eq!(from("ALLFOLD_PORT=tcp://10.0.0.1:80").port, None);
+        assert_eq!(from("ALLFOLD_PORT=80").port, Some(80));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! What torchrun, Open MPI, MPICH and Slurm tell the processes that they start.
 
 use super::{
-    Config,
+    Config, ancestry,
     env::{Variables, fill as fill_field},
     invalid,
 };
@@ -20,7 +20,7 @@ struct Launcher {
 }
 
 /// Innermost first: torchrun may run under mpirun, and both under Slurm.
-const LAUNCHERS: [Launcher; 4] = [
+const LAUNCHERS: [Launcher; 5] = [
     Launcher {
         rank: "RANK",
         world_size: &["WORLD_SIZE"],
@@ -43,7 +43,16 @@ const LAUNCHERS: [Launcher; 4] = [
         local_rank: "MPI_LOCALRANKID",
         local_size: &["MPI_LOCALNRANKS"],
         hosts: &[],
-        job: |_| hydra_proxy().map(|pid| format!("hydra {pid}")),
+        job: hydra_job,
+    },
+    // Hydra with `-pmi-port`, which tells only MPI itself how large the world is.
+    Launcher {
+        rank: "PMI_ID",
+        world_size: &["PMI_SIZE", "WORLD_SIZE", "MPI_LOCALNRANKS"],
+        local_rank: "MPI_LOCALRANKID",
+        local_size: &["MPI_LOCALNRANKS"],
+        hosts: &[],
+        job: hydra_job,
     },
     Launcher {
         rank: "SLURM_PROCID",
@@ -94,9 +103,26 @@ pub(super) fn fill(variables: &Variables, config: &mut Config) -> Result<()> {
     Ok(())
 }
 
+/// Warnings that the world may not be the one that the user meant.
+pub(super) fn doubts(variables: &Variables) -> impl Iterator<Item = String> {
+    let is_set = |name| (variables.0)(name).is_some_and(|value| !value.is_empty());
+    let tasks = variables.count("SLURM_STEP_NUM_TASKS").ok().flatten().unwrap_or(1);
+    let has_no_other = !LAUNCHERS[..4].iter().any(|launcher| is_set(launcher.rank));
+    let shell = (tasks > 1 && has_no_other && is_in_slurm_shell(variables)).then(|| {
+        format!(
+            "this is the shell of `srun --pty`, so the program is a world of one, and not one of {tasks} \
+             tasks; start it with srun to use them. If srun did start it, unset SLURM_PTY_PORT"
+        )
+    });
+    let hydra = (is_set("PMI_ID") && !is_set("PMI_SIZE") && !is_set("WORLD_SIZE")).then(|| {
+        "mpirun gave no world size, so this host's ranks are the world; across hosts, set WORLD_SIZE".into()
+    });
+    [disagreement(variables), shell, hydra].into_iter().flatten()
+}
+
 /// A warning if an outer launcher started more ranks than the world that the variables describe,
 /// as a stale `WORLD_SIZE` makes it. That may be meant: `mpirun` can start several separate jobs.
-pub(super) fn disagreement(variables: &Variables) -> Option<String> {
+fn disagreement(variables: &Variables) -> Option<String> {
     let size_of = |launcher: &Launcher| {
         launcher.world_size.iter().find_map(|&name| Some((name, variables.count(name).ok()??)))
     };
@@ -112,7 +138,8 @@ pub(super) fn disagreement(variables: &Variables) -> Option<String> {
 }
 
 fn launchers(variables: &Variables) -> Result<&'static [Launcher]> {
-    Ok(if is_batch_script(variables)? { &LAUNCHERS[..3] } else { &LAUNCHERS[..] })
+    let is_no_task = is_batch_script(variables)? || is_in_slurm_shell(variables);
+    Ok(if is_no_task { &LAUNCHERS[..4] } else { &LAUNCHERS[..] })
 }
 
 fn first_count(variables: &Variables, names: &[&str]) -> Result<Option<usize>> {
@@ -125,19 +152,14 @@ fn is_batch_script(variables: &Variables) -> Result<bool> {
     Ok(is_batch && variables.text("SLURM_STEP_NUM_TASKS")?.is_none())
 }
 
-/// MPICH names no job, but one proxy process starts all of a host's ranks, perhaps through scripts.
-#[cfg(unix)]
-fn hydra_proxy() -> Option<u32> {
-    let field = |pid: u32, name: &str| {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
-    };
-    let parent = std::os::unix::process::parent_id();
-    let mut ancestors = std::iter::successors(Some(parent), |&pid| field(pid, "PPid:")?.parse().ok());
-    ancestors.find(|&pid| field(pid, "Name:").as_deref() == Some("hydra_pmi_proxy")).or(Some(parent))
+/// `srun --pty` gives only task 0 the terminal. If that is a shell, the other tasks have ended.
+fn is_in_slurm_shell(variables: &Variables) -> bool {
+    (variables.0)("SLURM_PTY_PORT").is_some()
+        && matches!(variables.count("SLURM_PROCID"), Ok(Some(0)))
+        && (ancestry::is_shell_job() || ancestry::find("slurmstepd").is_none())
 }
 
-#[cfg(not(unix))]
-fn hydra_proxy() -> Option<u32> {
-    None
+/// MPICH names no job, but one proxy process starts all of a host's ranks, perhaps through scripts.
+fn hydra_job(_: &Variables) -> Option<String> {
+    ancestry::find("hydra_pmi_proxy").or_else(ancestry::parent).map(|pid| format!("hydra {pid}"))
 }

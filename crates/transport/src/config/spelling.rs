@@ -9,9 +9,17 @@ const SETTINGS: &str = "ADVERTISE ALGORITHM CUDA_DIRECT HOST INTERFACE LIVENESS 
 /// A sentence for each such variable of this process, with the nearest name that is known.
 pub fn unknown_variables() -> Vec<String> {
     let names = std::env::vars_os().filter(|(_, value)| !value.is_empty());
+    let names =
+        names.filter(|(name, value)| !is_from_kubernetes(&name.to_string_lossy(), &value.to_string_lossy()));
     let mut sentences: Vec<_> = names.filter_map(|(name, _)| complaint(name.to_str()?)).collect();
     sentences.sort();
     sentences
+}
+
+/// Kubernetes sets variables for each Service, whose name may start with `allfold`.
+fn is_from_kubernetes(name: &str, value: &str) -> bool {
+    let parts = ["_SERVICE_HOST", "_SERVICE_PORT", "_TCP_P", "_UDP_P", "_TCP_ADDR", "_UDP_ADDR"];
+    value.contains("://") || parts.iter().any(|part| name.contains(part))
 }
 
 fn complaint(name: &str) -> Option<String> {
@@ -26,6 +34,15 @@ fn complaint(name: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_variables_of_a_kubernetes_service_are_known() {
+        assert!(is_from_kubernetes("ALLFOLD_JOB_PORT", "tcp://10.0.0.1:80"));
+        for name in ["ALLFOLD_SERVICE_HOST", "ALLFOLD_PORT_80_TCP_PROTO", "ALLFOLD_JOB_PORT_80_UDP_ADDR"] {
+            assert!(is_from_kubernetes(name, "1"), "{name}");
+        }
+        assert!(!is_from_kubernetes("ALLFOLD_TCP", "1"));
+    }
 
     #[test]
     fn the_nearest_name_is_suggested() {

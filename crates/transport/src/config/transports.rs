@@ -9,7 +9,7 @@ use crate::{Result, TransportError, links::LinkKind};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum TransportKind {
-    /// Shared memory to the peers that it reaches, and QUIC to the others.
+    /// Shared memory to the peers that it reaches, TLS to the others, and QUIC where TCP is closed.
     #[default]
     Auto,
     /// Only shared memory: set-up fails if it does not reach every peer.
@@ -18,6 +18,8 @@ pub enum TransportKind {
     Quic,
     /// Only TCP, even on one host: authenticated but not encrypted. Every rank must ask for it.
     Tcp,
+    /// Only TLS over TCP, even on one host.
+    Tls,
 }
 
 impl FromStr for TransportKind {
@@ -27,9 +29,10 @@ impl FromStr for TransportKind {
         match name.trim().to_ascii_lowercase().as_str() {
             "auto" => Ok(Self::Auto),
             "shm" => Ok(Self::Shm),
+            "tls" => Ok(Self::Tls),
             "quic" => Ok(Self::Quic),
             "tcp" => Ok(Self::Tcp),
-            _ => Err(invalid("the transports are auto, shm, quic and tcp")),
+            _ => Err(invalid("the transports are auto, shm, tls, quic and tcp")),
         }
     }
 }
@@ -39,6 +42,7 @@ impl fmt::Display for TransportKind {
         f.pad(match self {
             Self::Auto => "auto",
             Self::Shm => "shm",
+            Self::Tls => "tls",
             Self::Quic => "quic",
             Self::Tcp => "tcp",
         })
@@ -53,8 +57,9 @@ impl TransportList {
     /// Each link once, with those that [`TransportKind::Auto`] stands for.
     pub(crate) fn links(&self) -> Vec<LinkKind> {
         let named = self.0.iter().flat_map(|kind| match kind {
-            TransportKind::Auto => &[LinkKind::Shm, LinkKind::Quic][..],
+            TransportKind::Auto => &[LinkKind::Shm, LinkKind::Tls, LinkKind::Quic][..],
             TransportKind::Shm => &[LinkKind::Shm],
+            TransportKind::Tls => &[LinkKind::Tls],
             TransportKind::Quic => &[LinkKind::Quic],
             TransportKind::Tcp => &[LinkKind::Tcp],
         });
@@ -88,6 +93,6 @@ impl fmt::Display for TransportList {
 fn a_list_is_read_as_people_type_it() {
     let links = |text: &str| text.parse().map(|list: TransportList| list.links());
     assert_eq!(links(" SHM , tcp,").unwrap(), [LinkKind::Shm, LinkKind::Tcp]);
-    assert_eq!(links("shm,tcp,auto").unwrap(), [LinkKind::Shm, LinkKind::Tcp, LinkKind::Quic]);
+    assert_eq!(links("shm,tcp,auto").unwrap(), [LinkKind::Shm, LinkKind::Tcp, LinkKind::Tls, LinkKind::Quic]);
     assert!(["", ",", "shm,,tcp", "shm,pigeon"].iter().all(|text| links(text).is_err()));
 }

@@ -1,45 +1,48 @@
-//! Makes the one connection between two ranks, and picks their link. Nothing blocks.
+//! Makes the connections between two ranks, and picks their link. Nothing blocks.
 //!
-//! Either rank may dial, or both at once, at several addresses. On each new connection the dialer
-//! says `Hello`, and is answered so. The higher rank keeps the first on which that has happened:
-//!
-//! | The connection is | It carries | The higher rank then |
-//! |---|---|---|
-//! | A Unix socket, if they can share memory | Each rank's segment, ahead of its `Hello` | Selects `shm` |
-//! | QUIC | | Selects `quic`, or first makes a TCP connection in the same way and selects `tcp` |
+//! Either rank may dial for control, or both at once: by a Unix socket if they can share memory, and
+//! otherwise by QUIC or else TLS, at several addresses. On each new connection the dialer says
+//! `Hello`, and is answered so. The higher rank keeps the first on which that has happened, and
+//! selects the link. For `tls` and `tcp` it first makes a data connection in the same way, and later
+//! perhaps more.
 
 use std::{
     collections::BTreeMap,
     io,
     net::SocketAddr,
+    ops::RangeInclusive,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use mio::{Registry, Token};
+use mio::Token;
 
-use super::{Message, dialer::Dialer, peers::PeerTable};
+use super::{Message, candidate::Candidate, dialer::Dialer, message::DataId, peers::PeerTable};
 use crate::{
     error::{explain, is_out_of_files},
     links::{
-        LinkKind::{self, Quic, Shm, Tcp},
+        LinkKind,
         shm::{self, Memory, Segment},
     },
     sockets::{
-        Connection, End, quic,
-        system::{Acceptor, SystemSocket, connect_tcp},
+        Connection, End, Endpoint, MAX_STRIPES, Protocol,
+        system::{Acceptor, SystemSocket},
     },
 };
 
 /// A rank in the table is known to listen. If it is slow to answer, more dialing only slows it more.
-const ROUND_PAUSE: Duration = Duration::from_secs(10);
+const PAUSES: RangeInclusive<Duration> = Duration::from_secs(10)..=Duration::from_secs(10);
 
-/// How many connections may wait to say who they are. A rank that is dropped for them dials again.
-const MAX_STRANGERS: usize = 256;
+/// How long QUIC has the control connection to itself. Its heartbeats come back sooner after an outage.
+const QUIC_HEAD_START: Duration = Duration::from_secs(1);
 
-/// How long a TCP connection is tried if there is another link, and if there is none.
-const TCP_TRIAL: Duration = Duration::from_secs(1);
-const TCP_LIMIT: Duration = Duration::from_secs(10);
+/// How long the system may take to connect over TCP, beyond the round trip, before `quic` takes over.
+/// Once that has happened, and while TCP has never worked, it gets the shorter time.
+const TCP_TRIAL: Duration = Duration::from_millis(700);
+const SHORT_TCP_TRIAL: Duration = Duration::from_millis(50);
+
+/// The system repeats a lost first packet only after a second, which is too late for the trial.
+const TCP_PAUSES: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(10);
 
 /// How long a rank of this host may refuse to connect. That is time for its goodbye to spread.
 const REFUSAL_LIMIT: Duration = Duration::from_millis(1500);
@@ -47,39 +50,49 @@ const REFUSAL_LIMIT: Duration = Duration::from_millis(1500);
 /// When to try again after this process had no descriptor to spare.
 const SHORTAGE_RETRY: Duration = Duration::from_millis(2);
 
-/// The sockets at which a rank accepts connections, beside its QUIC endpoint.
-#[derive(Default)]
-pub(crate) struct Acceptors {
-    pub local: Option<Acceptor>,
-    pub tcp: Option<Acceptor>,
-}
+/// How many data connections a rank has beyond each link's first: enough for 16 peers.
+const MAX_EXTRA_STRIPES: usize = 16 * (MAX_STRIPES - 1);
 
-/// What the data of a new connection travels on.
-pub(super) enum Carrier {
+/// What the data of a new pair travels on.
+pub(super) enum Data {
     Shm(Segment),
-    Quic(Arc<quic::Connection>),
-    Tcp(SystemSocket),
+    Quic,
+    Tcp(LinkKind, Connection),
 }
 
 pub(super) enum Outcome {
-    Connected(usize, Connection, Carrier),
+    Connected(usize, Connection, Data),
+    /// A further data connection that this rank has dialed.
+    Stripe(usize, DataId, Connection),
     /// The peer answered with this in place of connecting.
     Refused(usize, Message),
     /// The peer could not be reached in this time.
     Failed(usize, Duration),
 }
 
+/// What set-up has prepared or found out.
+pub(crate) struct Settings {
+    pub endpoint: Arc<Endpoint>,
+    /// This rank's shared memory, and the socket at which it hands that out.
+    pub memory: Option<(Arc<Memory>, Acceptor)>,
+    pub liveness: Duration,
+    /// Set-up had to use TLS, so QUIC gets no head start.
+    pub is_udp_closed: bool,
+}
+
 pub(super) struct Connector {
     table: Arc<PeerTable>,
-    endpoint: Arc<quic::Endpoint>,
-    memory: Option<Arc<Memory>>,
-    acceptors: Acceptors,
-    /// The acceptors' token, once they are registered.
-    accept_token: Option<Token>,
-    is_shrunk: bool,
-    /// Oldest first.
+    pub settings: Settings,
+    /// What the acceptor of shared memory signals.
+    accept_token: Token,
     candidates: BTreeMap<Token, Candidate>,
     attempts: BTreeMap<usize, Attempt>,
+    /// The data connections that higher ranks have made, until they say which they use.
+    offered: BTreeMap<(usize, DataId), Connection>,
+    /// By peer, towards [`MAX_EXTRA_STRIPES`].
+    extra_stripes: BTreeMap<usize, usize>,
+    /// Whether TCP has ever worked, once it has been tried.
+    is_tcp_open: Option<bool>,
     /// How the system has refused this process a socket, and when first and last, with no
     /// connection made since.
     pub shortage: Option<(String, Instant, Instant)>,
@@ -87,78 +100,87 @@ pub(super) struct Connector {
     must_retry: bool,
 }
 
-/// A connection that is not yet a pair's.
-struct Candidate {
-    connection: Connection,
-    /// The link that it would lead to; for QUIC, if not to TCP.
-    kind: LinkKind,
-    socket: Option<SystemSocket>,
-    segment: Option<Segment>,
-    /// Known from the start if this rank dialed, and otherwise from the `Hello`.
-    peer: Option<usize>,
-    has_sent_hello: bool,
-    has_hello: bool,
-}
-
 /// This rank's part in connecting to one peer.
 #[derive(Default)]
 struct Attempt {
     candidates: Vec<Token>,
     dialing: Option<Dialing>,
-    /// The QUIC connection that the higher rank has kept, while it dials TCP.
-    kept: Option<Connection>,
-    /// The TCP connection that the lower rank has accepted.
-    tcp: Option<SystemSocket>,
+    /// The control connection that the higher rank has kept, while it dials for this link.
+    kept: Option<(Connection, LinkKind)>,
 }
 
 struct Dialing {
-    kind: LinkKind,
     dialer: Dialer,
-    /// When to give up, and after how long that is.
+    /// Since when it has been tried, and after how long to give up.
     limit: Option<(Instant, Duration)>,
 }
 
 impl Connector {
-    pub fn new(
-        table: Arc<PeerTable>,
-        endpoint: Arc<quic::Endpoint>,
-        memory: Option<Arc<Memory>>,
-        acceptors: Acceptors,
-        is_shrunk: bool,
-    ) -> Self {
-        let (accept_token, candidates, attempts, shortage, must_retry) = Default::default();
-        Self {
+    pub fn new(table: Arc<PeerTable>, mut settings: Settings) -> io::Result<Self> {
+        let accept_token = settings.endpoint.reactor.token();
+        if let Some((_, acceptor)) = &mut settings.memory {
+            acceptor.register(&settings.endpoint.reactor, accept_token)?;
+        }
+        let (candidates, attempts, offered, extra_stripes, is_tcp_open, shortage) = Default::default();
+        Ok(Self {
             table,
-            endpoint,
-            memory,
-            acceptors,
+            settings,
             accept_token,
-            is_shrunk,
             candidates,
             attempts,
+            offered,
+            extra_stripes,
+            is_tcp_open,
             shortage,
-            must_retry,
-        }
+            // The acceptor may signal before the reactor knows of this.
+            must_retry: true,
+        })
+    }
+
+    pub fn memory(&self) -> Option<&Memory> {
+        self.settings.memory.as_ref().map(|(memory, _)| &**memory)
     }
 
     /// Has the reactor dial `peer`.
     pub fn dial(&mut self, peer: usize) {
-        let kind = if self.table.shares_memory(peer) == Some(false) { Quic } else { Shm };
-        let dialing = self.dialing(peer, kind);
+        let dialing = self.dialing(peer, self.table.shares_memory(peer) != Some(false));
         self.attempts.entry(peer).or_default().dialing.get_or_insert(dialing);
-        self.endpoint.reactor.wake();
+        self.settings.endpoint.reactor.wake();
     }
 
-    /// Gives up on `peer`, whom `last_message` tells why.
+    /// Dials further data connections to `peer`, once. The link does without those that fail.
+    pub fn dial_stripes(&mut self, peer: usize, address: SocketAddr) {
+        if !self.extra_stripes.contains_key(&peer) {
+            self.extra_stripes.insert(peer, 0);
+            for _ in 1..MAX_STRIPES {
+                let _ = self.count_stripe(peer) && self.connect(peer, Protocol::Tls, address, true).is_ok();
+            }
+        }
+    }
+
+    /// The data connection that `peer` has made as `id`.
+    pub fn take_offered(&mut self, peer: usize, id: DataId) -> Option<Connection> {
+        self.offered.remove(&(peer, id))
+    }
+
+    /// Gives up on connecting to `peer`, whom `last_message` tells why.
     pub fn cancel(&mut self, peer: usize, last_message: Option<&Message>) {
         let Some(attempt) = self.attempts.remove(&peer) else { return };
         let candidates = attempt.candidates.iter().filter_map(|token| self.candidates.remove(token));
-        let greeted = candidates.filter(|candidate| candidate.has_sent_hello && candidate.kind != Tcp);
-        for connection in greeted.map(|candidate| candidate.connection).chain(attempt.kept) {
+        let greeted = candidates.filter(|candidate| candidate.has_sent_hello && candidate.data.is_none());
+        for connection in greeted.map(|candidate| candidate.connection).chain(attempt.kept.map(|kept| kept.0))
+        {
             if let Some(message) = last_message {
                 connection.close_with(message);
             }
         }
+    }
+
+    /// [`Connector::cancel`] for a peer that will use none of its connections either.
+    pub fn hang_up(&mut self, peer: usize, last_message: Option<&Message>) {
+        self.cancel(peer, last_message);
+        self.offered.retain(|&(other, _), _| other != peer);
+        self.extra_stripes.remove(&peer);
     }
 
     /// The peers to which a connection is being made.
@@ -172,35 +194,29 @@ impl Connector {
 
     /// What was tried to reach `peer`, and what to check.
     pub fn describe(&self, peer: usize) -> String {
-        let Some(Dialing { kind, dialer, .. }) = self.attempts.get(&peer).and_then(|a| a.dialing.as_ref())
-        else {
-            return "it was to dial this rank, and UDP must be open for that".into();
+        let Some(dialing) = self.attempts.get(&peer).and_then(|attempt| attempt.dialing.as_ref()) else {
+            return "it was to dial this rank, and TCP or UDP must be open for that".into();
         };
-        let tried = match kind {
-            Quic => dialer.to_string(),
-            Shm => format!("tried its socket on this host ({})", dialer.last_answer()),
-            Tcp => format!(
-                "tried TCP at {} ({}); both TCP and UDP must be open between the hosts (ALLFOLD_PORT fixes the \
-                 port of both)",
-                dialer.addresses(),
-                dialer.last_answer()
-            ),
-        };
-        self.shortage.iter().fold(tried, |tried, (shortage, ..)| format!("{tried}; {shortage}"))
+        self.shortage
+            .iter()
+            .fold(dialing.dialer.to_string(), |tried, (shortage, ..)| format!("{tried}; {shortage}"))
     }
 
     /// Accepts and dials what is due. Gives the candidates to advance, and the attempts that ended.
-    pub fn poll(&mut self, ready: &[Token], registry: &Registry) -> (Vec<Token>, Vec<Outcome>) {
-        let (now, reactor) = (Instant::now(), self.endpoint.reactor.clone());
-        let must_retry = std::mem::take(&mut self.must_retry);
+    pub fn poll(&mut self, ready: &[Token]) -> (Vec<Token>, Vec<Outcome>) {
+        let (now, must_retry) = (Instant::now(), std::mem::take(&mut self.must_retry));
         let mut tokens = Vec::from_iter(self.candidates.keys().copied().filter(|_| must_retry));
-        for quic in self.endpoint.accept() {
-            tokens.push(self.add(Connection::over_quic(quic, &reactor), Quic, None, None));
+        let mut accepted = self.settings.endpoint.accept();
+        if must_retry || ready.contains(&self.accept_token) {
+            match self.accept_on_this_host() {
+                Ok(connection) => accepted.extend(connection),
+                Err(error) => self.note_shortage(&error),
+            }
         }
-        if must_retry || self.accept_token.is_none_or(|token| ready.contains(&token)) {
-            self.accept(registry, &mut tokens).unwrap_or_else(|error| self.note_shortage(&error));
-        }
-        let outcomes = self.peers().into_iter().filter_map(|peer| self.redial(peer, now, registry)).collect();
+        self.settings.endpoint.tcp.take_error().inspect(|error| self.note_shortage(error));
+        tokens.extend(accepted.iter().map(|connection| connection.token));
+        self.candidates.extend(accepted.into_iter().map(|new| (new.token, Candidate::new(new, None, None))));
+        let outcomes = self.peers().into_iter().filter_map(|peer| self.redial(peer, now)).collect();
         (tokens, outcomes)
     }
 
@@ -212,288 +228,253 @@ impl Connector {
     pub fn advance(&mut self, token: Token, refusal: impl Fn(usize) -> Option<Message>) -> Option<Outcome> {
         let mut candidate = self.candidates.remove(&token)?;
         let end = loop {
-            match (self.next_message(&mut candidate), candidate.peer) {
+            let message = candidate.receive(&self.table, self.memory()).unwrap_or_else(|error| {
+                self.note_shortage(&error);
+                Ok(None)
+            });
+            match (message, candidate.peer) {
                 (Ok(None), _) => {
                     self.candidates.insert(token, candidate);
                     return None;
                 }
-                (Ok(Some(Message::Hello { rank, token: proof })), dialed)
-                    if dialed.is_none_or(|peer| peer == rank)
+                (Ok(Some(Message::Hello { rank, token: proof, data })), dialed)
+                    if dialed.is_none_or(|peer| (peer, candidate.data) == (rank, data))
                         && !candidate.has_hello
-                        && self.table.is_proof(rank, candidate.kind, &proof) =>
+                        && (data.is_none() || candidate.connection.protocol() == Protocol::Tls)
+                        && self.table.is_proof(rank, &proof) =>
                 {
-                    (candidate.peer, candidate.has_hello) = (Some(rank), true);
+                    (candidate.peer, candidate.data, candidate.has_hello) = (Some(rank), data, true);
+                    let is_connected = self.table.get(rank).link_kind.get().is_some();
                     if let Some(message) = refusal(rank) {
-                        self.refuse(candidate, &message);
+                        candidate.refuse(self.memory(), &message);
                         return None;
-                    } else if self.table.get(rank).link_kind.get().is_some() {
+                    } else if is_connected
+                        && !(data.is_some() && (dialed.is_some() || self.count_stripe(rank)))
+                    {
                         break End::HungUp;
-                    } else if let Err(end) = self.greet(&mut candidate, rank) {
+                    } else if let Err(end) = candidate.greet(&self.table, self.memory(), rank) {
                         break end;
                     }
-                    let attempt = self.attempts.entry(rank).or_default();
-                    attempt.candidates.extend(dialed.is_none().then_some(token));
-                    if rank < self.table.rank {
-                        return self.select(rank, candidate);
-                    } else if candidate.kind == Tcp {
-                        attempt.tcp = candidate.socket;
-                        return None;
+                    match (data, dialed) {
+                        (Some(id), None) => {
+                            return self.offered.insert((rank, id), candidate.connection).and(None);
+                        }
+                        (Some(id), Some(_)) => return self.use_for_data(rank, id, candidate.connection),
+                        (None, _) if rank < self.table.rank => return self.select(rank, candidate),
+                        (None, None) => self.attempts.entry(rank).or_default().candidates.push(token),
+                        (None, Some(_)) => {}
                     }
                 }
-                (Ok(Some(Message::Select(kind))), Some(peer)) if candidate.has_hello => {
-                    let tcp = self.attempts.get_mut(&peer).and_then(|attempt| attempt.tcp.take());
-                    let carrier = match kind {
-                        Shm => candidate.segment.take().map(Carrier::Shm),
-                        Quic => candidate.connection.quic.clone().map(Carrier::Quic),
-                        Tcp => tcp.map(Carrier::Tcp),
+                (Ok(Some(Message::Select(kind, id))), Some(peer)) if candidate.has_hello => {
+                    let data = match (kind, id) {
+                        (LinkKind::Shm, _) => candidate.segment.take().map(Data::Shm),
+                        (LinkKind::Quic, _) => candidate.connection.quic().map(|_| Data::Quic),
+                        (_, id) => {
+                            id.and_then(|id| self.take_offered(peer, id)).map(|data| Data::Tcp(kind, data))
+                        }
                     };
-                    let Some(carrier) = carrier else { break End::Broke(format!("it selected {kind}")) };
+                    let Some(data) = data else { break End::Broke(format!("it selected {kind}")) };
                     self.cancel(peer, None);
-                    return Some(Outcome::Connected(peer, candidate.connection, carrier));
+                    return Some(Outcome::Connected(peer, candidate.connection, data));
                 }
-                (Ok(Some(message @ (Message::Gone | Message::Lost(..)))), Some(peer))
-                    if candidate.kind != Tcp =>
-                {
+                (Ok(Some(message @ (Message::Gone | Message::Lost(..)))), Some(peer)) => {
                     return Some(Outcome::Refused(peer, message));
                 }
                 (Ok(Some(_)), _) => break End::Broke("it is another program".into()),
                 (Err(end), _) => break end,
             }
         };
-        self.forget(candidate.peer?, token, end);
+        self.forget(candidate.peer?, token, Some((candidate.connection.protocol(), end)));
         None
     }
 
-    /// Says `Hello` if this rank dialed, and gives the next message.
-    fn next_message(&mut self, candidate: &mut Candidate) -> Result<Option<Message>, End> {
-        if let Some(peer) = candidate.peer
-            && candidate.connection.quic.as_ref().is_none_or(|quic| quic.is_authenticated())
-        {
-            self.greet(candidate, peer)?;
+    /// What the higher rank does with a control connection on which both have said `Hello`.
+    fn select(&mut self, peer: usize, Candidate { connection, segment, .. }: Candidate) -> Option<Outcome> {
+        if self.attempts.get(&peer).is_some_and(|attempt| attempt.kept.is_some()) {
+            return None;
+        } else if let Some(segment) = segment {
+            return Some(self.finish(peer, connection, Data::Shm(segment), None));
         }
-        if let (Shm, None, Some(socket), Some(memory)) =
-            (candidate.kind, &candidate.segment, &candidate.socket, &self.memory)
-        {
-            match memory.receive_segment(socket) {
-                Ok(Some(segment)) => candidate.segment = Some(segment),
-                Ok(None) => return Ok(None),
-                Err(error) if is_out_of_files(&error) => {
-                    self.note_shortage(&error);
-                    return Ok(None);
-                }
-                Err(error) => return Err(End::Failed(error.to_string())),
-            }
+        let mut links = self.table.socket_links(peer);
+        links.retain(|&kind| kind != LinkKind::Quic || connection.quic().is_some());
+        let kind = *links.first()?;
+        if kind == LinkKind::Quic {
+            return Some(self.finish(peer, connection, Data::Quic, None));
         }
-        candidate.connection.receive()
-    }
-
-    /// Says `Hello`, unless that is done.
-    fn greet(&self, candidate: &mut Candidate, peer: usize) -> Result<(), End> {
-        if !candidate.has_sent_hello {
-            self.send_segment(candidate).map_err(|error| End::Failed(explain(&error)))?;
-            let (rank, kind) = (self.table.rank, candidate.kind);
-            candidate.connection.send(&Message::Hello { rank, token: self.table.token(rank, peer, kind) });
-            candidate.has_sent_hello = true;
-        }
-        Ok(())
-    }
-
-    fn send_segment(&self, candidate: &Candidate) -> io::Result<()> {
-        match (candidate.kind, &candidate.socket, &self.memory) {
-            (Shm, Some(socket), Some(memory)) if !candidate.has_sent_hello => memory.send_segment(socket),
-            _ => Ok(()),
-        }
-    }
-
-    fn refuse(&self, candidate: Candidate, message: &Message) {
-        if candidate.kind != Tcp && self.send_segment(&candidate).is_ok() {
-            candidate.connection.close_with(message);
-        }
-    }
-
-    /// What the higher rank does with a connection on which both have said `Hello`.
-    fn select(&mut self, peer: usize, candidate: Candidate) -> Option<Outcome> {
-        let kept = self.attempts.get_mut(&peer).and_then(|attempt| attempt.kept.take());
-        let links = self.table.socket_links(peer);
-        let (connection, carrier) = match (candidate.kind, kept) {
-            (Tcp, kept) => (kept?, Carrier::Tcp(candidate.socket?)),
-            (_, Some(kept)) => {
-                self.attempts.entry(peer).or_default().kept = Some(kept);
-                return None;
-            }
-            (Shm, None) => (candidate.connection, Carrier::Shm(candidate.segment?)),
-            (Quic, None) if links.first() == Some(&Tcp) => {
-                let mut address = candidate.connection.quic.as_ref()?.remote_address();
-                address.set_port(self.table.get(peer).info.tcp_port);
-                let limit = if links.len() > 1 { TCP_TRIAL } else { TCP_LIMIT };
-                let dialer = Dialer::new(vec![address], ROUND_PAUSE);
-                let dialing =
-                    Some(Dialing { kind: Tcp, dialer, limit: Some((Instant::now() + limit, limit)) });
-                self.cancel(peer, None);
-                self.attempts.insert(
-                    peer,
-                    Attempt { dialing, kept: Some(candidate.connection), ..Attempt::default() },
-                );
-                self.endpoint.reactor.wake();
-                return None;
-            }
-            (Quic, None) => {
-                let quic = candidate.connection.quic.clone()?;
-                (candidate.connection, Carrier::Quic(quic))
-            }
+        let address = SocketAddr::new(connection.remote_address()?.ip(), self.table.get(peer).info.tcp_port);
+        let trial = if self.is_tcp_open == Some(false) { SHORT_TCP_TRIAL } else { TCP_TRIAL };
+        let limit = match links.contains(&LinkKind::Quic) {
+            true => (trial + connection.round_trip()?).min(self.settings.liveness / 2),
+            false => self.settings.liveness,
         };
-        Some(self.finish(peer, connection, carrier))
-    }
-
-    fn finish(&mut self, peer: usize, connection: Connection, carrier: Carrier) -> Outcome {
-        connection.send(&Message::Select(carrier.kind()));
+        let dialer = Dialer::default().with(Protocol::Tls, [address], Duration::ZERO, TCP_PAUSES);
+        let dialing = Some(Dialing { dialer, limit: Some((Instant::now(), limit)) });
         self.cancel(peer, None);
-        Outcome::Connected(peer, connection, carrier)
+        self.attempts
+            .insert(peer, Attempt { dialing, kept: Some((connection, kind)), candidates: Vec::new() });
+        self.settings.endpoint.reactor.wake();
+        None
     }
 
-    /// Takes in that a candidate has ended.
-    fn forget(&mut self, peer: usize, token: Token, end: End) {
+    /// What the higher rank does with a data connection on which both have said `Hello`.
+    fn use_for_data(&mut self, peer: usize, id: DataId, data: Connection) -> Option<Outcome> {
+        self.is_tcp_open = Some(true);
+        if let Some((connection, kind)) = self.attempts.get_mut(&peer)?.kept.take() {
+            return Some(self.finish(peer, connection, Data::Tcp(kind, data), Some(id)));
+        }
+        self.forget(peer, data.token, None);
+        Some(Outcome::Stripe(peer, id, data))
+    }
+
+    fn finish(&mut self, peer: usize, connection: Connection, data: Data, id: Option<DataId>) -> Outcome {
+        connection.send(&Message::Select(data.kind(), id));
+        self.cancel(peer, None);
+        Outcome::Connected(peer, connection, data)
+    }
+
+    /// Counts one more of the link's connections, if there is room for it.
+    fn count_stripe(&mut self, peer: usize) -> bool {
+        let has_room = self.extra_stripes.values().sum::<usize>() < MAX_EXTRA_STRIPES;
+        *self.extra_stripes.entry(peer).or_default() += usize::from(has_room);
+        has_room
+    }
+
+    /// Takes in that a candidate is one no more, and how it failed if it did.
+    fn forget(&mut self, peer: usize, token: Token, failure: Option<(Protocol, End)>) {
         let Some(attempt) = self.attempts.get_mut(&peer) else { return };
         attempt.candidates.retain(|&other| other != token);
-        match &mut attempt.dialing {
-            Some(dialing) => dialing.dialer.failed(end),
-            None if attempt.candidates.is_empty() => drop(self.attempts.remove(&peer)),
-            None => {}
+        match (&mut attempt.dialing, failure) {
+            (Some(dialing), Some((protocol, end))) => dialing.dialer.failed(protocol, end),
+            (None, _) if attempt.candidates.is_empty() => drop(self.attempts.remove(&peer)),
+            _ => {}
         }
-        self.endpoint.reactor.wake();
+        self.settings.endpoint.reactor.wake();
     }
 
-    fn dialing(&self, peer: usize, kind: LinkKind) -> Dialing {
-        let mut addresses = self.table.get(peer).info.contact.addresses.clone();
-        // A Unix socket has one name.
-        addresses.truncate(if kind == Shm { 1 } else { usize::MAX });
-        Dialing { kind, dialer: Dialer::new(addresses, ROUND_PAUSE), limit: None }
+    /// How to make a control connection to `peer`.
+    fn dialing(&self, peer: usize, is_on_this_host: bool) -> Dialing {
+        let (info, mut dialer) = (&self.table.get(peer).info, Dialer::default());
+        let addresses = info.contact.addresses.iter().copied();
+        if is_on_this_host {
+            // A Unix socket has one name.
+            return Dialing {
+                dialer: dialer.with(Protocol::Unix, addresses.take(1), Duration::ZERO, PAUSES),
+                limit: None,
+            };
+        }
+        dialer = dialer.with(Protocol::Quic, addresses.clone(), Duration::ZERO, PAUSES);
+        if self.table.socket_links(peer).iter().any(|kind| kind.is_over_tcp()) {
+            let delay =
+                QUIC_HEAD_START.min(self.settings.liveness / 4) * u32::from(!self.settings.is_udp_closed);
+            dialer = dialer.with(
+                Protocol::Tls,
+                addresses.map(|at| (at.ip(), info.tcp_port).into()),
+                delay,
+                PAUSES,
+            );
+        }
+        Dialing { dialer, limit: None }
     }
 
     /// Dials `peer` if that is due, or gives up.
-    fn redial(&mut self, peer: usize, now: Instant, registry: &Registry) -> Option<Outcome> {
-        let is_answered =
-            self.candidates_of(peer).any(|candidate| candidate.has_hello || candidate.kind == Shm);
-        let attempt = self.attempts.get_mut(&peer).filter(|_| !is_answered)?;
-        let Dialing { kind, dialer, limit } = attempt.dialing.as_mut()?;
-        if let Some((_, time)) = limit.filter(|(end, _)| *end <= now) {
-            let quic = attempt.kept.as_ref().and_then(|kept| kept.quic.clone());
-            return Some(match quic.filter(|_| self.table.socket_links(peer).contains(&Quic)) {
-                Some(quic) => {
-                    let kept = attempt.kept.take()?;
-                    self.finish(peer, kept, Carrier::Quic(quic))
-                }
-                None => Outcome::Failed(peer, time),
-            });
+    fn redial(&mut self, peer: usize, now: Instant) -> Option<Outcome> {
+        let is_answered = |c: &Candidate| c.has_hello || c.connection.protocol() == Protocol::Unix;
+        if self.candidates_of(peer).any(is_answered) {
+            return None;
         }
-        let (kind, address) = (*kind, dialer.next(now));
-        self.endpoint.reactor.wake_by(limit.map_or(dialer.due, |(end, _)| end.min(dialer.due)));
-        match self.connect(peer, kind, address?, registry) {
-            Ok(Some(token)) => {
-                self.attempts.get_mut(&peer)?.candidates.push(token);
-                self.endpoint.reactor.signal(token);
+        // The peer's system has answered, so the peer itself is only busy.
+        let is_open =
+            self.candidates_of(peer).any(|c| c.data.is_some() && c.connection.remote_address().is_some());
+        let attempt = self.attempts.get_mut(&peer)?;
+        let Dialing { dialer, limit } = attempt.dialing.as_mut()?;
+        if let Some((since, time)) = *limit {
+            let time = if is_open { time.max(self.settings.liveness / 2) } else { time };
+            if since + time <= now {
+                return Some(self.give_up(peer, time));
             }
-            Ok(None) if kind == Shm => self.not_on_this_host(peer, now),
-            Ok(None) => {}
+            self.settings.endpoint.reactor.wake_by(since + time);
+        }
+        if is_open {
+            return None;
+        }
+        let (next, is_for_data) = (dialer.next(now), attempt.kept.is_some());
+        dialer.due().inspect(|&due| self.settings.endpoint.reactor.wake_by(due));
+        let (protocol, address) = next?;
+        match self.connect(peer, protocol, address, is_for_data) {
+            Ok(false) if protocol == Protocol::Unix => self.not_on_this_host(peer, now),
+            Ok(_) => {}
             Err(error) => {
                 if is_out_of_files(&error) {
                     self.note_shortage(&error);
                 }
-                self.forget(peer, Token(0), End::Failed(explain(&error)));
+                self.forget(peer, Token(0), Some((protocol, End::Failed(explain(&error)))));
             }
         }
         None
+    }
+
+    /// Lets `quic` take over from TCP, if the pair has it.
+    fn give_up(&mut self, peer: usize, time: Duration) -> Outcome {
+        let has_quic = self.table.socket_links(peer).contains(&LinkKind::Quic);
+        let kept = self.attempts.get_mut(&peer).map(|attempt| &mut attempt.kept);
+        match kept.and_then(|kept| kept.take_if(|(connection, _)| has_quic && connection.quic().is_some())) {
+            Some((connection, _)) => {
+                tracing::info!(peer, "using quic: {}", self.describe(peer));
+                self.is_tcp_open.get_or_insert(false);
+                self.finish(peer, connection, Data::Quic, None)
+            }
+            None => Outcome::Failed(peer, time),
+        }
     }
 
     fn not_on_this_host(&mut self, peer: usize, now: Instant) {
         let is_elsewhere =
             self.table.shares_memory(peer).is_none() && !self.table.socket_links(peer).is_empty();
-        let over_quic = self.dialing(peer, Quic);
+        let over_the_network = self.dialing(peer, false);
         if let Some(dialing) = self.attempts.get_mut(&peer).and_then(|attempt| attempt.dialing.as_mut()) {
             if is_elsewhere {
-                *dialing = over_quic;
+                *dialing = over_the_network;
             } else {
-                dialing.limit.get_or_insert((now + REFUSAL_LIMIT, REFUSAL_LIMIT));
-                dialing.dialer.failed(End::Failed("it is gone, or shares no memory with this rank".into()));
+                dialing.limit.get_or_insert((now, REFUSAL_LIMIT));
+                let end = End::Failed("it is gone, or shares no memory with this rank".into());
+                dialing.dialer.failed(Protocol::Unix, end);
             }
         }
-        self.endpoint.reactor.wake();
+        self.settings.endpoint.reactor.wake();
     }
 
+    /// Starts a connection, and tells whether there is a way to `address`.
     fn connect(
         &mut self,
         peer: usize,
-        kind: LinkKind,
+        protocol: Protocol,
         address: SocketAddr,
-        registry: &Registry,
-    ) -> io::Result<Option<Token>> {
+        is_for_data: bool,
+    ) -> io::Result<bool> {
         let id = self.table.get(peer).info.contact.id;
-        let socket = match kind {
-            Shm => shm::connect(id)?,
-            Tcp => Some(connect_tcp(address, self.is_shrunk)?),
-            Quic => {
-                let connection = self.endpoint.dial(address, id);
-                let connection = connection.map(|quic| Connection::over_quic(quic, &self.endpoint.reactor));
-                return Ok(connection.map(|connection| self.add(connection, Quic, None, Some(peer))));
-            }
+        let connection = match protocol {
+            Protocol::Unix => shm::connect(id)?.map(|socket| self.over_unix(socket)).transpose()?,
+            _ => self.settings.endpoint.dial(protocol, address, id, true)?,
         };
-        socket.map(|socket| self.add_socket(socket, kind, Some(peer), registry)).transpose()
-    }
-
-    fn accept(&mut self, registry: &Registry, tokens: &mut Vec<Token>) -> io::Result<()> {
-        if self.accept_token.is_none() {
-            let token = *self.accept_token.insert(self.endpoint.reactor.token());
-            for acceptor in self.acceptors.local.iter_mut().chain(&mut self.acceptors.tcp) {
-                acceptor.register(registry, token)?;
-            }
-        }
-        // One of each at a time, so that those who hang up at once hold no descriptors meanwhile.
-        let local = self.acceptors.local.as_ref().map_or(Ok(None), shm::accept)?;
-        let tcp = self.acceptors.tcp.as_ref().map_or(Ok(None), Acceptor::accept);
-        for (kind, socket) in [(Shm, Ok(local)), (Tcp, tcp)] {
-            if let Some(socket) = socket? {
-                tokens.push(self.add_socket(socket, kind, None, registry)?);
-                self.accept_token.iter().for_each(|&token| self.endpoint.reactor.signal(token));
-            }
-        }
-        Ok(())
-    }
-
-    fn add_socket(
-        &mut self,
-        socket: socket2::Socket,
-        kind: LinkKind,
-        peer: Option<usize>,
-        registry: &Registry,
-    ) -> io::Result<Token> {
-        let token = self.endpoint.reactor.token();
-        let socket = SystemSocket::new(socket, registry, token)?;
-        let connection = Connection::over(socket.clone(), token, &self.endpoint.reactor);
-        Ok(self.add(connection, kind, Some(socket), peer))
-    }
-
-    fn add(
-        &mut self,
-        connection: Connection,
-        kind: LinkKind,
-        socket: Option<SystemSocket>,
-        peer: Option<usize>,
-    ) -> Token {
-        if self.candidates.len() >= MAX_STRANGERS && self.strangers().nth(MAX_STRANGERS - 1).is_some() {
-            self.drop_a_stranger();
-        }
+        let Some(connection) = connection else { return Ok(false) };
         let token = connection.token;
-        let candidate = Candidate {
-            connection,
-            kind,
-            socket,
-            segment: None,
-            peer,
-            has_sent_hello: false,
-            has_hello: false,
-        };
-        self.candidates.insert(token, candidate);
-        token
+        self.candidates.insert(token, Candidate::new(connection, Some(peer), is_for_data.then_some(token.0)));
+        self.attempts.entry(peer).or_default().candidates.push(token);
+        self.settings.endpoint.reactor.signal(token);
+        Ok(true)
+    }
+
+    /// Takes one at a time, so that those who hang up at once hold no descriptors meanwhile.
+    fn accept_on_this_host(&self) -> io::Result<Option<Connection>> {
+        let Some((_, acceptor)) = &self.settings.memory else { return Ok(None) };
+        let Some(socket) = shm::accept(acceptor)? else { return Ok(None) };
+        self.settings.endpoint.reactor.signal(self.accept_token);
+        self.over_unix(socket).map(Some)
+    }
+
+    fn over_unix(&self, socket: socket2::Socket) -> io::Result<Connection> {
+        let reactor = &self.settings.endpoint.reactor;
+        Ok(Connection::over_unix(SystemSocket::new(socket, reactor)?, reactor))
     }
 
     fn candidates_of(&self, peer: usize) -> impl Iterator<Item = &Candidate> {
@@ -501,32 +482,21 @@ impl Connector {
         tokens.filter_map(|token| self.candidates.get(token))
     }
 
-    /// The TCP connections that have not said who they are, oldest first. Anyone can make those.
-    fn strangers(&self) -> impl Iterator<Item = Token> {
-        self.candidates.iter().filter(|(_, c)| c.kind == Tcp && c.peer.is_none()).map(|(&token, _)| token)
-    }
-
-    fn drop_a_stranger(&mut self) {
-        let oldest = self.strangers().next();
-        oldest.and_then(|token| self.candidates.remove(&token));
-    }
-
     fn note_shortage(&mut self, error: &io::Error) {
         let (now, rank) = (Instant::now(), self.table.rank);
         let text = format!("rank {rank} cannot connect: {}", explain(error));
         self.shortage.get_or_insert((text, now, now)).2 = now;
         self.must_retry = true;
-        self.drop_a_stranger();
-        self.endpoint.reactor.wake_by(now + SHORTAGE_RETRY);
+        self.settings.endpoint.reactor.wake_by(now + SHORTAGE_RETRY);
     }
 }
 
-impl Carrier {
+impl Data {
     pub fn kind(&self) -> LinkKind {
         match self {
-            Self::Shm(_) => Shm,
-            Self::Quic(_) => Quic,
-            Self::Tcp(_) => Tcp,
+            Self::Shm(_) => LinkKind::Shm,
+            Self::Quic => LinkKind::Quic,
+            Self::Tcp(kind, _) => *kind,
         }
     }
 }

@@ -9,11 +9,20 @@ pub(crate) struct Process {
     pub pid: u32,
     /// Equal for processes that see each other's ids.
     pub pid_space: Option<u64>,
+    /// When it started, in the system's ticks.
+    pub started: Option<u64>,
 }
 
 impl Process {
     pub fn current() -> Self {
-        Self { pid: std::process::id(), pid_space: namespace("pid") }
+        let pid = std::process::id();
+        Self { pid, pid_space: namespace("pid"), started: start_time(pid) }
+    }
+
+    /// This, for a peer that has just answered. If its id is not its own here, its exit is never seen:
+    /// machines that were cloned while running pass for one.
+    pub fn verified(self) -> Self {
+        Self { pid_space: self.pid_space.filter(|_| start_time(self.pid) == self.started), ..self }
     }
 
     /// Whether this process can see `other`, and finds that it has ended.
@@ -23,6 +32,11 @@ impl Process {
             && self.pid != other.pid
             && has_exited(other.pid)
     }
+}
+
+fn start_time(pid: u32) -> Option<u64> {
+    let fields = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    fields.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()
 }
 
 /// Asks about the process itself, since a forked child may keep its sockets open. Holding no
@@ -50,10 +64,14 @@ fn has_exited(_: u32) -> bool {
 
 /// Equal for ranks with the same `label`, or with none, under one kernel and network namespace.
 pub(crate) fn id(label: Option<&str>) -> u64 {
-    label.map(|label| hash(&format!("label {label}"))).or_else(|| namespace("net")).unwrap_or_else(|| {
-        let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-        hash(&interfaces.iter().map(|interface| format!("{} ", interface.ip())).collect::<String>())
-    })
+    if let Some(label) = label {
+        return hash(&format!("label {label}"));
+    }
+    // Clones of a running machine differ only in their addresses. Later interfaces come and go.
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let first = interfaces.iter().filter(|interface| !interface.is_loopback() && !interface.is_link_local());
+    let first = first.min_by_key(|interface| (interface.ip().is_ipv6(), interface.index));
+    hash(&format!("{:?} {:?}", namespace("net"), first.map(if_addrs::Interface::ip)))
 }
 
 /// Identifies this thread's Linux namespace of one `kind`, among those of all machines.

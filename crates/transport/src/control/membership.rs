@@ -139,6 +139,11 @@ impl Membership {
         self.peers.iter().filter(|(_, peer)| peer.is_connected && peer.is_monitored()).map(|(&rank, _)| rank)
     }
 
+    /// Whether `rank` has left several pings unanswered.
+    pub fn is_silent(&self, rank: usize) -> bool {
+        self.peers.get(&rank).is_some_and(|peer| peer.heartbeat.silence > self.liveness * 2 / 5)
+    }
+
     /// See [`Transport::notify`](crate::Transport::notify).
     pub fn notify(&mut self, io: &mut impl Connections, rank: usize, notice: &[u8]) {
         if let Some(peer) = self.dial(io, rank) {

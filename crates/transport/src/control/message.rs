@@ -7,6 +7,9 @@ use crate::{links::LinkKind, sockets::End};
 /// Proves that its sender is a rank of the job. See `PeerTable::token`.
 pub type HelloToken = [u8; 16];
 
+/// Tells the data connections that one rank dials from each other.
+pub type DataId = usize;
+
 /// A control message.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
@@ -16,9 +19,13 @@ pub enum Message {
         rank: usize,
         /// Its proof.
         token: HelloToken,
+        /// Set on a connection for data, which the higher rank dials. Nothing else is said on it.
+        data: Option<DataId>,
     },
-    /// From the higher rank: this connection is the pair's, with this link.
-    Select(LinkKind),
+    /// From the higher rank: this connection is the pair's, with this link, on this data connection.
+    Select(LinkKind, Option<DataId>),
+    /// From the higher rank: the link has this data connection too.
+    Stripe(DataId),
     /// The bytes of [`Transport::notify`](crate::Transport::notify).
     Notice(Vec<u8>),
     /// Asks for a [`Message::Pong`].

@@ -2,6 +2,7 @@
 //!
 //! What is public here lets a simulation run the real [`Membership`] on simulated connections.
 
+mod candidate;
 mod connector;
 pub(crate) mod dialer;
 pub(crate) mod heartbeat;
@@ -14,7 +15,7 @@ mod sessions;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::{connector::Acceptors, plane::ControlPlane};
+pub(crate) use self::{connector::Settings, plane::ControlPlane};
 pub use self::{
     heartbeat::check_interval,
     membership::{Connections, Membership, neighbours},

@@ -36,7 +36,7 @@ pub(crate) struct PeerInfo {
     pub process: Process,
     /// The links that it takes, the best first.
     pub links: Vec<LinkKind>,
-    /// Where it accepts the `tcp` link, if it takes that.
+    /// Where it accepts TCP, if any of its links needs that.
     pub tcp_port: u16,
 }
 
@@ -120,15 +120,20 @@ impl PeerTable {
         }
     }
 
-    /// What `from` shows to `to` on a connection of `kind`. One that is seen in the clear, on TCP,
-    /// opens nothing else.
-    pub fn token(&self, from: usize, to: usize, kind: LinkKind) -> HelloToken {
-        let tag = hmac::sign(&self.key, format!("{from} {to} {kind}").as_bytes());
+    /// What `from` shows to `to`, since a job may have no secret.
+    pub fn token(&self, from: usize, to: usize) -> HelloToken {
+        let tag = hmac::sign(&self.key, format!("{from} {to}").as_bytes());
         *tag.as_ref().first_chunk().expect("a tag has 32 bytes")
     }
 
     /// Whether `token` shows this rank that it comes from `rank`.
-    pub fn is_proof(&self, rank: usize, kind: LinkKind, token: &HelloToken) -> bool {
-        rank < self.len() && verify_slices_are_equal(token, &self.token(rank, self.rank, kind)).is_ok()
+    pub fn is_proof(&self, rank: usize, token: &HelloToken) -> bool {
+        rank < self.len() && verify_slices_are_equal(token, &self.token(rank, self.rank)).is_ok()
+    }
+
+    /// How many cores this rank has to itself, if its host's are shared out evenly.
+    pub fn own_cores(&self) -> usize {
+        let own = &self.get(self.rank).info;
+        own.cores.unwrap_or(1) / self.peers.read().iter().filter(|peer| peer.info.host == own.host).count()
     }
 }

@@ -1,24 +1,24 @@
 //! The control plane at work: it feeds a rank's [`Membership`] from its sockets, on the reactor.
 
 use std::{
+    io,
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
-use mio::{Registry, Token};
+use mio::Token;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     Connections, Membership, Message, check_interval,
-    connector::{Acceptors, Connector, Outcome},
+    connector::{Connector, Outcome, Settings},
     peers::PeerTable,
     sessions::Sessions,
 };
 use crate::{
     Event, Listener, TransportError, TransportErrorKind,
-    links::shm::Memory,
     reactor::{self, Reactor, Service},
-    sockets::{End, quic},
+    sockets::{End, Endpoint, Protocol},
 };
 
 /// How long a rank that is leaving waits for connections, to deliver the notices that need them.
@@ -40,10 +40,9 @@ pub(crate) struct ControlPlane {
 struct State {
     membership: Membership,
     sessions: Sessions,
-    endpoint: Arc<quic::Endpoint>,
+    endpoint: Arc<Endpoint>,
     /// `None` during set-up, which has its own deadline.
     last_tick: Option<Instant>,
-    is_leaving: bool,
 }
 
 type Guard<'a> = MutexGuard<'a, Option<State>>;
@@ -52,24 +51,20 @@ impl ControlPlane {
     /// Starts connecting this rank to its neighbours in `table`, and accepting any of its ranks.
     pub fn start(
         table: PeerTable,
-        endpoint: Arc<quic::Endpoint>,
-        memory: Option<Arc<Memory>>,
-        acceptors: Acceptors,
-        liveness: Duration,
+        settings: Settings,
+        cores: usize,
         shrunk_to: Option<usize>,
-    ) -> Arc<Self> {
-        let (table, reactor) = (Arc::new(table), endpoint.reactor.clone());
-        let connector =
-            Connector::new(table.clone(), endpoint.clone(), memory.clone(), acceptors, shrunk_to.is_some());
-        let mut sessions = Sessions::new(connector, table.clone(), memory, reactor.clone(), shrunk_to);
+    ) -> io::Result<Arc<Self>> {
+        let (table, endpoint, liveness) = (Arc::new(table), settings.endpoint.clone(), settings.liveness);
+        let mut sessions =
+            Sessions::new(Connector::new(table.clone(), settings)?, table.clone(), cores, shrunk_to);
         let mut membership = Membership::new(table.rank, table.len(), liveness);
-        let host = table.get(table.rank).info.host;
+        let (host, reactor) = (table.get(table.rank).info.host, endpoint.reactor.clone());
         membership.join(&mut sessions, |rank| table.get(rank).info.host == host);
-        let state =
-            Mutex::new(Some(State { membership, sessions, endpoint, last_tick: None, is_leaving: false }));
+        let state = Mutex::new(Some(State { membership, sessions, endpoint, last_tick: None }));
         let plane = Arc::new(Self { table, reactor, liveness, listener: OnceLock::new(), state });
         plane.reactor.add(plane.clone());
-        plane
+        Ok(plane)
     }
 
     /// The first neighbour that is not yet connected, with what was tried. Fails if one never will be.
@@ -93,9 +88,9 @@ impl ControlPlane {
         self.reactor.wake();
     }
 
-    /// The round trip to `peer` over QUIC if that is known, or else the longest that is.
+    /// The round trip to `peer` over a network if that is known, or else the longest that is.
     pub fn round_trip(&self, peer: usize) -> Duration {
-        let to = |session: &super::sessions::Session| Some(session.connection.quic.as_ref()?.round_trip());
+        let to = |session: &super::sessions::Session| session.connection.round_trip();
         let known = self.with(|_, sessions| match sessions.open.get(&peer) {
             Some(session) => to(session),
             None => sessions.open.values().filter_map(to).max(),
@@ -122,7 +117,6 @@ impl ControlPlane {
         self.reactor.rest();
         self.wait(started, LAST_DIALS.min(timeout / 2), |state| !state.membership.has_queued_notices());
         if let Some(state) = self.lock().as_deref_mut().and_then(Option::as_mut) {
-            state.is_leaving = true;
             state.membership.spread_goodbyes(&mut state.sessions);
             state.sessions.say_goodbye();
         }
@@ -179,7 +173,12 @@ impl ControlPlane {
             let state = self.deliver(guard)?;
             let Some(session) = state.sessions.open.get_mut(&rank) else { return Some(()) };
             match session.connection.receive() {
-                Ok(None) => return Some(()),
+                Ok(None) => return state.sessions.dial_stripes(rank).or(Some(())),
+                Ok(Some(Message::Stripe(id))) => {
+                    if state.sessions.add_stripe(rank, id, None).is_none() {
+                        state.disconnect(rank, Some(End::Broke("it named an unknown connection".into())));
+                    }
+                }
                 Ok(Some(Message::Goodbye)) => drop(state.sessions.draining.insert(rank)),
                 Ok(Some(message)) => {
                     // A lost rank's own last words may be waiting, and came first.
@@ -192,7 +191,7 @@ impl ControlPlane {
                     membership.receive(sessions, rank, message);
                 }
                 Err(end) => {
-                    let end = session.connection.quic.is_some().then_some(end);
+                    let end = (session.connection.protocol() != Protocol::Unix).then_some(end);
                     state.disconnect(rank, end);
                 }
             }
@@ -202,29 +201,31 @@ impl ControlPlane {
     fn apply(&self, guard: &mut Guard, outcome: Outcome) -> Option<()> {
         let State { membership, sessions, .. } = guard.as_mut()?;
         match outcome {
-            Outcome::Connected(rank, connection, carrier) => {
-                sessions.add(rank, connection, carrier);
+            Outcome::Connected(rank, connection, data) => {
+                sessions.add(rank, connection, data);
                 membership.connected(sessions, rank);
                 return self.read(guard, rank, true);
             }
+            Outcome::Stripe(rank, id, connection) => drop(sessions.add_stripe(rank, id, Some(connection))),
             Outcome::Refused(rank, message) => membership.receive(sessions, rank, message),
             Outcome::Failed(rank, time) => membership.unreachable(sessions, rank, time),
         }
         Some(())
     }
 
-    fn serve(&self, guard: &mut Guard, ready: &[Token], registry: &Registry) -> Option<()> {
-        let (fresh, outcomes) = guard.as_mut()?.sessions.connector.poll(ready, registry);
+    fn serve(&self, guard: &mut Guard, ready: &[Token]) -> Option<()> {
+        let (fresh, outcomes) = guard.as_mut()?.sessions.connector.poll(ready);
         outcomes.into_iter().try_for_each(|outcome| self.apply(guard, outcome))?;
         for &token in
             fresh.iter().chain(ready).filter(|token| ![reactor::WAKER, reactor::UDP].contains(token))
         {
-            let State { membership, sessions, is_leaving, .. } = guard.as_mut()?;
+            let State { membership, sessions, .. } = guard.as_mut()?;
+            let is_leaving = sessions.is_leaving;
             let refusal = |rank| membership.refusal(rank).or(is_leaving.then_some(Message::Gone));
             if let Some(&rank) = sessions.ranks.get(&token) {
                 self.read(guard, rank, true)?;
             } else if !sessions.connector.owns(token) {
-                // The socket of a `tcp` link.
+                // A data connection, most likely.
                 self.reactor.ring();
             } else if let Some(outcome) = sessions.connector.advance(token, refusal) {
                 self.apply(guard, outcome)?;
@@ -251,16 +252,18 @@ impl ControlPlane {
         self.reactor.wake_by(now + interval);
 
         let own = self.table.get(self.table.rank).info.process;
-        let has_exited = |&rank: &usize| own.has_seen_exit_of(&self.table.get(rank).info.process);
+        let has_exited = |rank: &usize| {
+            state.sessions.open.get(rank).is_some_and(|peer| own.has_seen_exit_of(&peer.process))
+        };
         for rank in Vec::from_iter(state.membership.monitored().filter(has_exited)) {
             // Its last words are in the socket by now, and may be a goodbye.
-            guard.as_mut()?.endpoint.catch_up();
+            guard.as_mut()?.endpoint.quic.catch_up();
             self.read(guard, rank, true)?;
             guard.as_mut()?.disconnect(rank, None);
         }
-        let State { membership, sessions, is_leaving, .. } = self.deliver(guard)?;
-        if !*is_leaving {
-            for (rank, end) in sessions.severed(elapsed, self.liveness) {
+        let State { membership, sessions, .. } = self.deliver(guard)?;
+        if !sessions.is_leaving {
+            for (rank, end) in sessions.severed(elapsed, self.liveness, |rank| membership.is_silent(rank)) {
                 membership.lose(sessions, rank, end);
             }
             membership.tick(sessions, elapsed);
@@ -278,7 +281,7 @@ impl State {
             _ if !sessions.open.contains_key(&rank) => {}
             _ if is_draining && sessions.drain(rank) => membership.said_goodbye(sessions, rank),
             // That is the answer to this rank's own goodbye.
-            _ if self.is_leaving => sessions.hang_up(rank, None, None),
+            _ if sessions.is_leaving => sessions.hang_up(rank, None, None),
             Some(end) => membership.lose(sessions, rank, end),
             None => membership.exited(sessions, rank),
         }
@@ -286,7 +289,7 @@ impl State {
 }
 
 impl Service for ControlPlane {
-    fn run(&self, ready: &[Token], registry: &Registry) {
-        self.serve(&mut self.state.lock(), ready, registry);
+    fn run(&self, ready: &[Token]) {
+        self.serve(&mut self.state.lock(), ready);
     }
 }

@@ -12,10 +12,11 @@ use super::{Message, neighbours};
 use crate::{
     Config, Event, Link, MemoryStore, Result, Store, Transport, TransportErrorKind, bootstrap, connect,
     links::checks::{TIMEOUT, sleep_until, stream, try_receive, try_send, wait_for, wake},
-    sockets::{encode, record},
+    sockets::{MAX_STRIPES, encode, record},
 };
 
-const LINKS: &[&str] = if cfg!(target_os = "linux") { &["shm", "quic", "tcp"] } else { &["quic", "tcp"] };
+const LINKS: &[&str] =
+    if cfg!(target_os = "linux") { &["shm", "tls", "quic", "tcp"] } else { &["tls", "quic", "tcp"] };
 const TCP_PAYLOAD: usize = 256 << 10;
 
 /// Among eight ranks, these two are no neighbours.
@@ -161,6 +162,42 @@ fn frames_of_any_size_wake_a_sleeping_peer() {
 }
 
 #[test]
+fn large_frames_spread_over_more_connections_and_keep_their_order() {
+    let sizes = [None, Some(Link::MIN_PAYLOAD), Some(20_000)];
+    for ((links, cores), max_payload) in
+        [("tcp", 1), ("tls", 1), ("tls", 8)].into_iter().flat_map(|l| sizes.map(|s| (l, s)))
+    {
+        for sender in 0..2 {
+            let worlds = on_all_ranks(2, links, |rank, config| {
+                bootstrap::run(&Config { max_payload, cores: Some(cores), ..config }, rank, 2).unwrap()
+            });
+            let (a, b) = (&worlds[sender], &worlds[1 - sender]);
+            let most = max_payload.unwrap_or(TCP_PAYLOAD);
+            let [mut from, mut to] = [(a, 1 - sender), (b, sender)].map(|(world, peer)| {
+                let peer = world.control.table.get(peer);
+                peer.link.open(&peer.error, most)
+            });
+            let count = || a.control.with(|_, sessions| sessions.open[&(1 - sender)].data.len()).unwrap();
+            let mut send = |frames, len_of: &(dyn Fn(u64) -> usize + Sync)| {
+                stream((&mut from, &a.doorbell), (&mut to, &b.doorbell), frames, len_of);
+            };
+            send(50, &|_| 8);
+            assert_eq!(count(), 1);
+            send(20, &|_| most);
+            wait_for(|| (count() == MAX_STRIPES).then_some(()));
+            send(60, &|number| [most, 0, most, most, 9, 1, most - 1][number as usize % 7]);
+
+            // A goodbye waits for what is on every connection.
+            let last = (0..12).take_while(|&number| try_send(&mut from, number, most).unwrap()).count();
+            a.control.close(TIMEOUT);
+            (0..last as u64).for_each(|number| assert!(try_receive(&mut to, number, most).unwrap()));
+            assert_eq!(to.receiver.poll().unwrap_err().kind(), TransportErrorKind::Left(sender));
+            b.control.stop();
+        }
+    }
+}
+
+#[test]
 fn a_goodbye_wakes_a_sleeper() {
     for links in LINKS {
         let [(a, _from), (b, mut to)] = pair(links, None);
@@ -201,8 +238,8 @@ fn strangers_at_the_tcp_port_are_refused_and_delay_nobody() {
     let ranks = world(8, "tcp", |rank, config| config.port = (rank == a).then_some(port));
     let mut strangers =
         Vec::from_iter((0..260).map(|_| net::TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap()));
-    let forged = encode(&Message::Hello { rank: b, token: [0; 16] });
-    strangers[257].write_all(&[&record::prefix(forged.len())[..], &forged].concat()).unwrap();
+    let forged = encode(&Message::Hello { rank: b, token: [0; 16], data: Some(1) });
+    strangers[257].write_all(&[&record::prefix(forged.len(), None)[..], &forged].concat()).unwrap();
     strangers[258].write_all(&[0xff; 16]).unwrap();
     strangers[259].write_all(b"half").unwrap();
 
@@ -211,8 +248,9 @@ fn strangers_at_the_tcp_port_are_refused_and_delay_nobody() {
     // The oldest made room for the others.
     for stranger in [0, 257, 258].map(|index| &strangers[index]) {
         stranger.set_read_timeout(Some(TIMEOUT)).unwrap();
-        let heard = { stranger }.read(&mut [0]).map_err(|error| error.kind());
-        assert!(matches!(heard, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{heard:?}");
+        // An alert of TLS has 7 bytes.
+        let heard = { stranger }.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
+        assert!(matches!(heard, Ok(0 | 7) | Err(std::io::ErrorKind::ConnectionReset)), "{heard:?}");
     }
 }
 
@@ -231,9 +269,9 @@ fn a_dialer_does_not_take_an_impostor_for_its_peer_and_tries_the_next_link() {
         });
         scope.spawn(|| {
             impostor.set_nonblocking(true).unwrap();
-            let forged = encode(&Message::Hello { rank: 0, token: [0; 16] });
+            let forged = encode(&Message::Hello { rank: 0, token: [0; 16], data: Some(1) });
             let mut socket = wait_for(|| impostor.accept().ok()).0;
-            socket.write_all(&[&record::prefix(forged.len())[..], &forged].concat()).unwrap();
+            socket.write_all(&[&record::prefix(forged.len(), None)[..], &forged].concat()).unwrap();
         });
         // UDP gets through to rank 0, and TCP does not.
         let (mut packet, mut dialer, root) = (vec![0; 1 << 16], None, (Ipv4Addr::LOCALHOST, port).into());
@@ -271,6 +309,13 @@ fn a_fixed_port_that_is_taken_is_named() {
 }
 
 #[test]
+fn by_default_a_taken_tcp_port_leaves_quic() {
+    let (_taken, port) = tcp_port();
+    let ranks = world(2, "tls,quic", |rank, config| config.port = (rank == 0).then_some(port));
+    assert_eq!([ranks[0].link_name(1), ranks[1].link_name(0)], ["quic"; 2]);
+}
+
+#[test]
 fn a_record_that_is_too_long_loses_its_sender() {
     let [(_a, mut wide), (b, mut link)] = pair("tcp", None);
     let events = events(&b);
@@ -288,7 +333,7 @@ fn a_connection_that_breaks_while_its_peer_lives_is_reported() {
     });
     let (alive, transport) = (ranks[0].0.as_ref().unwrap(), ranks[1].1.as_ref().unwrap());
     // This drops the TCP connection, and keeps the QUIC one.
-    alive.with(|_, sessions| sessions.open[&1].data.as_ref().unwrap().close());
+    alive.with(|_, sessions| sessions.open[&1].data[0].stream.close());
     let mut link = transport.open(0).unwrap();
     sleep_until(transport.doorbell(), || link.receiver.poll().is_err());
     let error = link.receiver.poll().unwrap_err();

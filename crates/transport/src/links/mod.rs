@@ -28,8 +28,10 @@ pub enum LinkKind {
     Shm,
     /// The second stream of the control connection.
     Quic,
-    /// A plain connection beside the control connection.
+    /// TCP connections that drop TLS after the handshake.
     Tcp,
+    /// TLS connections.
+    Tls,
 }
 
 impl LinkKind {
@@ -38,7 +40,12 @@ impl LinkKind {
             Self::Shm => "shm",
             Self::Quic => "quic",
             Self::Tcp => "tcp",
+            Self::Tls => "tls",
         }
+    }
+
+    pub(crate) fn is_over_tcp(self) -> bool {
+        matches!(self, Self::Tls | Self::Tcp)
     }
 }
 

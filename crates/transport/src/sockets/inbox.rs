@@ -51,6 +51,25 @@ impl Inbox {
         &mut self.buffer[self.end..(self.start + wanted).max(self.origin + self.half)]
     }
 
+    /// [`Inbox::room`] that ends with the oldest record, if the link moves to another stream after it.
+    /// Such records have `shortest_last` bytes or more, so no read passes one before it is known.
+    #[inline]
+    pub fn room_in_stripe(&mut self, shortest_last: usize) -> &mut [u8] {
+        let end = match self.oldest {
+            Some(len) if self.next_stripe().is_some() => len,
+            oldest => oldest.unwrap_or(0) + shortest_last,
+        };
+        let len = self.start + end - self.end;
+        let room = self.room();
+        room.split_at_mut(len.min(room.len())).0
+    }
+
+    /// The stream that the link moves to after the oldest record, whose prefix has come.
+    #[inline]
+    pub fn next_stripe(&self) -> Option<usize> {
+        record::next_stripe(&self.buffer[self.start..])
+    }
+
     /// Takes in that `count` bytes of [`Inbox::room`] were filled.
     pub fn fill(&mut self, count: usize) {
         self.end += count;
@@ -101,7 +120,7 @@ mod tests {
         ) {
             let bytes = |len: usize| (0..len.min(longest)).map(|at| (at + len) as u8).collect();
             let records: Vec<Vec<u8>> = lens.into_iter().map(bytes).collect();
-            let stream: Vec<u8> = records.iter().flat_map(|r| [&record::prefix(r.len())[..], r].concat()).collect();
+            let stream: Vec<u8> = records.iter().flat_map(|r| [&record::prefix(r.len(), None)[..], r].concat()).collect();
             let (mut inbox, mut rest, mut found) = (Inbox::new(0..=longest), &stream[..], Vec::new());
             for &cut in cuts.iter().cycle() {
                 while inbox.has_record().unwrap() {
@@ -125,7 +144,7 @@ mod tests {
         let mut inbox = Inbox::new(0..=64);
         for _ in 0..2 {
             assert_eq!(inbox.room().as_ptr().addr() % PAGE, 0);
-            inbox.room()[..PREFIX_BYTES].copy_from_slice(&record::prefix(40));
+            inbox.room()[..PREFIX_BYTES].copy_from_slice(&record::prefix(40, None));
             inbox.fill(PREFIX_BYTES + 40);
             assert_eq!(inbox.has_record(), Ok(true));
             inbox.release();
@@ -134,9 +153,9 @@ mod tests {
 
     #[test]
     fn a_bad_length_is_refused_before_room_is_made_for_it() {
-        for len in [0, 39, (1 << 20) + 1, usize::MAX] {
+        for len in [0, 39, (1 << 20) + 1, usize::MAX >> 8] {
             let mut inbox = Inbox::new(40..=1 << 20);
-            inbox.room()[..PREFIX_BYTES].copy_from_slice(&record::prefix(len));
+            inbox.room()[..PREFIX_BYTES].copy_from_slice(&record::prefix(len, None));
             inbox.fill(PREFIX_BYTES);
             assert_eq!(inbox.has_record(), Err(BadLength(len)));
             assert_eq!(inbox.half, PAGE);

@@ -1,25 +1,32 @@
-//! Byte streams over TCP, Unix sockets and QUIC, and the records that travel on them.
+//! Byte streams over TCP, TLS, Unix sockets and QUIC, and the records that travel on them.
 //!
 //! This module knows connections, not ranks. Control messages and the frames of socket links go
 //! through the same [`Stream`], and are read by the same [`Inbox`].
 
 mod connection;
 mod end;
+mod endpoint;
 mod inbox;
 mod pool;
 pub(crate) mod quic;
 pub(crate) mod record;
 mod stream;
+mod stripes;
 pub(crate) mod system;
-mod tls;
+mod tcp_state;
+pub(crate) mod tls;
+mod workers;
 
 pub use end::End;
 
 pub(crate) use self::{
-    connection::{Connection, MAX_MESSAGE, decode, encode},
+    connection::{Carrier, Connection, MAX_MESSAGE, decode, encode},
     end::Seconds,
+    endpoint::{Endpoint, Protocol},
     inbox::Inbox,
     pool::Pool,
     stream::{Socket, Stream},
+    stripes::{MAX_STRIPES, Stripes},
     tls::ProtocolId,
+    workers::Workers,
 };

@@ -1,12 +1,13 @@
-//! How a stream of bytes is cut into records, each a 64-bit length and that many bytes.
+//! How a stream of bytes is cut into records, each a prefix with its length, and that many bytes.
 //!
-//! A frame travels as one record: its header, then its payload.
+//! A frame travels as one record: its header, then its payload. The last byte of a prefix may say
+//! that the link goes on in another of its streams.
 
 use std::ops::RangeInclusive;
 
 use crate::{Frame, Header};
 
-/// The size of the length that starts a record.
+/// The size of the prefix that starts a record.
 pub(crate) const PREFIX_BYTES: usize = 8;
 
 /// The bytes of a frame's record that are not payload.
@@ -18,9 +19,15 @@ pub(crate) const OVERHEAD: usize = PREFIX_BYTES + Header::BYTES;
 // So a payload is also as aligned as the allocation that holds its record.
 const _: () = assert!(OVERHEAD >= 16 + 32 && OVERHEAD.is_multiple_of(16));
 
-/// What goes before a record of `len` bytes.
-pub(crate) fn prefix(len: usize) -> [u8; PREFIX_BYTES] {
-    (len as u64).to_le_bytes()
+/// What goes before a record of `len` bytes, after which the link may move to `next_stripe`.
+pub(crate) fn prefix(len: usize, next_stripe: Option<usize>) -> [u8; PREFIX_BYTES] {
+    let mut prefix = (len as u64).to_le_bytes();
+    prefix[PREFIX_BYTES - 1] = next_stripe.map_or(0, |stripe| stripe as u8 + 1);
+    prefix
+}
+
+pub(crate) fn next_stripe(prefix: &[u8]) -> Option<usize> {
+    usize::from(prefix[PREFIX_BYTES - 1]).checked_sub(1)
 }
 
 /// The length of a record that is too short or too long.
@@ -33,7 +40,7 @@ pub(crate) fn length(
     prefix: [u8; PREFIX_BYTES],
     lengths: &RangeInclusive<usize>,
 ) -> Result<usize, BadLength> {
-    let len = usize::try_from(u64::from_le_bytes(prefix)).unwrap_or(usize::MAX);
+    let len = usize::try_from(u64::from_le_bytes(prefix) << 8 >> 8).unwrap_or(usize::MAX);
     if lengths.contains(&len) { Ok(len) } else { Err(BadLength(len)) }
 }
 
@@ -49,9 +56,9 @@ pub(crate) fn frame(record: &[u8]) -> Frame<'_> {
 }
 
 /// What goes before a payload of `len` bytes.
-pub(crate) fn head(header: &Header, len: usize) -> [u8; OVERHEAD] {
+pub(crate) fn head(header: &Header, len: usize, next_stripe: Option<usize>) -> [u8; OVERHEAD] {
     let mut head = [0; OVERHEAD];
-    head[..PREFIX_BYTES].copy_from_slice(&prefix(Header::BYTES + len));
+    head[..PREFIX_BYTES].copy_from_slice(&prefix(Header::BYTES + len, next_stripe));
     head[PREFIX_BYTES..].copy_from_slice(header.as_bytes());
     head
 }

@@ -9,28 +9,48 @@ use std::{
     },
 };
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use parking_lot::Mutex;
 
-use super::End;
+use super::{End, Workers};
 use crate::reactor::{Backlog, Reactor};
 
 /// Well over what can be on its way when a peer says goodbye: a window, or both sockets' buffers.
-const MAX_DRAINED_BYTES: usize = 128 << 20;
+pub(super) const MAX_DRAINED_BYTES: usize = 128 << 20;
 
 /// A reliable byte stream in each direction. No method blocks.
 ///
 /// A write to a socket that has failed takes everything: the failure shows when it is read.
 pub(crate) trait Socket: Send {
+    /// Goes on with the handshake, if the socket has one, and tells whether it has ended well.
+    fn handshake(&mut self) -> Result<bool, End> {
+        Ok(true)
+    }
+
     /// Reads what has come, and counts it. `None` is the orderly end of the stream.
     fn read(&mut self, room: &mut [u8]) -> Result<Option<usize>, End>;
 
     /// Takes what it has room for from the front of `bytes`.
-    fn write(&mut self, bytes: &mut Bytes);
+    fn write(&mut self, bytes: &mut Bytes) {
+        // Only a write that is refused makes every system signal new room.
+        while !bytes.is_empty()
+            && let count @ 1.. = self.write_in_place(&[IoSlice::new(bytes)])
+        {
+            bytes.advance(count);
+        }
+    }
 
-    /// [`Socket::write`] of borrowed bytes, which counts them. Only some sockets can do so.
-    fn write_in_place(&mut self, _parts: &[IoSlice]) -> usize {
-        0
+    /// [`Socket::write`] of borrowed bytes, which counts them. A socket that keeps them takes none.
+    fn write_in_place(&mut self, parts: &[IoSlice]) -> usize;
+
+    /// Whether it has passed on all that it took. Otherwise it needs [`Socket::flush`].
+    fn is_flushed(&self) -> bool {
+        true
+    }
+
+    /// Passes on what it can, and tells whether that was all.
+    fn flush(&mut self) -> bool {
+        true
     }
 
     /// Ends the outgoing stream after what was written.
@@ -43,6 +63,7 @@ pub(crate) struct Stream {
     /// The socket has not yet taken all that was sent.
     is_full: AtomicBool,
     was_used: AtomicBool,
+    is_read_queued: AtomicBool,
 }
 
 struct State {
@@ -52,7 +73,7 @@ struct State {
     end: Option<Result<(), End>>,
     outbox: VecDeque<Bytes>,
     is_finishing: bool,
-    /// What [`Stream::drain`] has read ahead.
+    /// What was read ahead.
     drained: VecDeque<u8>,
 }
 
@@ -65,8 +86,14 @@ impl Stream {
             is_finishing: false,
             drained: VecDeque::new(),
         };
-        let (is_full, was_used) = Default::default();
-        Arc::new(Self { reactor: reactor.clone(), state: Mutex::new(state), is_full, was_used })
+        let (is_full, was_used, is_read_queued) = Default::default();
+        Arc::new(Self {
+            reactor: reactor.clone(),
+            state: Mutex::new(state),
+            is_full,
+            was_used,
+            is_read_queued,
+        })
     }
 
     #[inline]
@@ -81,9 +108,15 @@ impl Stream {
 
     /// Gives the socket what it will take of `parts` without a copy, and counts it. The stream must
     /// not be full.
-    pub fn send_in_place(&self, parts: &[IoSlice]) -> usize {
+    pub fn send_in_place(self: &Arc<Self>, parts: &[IoSlice]) -> usize {
         self.was_used.store(true, Ordering::Relaxed);
-        self.state.lock().socket.as_mut().map_or(0, |socket| socket.write_in_place(parts))
+        let mut state = self.state.lock();
+        let Some(socket) = &mut state.socket else { return 0 };
+        let count = socket.write_in_place(parts);
+        if !socket.is_flushed() {
+            self.keep_flushing();
+        }
+        count
     }
 
     /// Sends `bytes`, with no further call. The stream is full until the socket has taken them.
@@ -92,9 +125,34 @@ impl Stream {
         let mut state = self.state.lock();
         state.outbox.push_back(bytes);
         if !self.is_full() && !state.write() {
-            self.is_full.store(true, Ordering::Release);
+            self.keep_flushing();
+        }
+    }
+
+    /// [`Stream::send`] on a worker's thread.
+    pub fn send_on(self: &Arc<Self>, workers: &Workers, bytes: Bytes) {
+        self.was_used.store(true, Ordering::Relaxed);
+        let (stream, mut state) = (self.clone(), self.state.lock());
+        state.outbox.push_back(bytes);
+        self.is_full.store(true, Ordering::Release);
+        drop(state);
+        workers.spawn(move || {
+            if stream.flush() {
+                stream.reactor.keep_flushing(stream.clone());
+            }
+        });
+    }
+
+    /// The state must be locked, so that no flush ends meanwhile.
+    fn keep_flushing(self: &Arc<Self>) {
+        if !self.is_full.swap(true, Ordering::AcqRel) {
             self.reactor.keep_flushing(self.clone());
         }
+    }
+
+    /// See [`Socket::handshake`].
+    pub fn handshake(&self) -> Result<bool, End> {
+        self.state.lock().socket.as_mut().map_or(Err(End::HungUp), |socket| socket.handshake())
     }
 
     /// Reads what has come, and counts it. It gives 0 at the end too: see [`Stream::end`].
@@ -117,16 +175,35 @@ impl Stream {
     }
 
     /// Ends the outgoing stream after what was sent.
-    pub fn finish(&self) {
+    pub fn finish(self: &Arc<Self>) {
         let mut state = self.state.lock();
         state.is_finishing = true;
-        state.write();
+        if !state.write() {
+            self.keep_flushing();
+        }
     }
 
     /// Reads ahead all that has come, so that a peer that is leaving need not wait for a call.
     pub fn drain(&self) {
-        let (mut state, mut room) = (self.state.lock(), [0; 16 << 10]);
-        while state.drained.len() < MAX_DRAINED_BYTES
+        self.read_ahead(MAX_DRAINED_BYTES);
+    }
+
+    /// Has a worker read ahead what has come, up to about `limit` bytes, unless one is about to.
+    pub fn read_ahead_on(self: &Arc<Self>, workers: &Workers, limit: usize) {
+        if !self.is_read_queued.swap(true, Ordering::AcqRel) {
+            let stream = self.clone();
+            workers.spawn(move || {
+                stream.is_read_queued.store(false, Ordering::Release);
+                stream.read_ahead(limit);
+                // The socket may no longer signal what was read.
+                stream.reactor.ring();
+            });
+        }
+    }
+
+    fn read_ahead(&self, limit: usize) {
+        let (mut state, mut room) = (self.state.lock(), [0; 64 << 10]);
+        while state.drained.len() < limit
             && let count @ 1.. = state.read(&mut room)
         {
             state.drained.extend(&room[..count]);
@@ -179,6 +256,6 @@ impl State {
         if std::mem::take(&mut self.is_finishing) {
             socket.finish();
         }
-        true
+        socket.flush()
     }
 }

@@ -7,14 +7,17 @@ use std::{
     time::Duration,
 };
 
-use bytes::{Buf, Bytes};
 use mio::{
-    Interest, Registry, Token,
+    Interest, Token,
     net::{TcpListener, TcpStream},
 };
 use socket2::{Domain, SockRef, TcpKeepalive, Type};
 
-use super::{End, Socket};
+use super::{
+    End, Socket,
+    tcp_state::{self, TcpState},
+};
+use crate::reactor::Reactor;
 
 /// The sockets' buffers when a test has shrunk the links.
 const SHRUNK_BUFFER_BYTES: usize = 4 << 10;
@@ -30,50 +33,54 @@ const SEND_FLAGS: i32 = 0;
 
 /// A connected socket. Clones share it.
 #[derive(Clone)]
-pub(crate) struct SystemSocket(Arc<Connected>);
+pub(crate) struct SystemSocket {
+    /// What it signals.
+    pub token: Token,
+    connected: Arc<Connected>,
+}
 
-/// mio's TCP types serve for Unix sockets too, since nothing here asks for an address.
+/// mio's TCP types serve for Unix sockets too, as long as nothing asks those for an address.
 struct Connected(TcpStream);
 
 impl SystemSocket {
-    /// Has `socket` signal `token`.
-    pub fn new(socket: socket2::Socket, registry: &Registry, token: Token) -> io::Result<Self> {
+    pub fn new(socket: socket2::Socket, reactor: &Reactor) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         // A Unix socket would signal room after every message, and is too seldom full to need it.
         let is_tcp = socket.set_tcp_nodelay(true).is_ok();
         let interest = if is_tcp { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
-        let mut socket = TcpStream::from_std(socket.into());
-        registry.register(&mut socket, token, interest)?;
-        Ok(Self(Arc::new(Connected(socket))))
+        tcp_state::keep_retrying(&socket);
+        let (mut socket, token) = (TcpStream::from_std(socket.into()), reactor.token());
+        reactor.register(&mut socket, token, interest)?;
+        Ok(Self { token, connected: Arc::new(Connected(socket)) })
+    }
+
+    /// The other end of a TCP socket, while the system has it connected.
+    pub fn remote_address(&self) -> Option<SocketAddr> {
+        self.connected.0.peer_addr().ok()
+    }
+
+    pub fn state(&self) -> TcpState {
+        tcp_state::read(&SockRef::from(&self.connected.0))
     }
 
     #[cfg(target_os = "linux")]
     pub fn descriptor(&self) -> std::os::fd::BorrowedFd<'_> {
-        std::os::fd::AsFd::as_fd(&self.0.0)
+        std::os::fd::AsFd::as_fd(&self.connected.0)
     }
 }
 
 impl Socket for SystemSocket {
     fn read(&mut self, room: &mut [u8]) -> Result<Option<usize>, End> {
-        match (&self.0.0).read(room) {
+        match (&self.connected.0).read(room) {
             Ok(count) => Ok((count > 0).then_some(count)),
             Err(error) if is_transient(&error) => Ok(Some(0)),
             Err(error) => Err(End::Failed(error.to_string())),
         }
     }
 
-    fn write(&mut self, bytes: &mut Bytes) {
-        // Only a write that is refused makes every system signal new room.
-        while !bytes.is_empty()
-            && let count @ 1.. = self.write_in_place(&[IoSlice::new(bytes)])
-        {
-            bytes.advance(count);
-        }
-    }
-
     fn write_in_place(&mut self, parts: &[IoSlice]) -> usize {
-        let socket = SockRef::from(&self.0.0);
-        let sent = self.0.0.try_io(|| match parts {
+        let socket = SockRef::from(&self.connected.0);
+        let sent = self.connected.0.try_io(|| match parts {
             [only] => socket.send_with_flags(only, SEND_FLAGS),
             _ => socket.send_vectored_with_flags(parts, SEND_FLAGS),
         });
@@ -83,7 +90,7 @@ impl Socket for SystemSocket {
     }
 
     fn finish(&mut self) {
-        let _ = self.0.0.shutdown(Shutdown::Write);
+        let _ = self.connected.0.shutdown(Shutdown::Write);
     }
 }
 
@@ -124,12 +131,13 @@ impl Acceptor {
         Self::new(socket)
     }
 
-    pub fn port(&self) -> io::Result<u16> {
-        Ok(self.0.local_addr()?.port())
+    /// The port of a TCP socket.
+    pub fn port(&self) -> u16 {
+        self.0.local_addr().map_or(0, |address| address.port())
     }
 
-    pub fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
-        registry.register(&mut self.0, token, Interest::READABLE)
+    pub fn register(&mut self, reactor: &Reactor, token: Token) -> io::Result<()> {
+        reactor.register(&mut self.0, token, Interest::READABLE)
     }
 
     /// The next connection that waits, if any.
@@ -151,7 +159,7 @@ impl Acceptor {
 }
 
 /// Starts a TCP connection. `is_shrunk` gives it the smallest buffers.
-pub(crate) fn connect_tcp(address: SocketAddr, is_shrunk: bool) -> io::Result<socket2::Socket> {
+pub(super) fn connect_tcp(address: SocketAddr, is_shrunk: bool) -> io::Result<socket2::Socket> {
     let socket = tcp_socket(address, is_shrunk)?;
     match socket.connect(&address.into()) {
         #[cfg(unix)]

@@ -1,104 +1,64 @@
-//! The congestion controller: Cubic, with a floor that random loss cannot push it below.
+//! The congestion controller: quinn's Cubic, but for letting a heartbeat past a full window.
 //!
-//! At 1% loss Cubic settles at a dozen packets. On a LAN those are gone in microseconds, so the
-//! sender mostly waits, and a lost last packet costs it a timeout of milliseconds.
+//! During an outage the window fills with packets that will never be acknowledged, and QUIC's own
+//! probes grow too far apart to show in time that the peer is back.
 
-use std::{any::Any, sync::Arc, time::Instant};
+use std::{
+    any::Any,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Instant,
+};
 
 use quinn_proto::{
     RttEstimator,
     congestion::{Controller, ControllerFactory, CubicConfig},
 };
 
-/// Makes controllers whose window starts at `first` bytes, and stays above `floor`.
+/// Set for as long as the window is to be ignored, which is one packet.
+pub(super) type Exemption = Arc<AtomicBool>;
+
 pub(super) struct Settings {
-    pub first: u64,
-    pub floor: u64,
+    pub cubic: Arc<CubicConfig>,
+    pub exemption: Exemption,
 }
 
 impl ControllerFactory for Settings {
     fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
-        let mut cubic = CubicConfig::default();
-        cubic.initial_window(self.first);
-        let cubic = Arc::new(cubic).build(now, mtu);
-        Box::new(Floored { cubic, full_floor: self.floor, floor: self.floor })
+        Box::new(Cubic(self.cubic.clone().build(now, mtu), self.exemption.clone()))
     }
 }
 
-/// The floor drops by this many times the bytes that are lost, and rises by those that arrive. So it
-/// holds only while less than about one packet in this many is lost, and gives way on a full path.
-const TOLERATED_LOSS: u64 = 20;
+struct Cubic(Box<dyn Controller>, Exemption);
 
-struct Floored {
-    cubic: Box<dyn Controller>,
-    full_floor: u64,
-    floor: u64,
-}
-
-impl Floored {
-    fn count_arrived(&mut self, bytes: u64) {
-        self.floor = (self.floor + bytes).min(2 * self.full_floor);
-    }
-}
-
-impl Controller for Floored {
+impl Controller for Cubic {
     fn on_ack(&mut self, now: Instant, sent: Instant, bytes: u64, app_limited: bool, rtt: &RttEstimator) {
-        self.count_arrived(bytes);
-        self.cubic.on_ack(now, sent, bytes, app_limited, rtt);
+        self.0.on_ack(now, sent, bytes, app_limited, rtt);
     }
 
     fn on_congestion_event(&mut self, now: Instant, sent: Instant, is_persistent: bool, lost_bytes: u64) {
-        self.floor = if is_persistent { 0 } else { self.floor.saturating_sub(TOLERATED_LOSS * lost_bytes) };
-        self.cubic.on_congestion_event(now, sent, is_persistent, lost_bytes);
+        self.0.on_congestion_event(now, sent, is_persistent, lost_bytes);
     }
 
     fn on_mtu_update(&mut self, mtu: u16) {
-        self.cubic.on_mtu_update(mtu);
+        self.0.on_mtu_update(mtu);
     }
 
     fn window(&self) -> u64 {
-        self.cubic.window().max(self.floor.min(self.full_floor))
+        if self.1.load(Relaxed) { u32::MAX.into() } else { self.0.window() }
     }
 
     fn clone_box(&self) -> Box<dyn Controller> {
-        Box::new(Self { cubic: self.cubic.clone_box(), ..*self })
+        Box::new(Self(self.0.clone_box(), self.1.clone()))
     }
 
     fn initial_window(&self) -> u64 {
-        self.cubic.initial_window()
+        self.0.initial_window()
     }
 
     fn into_any(self: Box<Self>) -> Box<dyn Any> {
         self
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const FLOOR: u64 = 512 << 10;
-    const PACKET: u16 = 1400;
-
-    /// The window after 10,000 packets, of which one in `period` is lost.
-    fn window_when_losing_one_in(period: u64) -> u64 {
-        let start = Instant::now();
-        let controller = Arc::new(Settings { first: 4 * FLOOR, floor: FLOOR }).build(start, PACKET);
-        let mut controller = controller.into_any().downcast::<Floored>().unwrap();
-        for packet in 1..=10_000 {
-            let now = start + std::time::Duration::from_micros(packet);
-            if packet % period == 0 {
-                controller.on_congestion_event(now, now, false, PACKET.into());
-            } else {
-                controller.count_arrived(PACKET.into());
-            }
-        }
-        controller.window()
-    }
-
-    #[test]
-    fn the_floor_holds_under_light_loss_and_gives_way_under_heavy_loss() {
-        assert_eq!(window_when_losing_one_in(100), FLOOR);
-        assert!(window_when_losing_one_in(10) < 10 * u64::from(PACKET));
     }
 }

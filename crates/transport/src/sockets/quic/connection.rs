@@ -19,7 +19,7 @@ use quinn_proto::{
 };
 use rustls::AlertDescription;
 
-use super::Endpoint;
+use super::{Endpoint, congestion::Exemption, stream::Incoming};
 use crate::sockets::End;
 
 /// The streams, by the order in which each side opens them.
@@ -40,7 +40,7 @@ pub(crate) struct Connection {
     pub token: Token,
     pub(super) handle: ConnectionHandle,
     /// Weak, so that a link that outlives the transport does not hold its port.
-    endpoint: Weak<Endpoint>,
+    pub(super) endpoint: Weak<Endpoint>,
     /// Packets that are yet to be decrypted.
     pub(super) incoming: Mutex<Vec<ConnectionEvent>>,
     /// By stream: whether a read may find anything.
@@ -54,13 +54,14 @@ pub(crate) struct Connection {
 pub(super) struct State {
     pub quic: quinn_proto::Connection,
     pub outgoing: [Option<StreamId>; 2],
-    pub incoming: [Option<StreamId>; 2],
-    /// By stream: whether it has been read to its end.
-    pub is_finished: [bool; 2],
+    pub incoming: [Incoming; 2],
     pub end: Option<End>,
     /// What the peer's closing packet held.
     last_message: Option<Bytes>,
     handshake_deadline: Instant,
+    /// The next packet goes even if the congestion window is full.
+    must_ping: bool,
+    exemption: Exemption,
     /// The emptied [`Connection::incoming`], to swap with it.
     spare: Vec<ConnectionEvent>,
     /// Packets for which the system had no room. They go before any other.
@@ -72,13 +73,15 @@ impl Connection {
         endpoint: &Arc<Endpoint>,
         handle: ConnectionHandle,
         quic: quinn_proto::Connection,
+        exemption: Exemption,
         now: Instant,
     ) -> Arc<Self> {
         let state = State {
             quic,
             outgoing: [None; 2],
-            incoming: [None; 2],
-            is_finished: [false; 2],
+            incoming: [(); 2].map(|()| Incoming::new(endpoint.stream_window)),
+            must_ping: false,
+            exemption,
             end: None,
             last_message: None,
             handshake_deadline: now + HANDSHAKE_LIMIT,
@@ -98,14 +101,15 @@ impl Connection {
     }
 
     /// Whether the peer has proved that it holds the secret.
-    pub fn is_authenticated(&self) -> bool {
-        self.state.lock().outgoing[CONTROL].is_some()
+    pub fn handshake(&self) -> Result<bool, End> {
+        let state = self.state.lock();
+        let is_done = state.outgoing[CONTROL].is_some();
+        state.end.clone().filter(|_| !is_done).map_or(Ok(is_done), Err)
     }
 
     /// Where the peer's packets come from.
     pub fn remote_address(&self) -> SocketAddr {
-        let address = self.state.lock().quic.remote_address();
-        SocketAddr::new(address.ip().to_canonical(), address.port())
+        self.state.lock().quic.remote_address()
     }
 
     pub fn round_trip(&self) -> Duration {
@@ -118,9 +122,10 @@ impl Connection {
         frames.acks + frames.ping + frames.stream
     }
 
-    /// Makes the peer's endpoint answer.
+    /// Makes the peer's endpoint answer. This shares a packet with a message that follows at once.
     pub fn ping(self: &Arc<Self>) {
-        self.update(|state| state.quic.ping());
+        self.state.lock().must_ping = true;
+        self.endpoint.upgrade().inspect(|endpoint| endpoint.list(self));
     }
 
     /// Hangs up, with as much of `last_message` as fits a packet.
@@ -179,13 +184,13 @@ impl Connection {
                 Event::Stream(StreamEvent::Opened { .. }) => {
                     while let Some(stream) = state.quic.streams().accept(Dir::Uni) {
                         if let Some(slot) = state.incoming.get_mut(stream.index() as usize) {
-                            *slot = Some(stream);
+                            slot.id = Some(stream);
                         }
                     }
-                    [CONTROL, DATA].into_iter().for_each(|stream| self.report_readable(stream, endpoint));
+                    [CONTROL, DATA].into_iter().for_each(|stream| self.take_in(state, stream, endpoint));
                 }
                 Event::Stream(StreamEvent::Readable { id }) => {
-                    self.report_readable((id.index() as usize).min(DATA), endpoint);
+                    self.take_in(state, (id.index() as usize).min(DATA), endpoint);
                 }
                 Event::ConnectionLost { reason } => {
                     if let ConnectionError::ApplicationClosed(close) = &reason {
@@ -199,6 +204,11 @@ impl Connection {
         }
     }
 
+    fn take_in(&self, state: &mut State, stream: usize, endpoint: &Endpoint) {
+        state.incoming[stream].fetch(&mut state.quic);
+        self.report_readable(stream, endpoint);
+    }
+
     fn report_readable(&self, stream: usize, endpoint: &Endpoint) {
         self.is_readable[stream].store(true, Ordering::Release);
         if stream == DATA { endpoint.reactor.ring() } else { endpoint.reactor.signal(self.token) }
@@ -210,7 +220,8 @@ impl Connection {
     }
 
     fn send(&self, state: &mut State, endpoint: &Endpoint, now: Instant) {
-        let (udp, State { quic, stalled, outgoing, handshake_deadline, .. }) = (&endpoint.udp, &mut *state);
+        let (udp, State { quic, stalled, outgoing, handshake_deadline, must_ping, exemption, .. }) =
+            (&endpoint.udp, &mut *state);
         while let Some(event) = quic.poll_endpoint_events() {
             endpoint.exchange(self.handle, event).into_iter().for_each(|reply| quic.handle_event(reply));
         }
@@ -219,8 +230,16 @@ impl Connection {
         let mut packets = PACKETS.try_with(std::cell::Cell::take).unwrap_or_default();
         while stalled.is_none() {
             packets.clear();
-            let count = udp.packets_per_write(quic.current_mtu());
-            let Some(transmit) = quic.poll_transmit(now, count, &mut packets) else { break };
+            let transmit = if mem::take(must_ping) {
+                quic.ping();
+                exemption.store(true, Ordering::Relaxed);
+                let transmit = quic.poll_transmit(now, 1, &mut packets);
+                exemption.store(false, Ordering::Relaxed);
+                transmit
+            } else {
+                quic.poll_transmit(now, udp.packets_per_write(quic.current_mtu()), &mut packets)
+            };
+            let Some(transmit) = transmit else { break };
             let copies = if quic.is_closed() && outgoing[CONTROL].is_some() { CLOSE_COPIES } else { 1 };
             if !(0..copies).all(|_| udp.send(&transmit, &packets)) {
                 *stalled = Some((transmit, packets.clone()));

@@ -15,17 +15,18 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
-use mio::{Registry, Token};
+use mio::Token;
 use parking_lot::Mutex;
 use quinn_proto::{
-    ConnectionEvent, ConnectionHandle, DatagramEvent, EcnCodepoint, EndpointEvent, Incoming, ServerConfig,
-    TransportConfig,
+    ClientConfig, ConnectionEvent, ConnectionHandle, DatagramEvent, EcnCodepoint, EndpointEvent, Incoming,
+    ServerConfig, TransportConfig,
+    crypto::rustls::{QuicClientConfig, QuicServerConfig},
 };
 
-use super::{Connection, Udp, batch::Batch, tuning};
+use super::{Connection, Udp, batch::Batch, congestion::Exemption, tuning};
 use crate::{
     reactor::{self, Reactor, Service},
-    sockets::{ProtocolId, tls::Credentials},
+    sockets::tls::SERVER_NAME,
 };
 
 /// Bounds the memory that dialers without the secret can take.
@@ -38,7 +39,9 @@ const MAX_CATCH_UP_READS: usize = 1024;
 pub(crate) struct Endpoint {
     pub reactor: Arc<Reactor>,
     pub(super) udp: Udp,
-    stream_window: usize,
+    pub(super) stream_window: usize,
+    /// Until a connection carries data, callers leave the socket to the reactor.
+    pub(super) has_links: AtomicBool,
     /// Held for one read, so that each connection gets its packets in order.
     batch: Mutex<Batch>,
     /// No connection is locked under this.
@@ -54,7 +57,7 @@ pub(crate) struct Endpoint {
 
 struct Router {
     quic: quinn_proto::Endpoint,
-    identity: Option<(Credentials, ServerConfig)>,
+    server: Option<ServerConfig>,
     connections: HashMap<ConnectionHandle, Arc<Connection>>,
     /// The incoming connections that are still in their handshakes.
     handshakes: HashSet<ConnectionHandle>,
@@ -69,7 +72,7 @@ impl Endpoint {
         udp.register(poll.registry(), reactor::UDP)?;
         let router = Router {
             quic: quinn_proto::Endpoint::new(tuning::endpoint(), None, !udp.may_fragment(), None),
-            identity: None,
+            server: None,
             connections: HashMap::new(),
             handshakes: HashSet::new(),
             accepted: Vec::new(),
@@ -78,6 +81,7 @@ impl Endpoint {
             reactor: Reactor::start(poll)?,
             udp,
             stream_window: stream_window.unwrap_or(tuning::STREAM_WINDOW),
+            has_links: false.into(),
             batch: Mutex::new(Batch::new()),
             router: Mutex::new(router),
             listed: Mutex::default(),
@@ -89,24 +93,30 @@ impl Endpoint {
         Ok(endpoint)
     }
 
-    /// Sets the secret that both ends of later connections must hold, and accepts them as `id`.
-    pub fn set_identity(&self, secret: &str, id: ProtocolId) -> Result<(), rustls::Error> {
-        let credentials = Credentials::new(secret)?;
-        let server = credentials.server(id)?;
-        let mut router = self.router.lock();
+    /// Accepts later connections with `tls`.
+    pub fn set_config(&self, tls: Arc<rustls::ServerConfig>) -> Result<(), rustls::Error> {
+        let tls =
+            QuicServerConfig::try_from(tls).map_err(|error| rustls::Error::General(error.to_string()))?;
+        let (server, mut router) = (ServerConfig::with_crypto(Arc::new(tls)), self.router.lock());
         router.quic.set_server_config(Some(Arc::new(server.clone())));
-        router.identity = Some((credentials, server));
+        router.server = Some(server);
         Ok(())
     }
 
     /// Starts a handshake, unless this socket cannot reach `remote`.
-    pub fn dial(self: &Arc<Self>, remote: SocketAddr, id: ProtocolId) -> Option<Arc<Connection>> {
+    pub fn dial(
+        self: &Arc<Self>,
+        remote: SocketAddr,
+        tls: Arc<rustls::ClientConfig>,
+        may_carry_data: bool,
+    ) -> Option<Arc<Connection>> {
         let (remote, now) = (self.udp.route_to(remote)?, Instant::now());
+        let mut config = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).ok()?));
+        let (tuning, exemption) = self.tuning_for(remote, may_carry_data);
+        config.transport_config(tuning);
         let mut router = self.router.lock();
-        let mut config = router.identity.as_ref()?.0.client(id).ok()?;
-        config.transport_config(self.tuning_for(remote));
-        let (handle, quic) = router.quic.connect(now, config, remote, "allfold").ok()?;
-        Some(self.insert(&mut router, handle, quic, now))
+        let started = router.quic.connect(now, config, remote, SERVER_NAME).ok()?;
+        Some(self.insert(&mut router, started, exemption, now))
     }
 
     /// The incoming connections whose handshakes have ended since the last call.
@@ -116,8 +126,8 @@ impl Endpoint {
 
     /// Does the socket's input and output on the caller's thread, which the reactor then leaves.
     pub fn poll(self: &Arc<Self>) {
-        self.was_polled.store(true, Relaxed);
-        if !self.reactor.owner.is_forked() {
+        if self.has_links.load(Relaxed) && !self.reactor.owner.is_forked() {
+            self.was_polled.store(true, Relaxed);
             self.transmit();
             self.receive();
         }
@@ -210,18 +220,18 @@ impl Endpoint {
         }
     }
 
-    fn tuning_for(&self, remote: SocketAddr) -> Arc<TransportConfig> {
-        tuning::connection(remote, self.udp.receive_buffer_bytes(), self.stream_window)
+    fn tuning_for(&self, remote: SocketAddr, may_carry_data: bool) -> (Arc<TransportConfig>, Exemption) {
+        tuning::connection(remote, self.udp.receive_buffer_bytes(), self.stream_window, may_carry_data)
     }
 
     fn insert(
         self: &Arc<Self>,
         router: &mut Router,
-        handle: ConnectionHandle,
-        quic: quinn_proto::Connection,
+        (handle, quic): (ConnectionHandle, quinn_proto::Connection),
+        exemption: Exemption,
         now: Instant,
     ) -> Arc<Connection> {
-        let connection = Connection::new(self, handle, quic, now);
+        let connection = Connection::new(self, handle, quic, exemption, now);
         router.connections.insert(handle, connection.clone());
         self.list(&connection);
         connection
@@ -262,15 +272,16 @@ impl Endpoint {
         now: Instant,
         packet: &mut Vec<u8>,
     ) -> Option<quinn_proto::Transmit> {
-        let mut config = match &router.identity {
-            Some((_, server)) if router.handshakes.len() < MAX_HANDSHAKES => server.clone(),
+        let mut config = match &router.server {
+            Some(server) if router.handshakes.len() < MAX_HANDSHAKES => server.clone(),
             _ => return Some(router.quic.refuse(incoming, packet)),
         };
-        config.transport_config(self.tuning_for(incoming.remote_address()));
+        let (tuning, exemption) = self.tuning_for(incoming.remote_address(), true);
+        config.transport_config(tuning);
         match router.quic.accept(incoming, now, packet, Some(Arc::new(config))) {
             Ok((handle, quic)) => {
                 router.handshakes.insert(handle);
-                self.insert(router, handle, quic, now);
+                self.insert(router, (handle, quic), exemption, now);
                 None
             }
             Err(error) => error.response,
@@ -279,7 +290,7 @@ impl Endpoint {
 }
 
 impl Service for Arc<Endpoint> {
-    fn run(&self, ready: &[Token], _: &Registry) {
+    fn run(&self, ready: &[Token]) {
         let was_polled = self.was_polled.swap(false, Relaxed);
         if was_polled || ready.contains(&reactor::UDP) {
             self.may_be_readable.store(true, Relaxed);

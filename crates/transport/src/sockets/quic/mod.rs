@@ -7,6 +7,7 @@ mod batch;
 mod congestion;
 mod connection;
 mod endpoint;
+mod reassembly;
 mod stream;
 mod tuning;
 mod udp;

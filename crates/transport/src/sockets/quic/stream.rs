@@ -1,12 +1,18 @@
 //! One of a connection's two pairs of streams, as a [`Socket`].
 
-use std::sync::{Arc, atomic::Ordering};
+use std::{
+    io::IoSlice,
+    sync::{Arc, atomic::Ordering},
+};
 
 use bytes::Bytes;
-use quinn_proto::{ReadError, WriteError};
+use quinn_proto::{StreamId, WriteError};
 
-use super::connection::{CONTROL, Connection, DATA, State};
-use crate::sockets::{End, Socket};
+use super::{
+    connection::{CONTROL, Connection, DATA},
+    reassembly::Reassembly,
+};
+use crate::sockets::{End, Socket, stream::MAX_DRAINED_BYTES};
 
 pub(crate) struct QuicStream {
     connection: Arc<Connection>,
@@ -20,30 +26,40 @@ impl Connection {
     }
 
     pub fn data_stream(self: &Arc<Self>) -> QuicStream {
+        self.endpoint.upgrade().inspect(|endpoint| endpoint.has_links.store(true, Ordering::Relaxed));
         QuicStream { connection: self.clone(), index: DATA }
     }
 }
 
 impl Socket for QuicStream {
+    fn handshake(&mut self) -> Result<bool, End> {
+        self.connection.handshake()
+    }
+
     fn read(&mut self, room: &mut [u8]) -> Result<Option<usize>, End> {
         let is_readable = &self.connection.is_readable[self.index];
         if !is_readable.load(Ordering::Acquire) {
             return Ok(Some(0));
         }
         self.connection.update(|state| {
-            let (count, is_finished) = read(state, self.index, room);
-            if is_finished {
-                state.incoming[self.index] = None;
-                state.is_finished[self.index] = true;
-            }
-            match &state.end {
-                _ if count == 0 && state.is_finished[self.index] => return Ok(None),
-                Some(end) if count == 0 => return Err(end.clone()),
-                None if count < room.len() && !is_finished => is_readable.store(false, Ordering::Release),
+            let incoming = &mut state.incoming[self.index];
+            let count = incoming.pieces.read(room);
+            incoming.fetch(&mut state.quic);
+            match (&state.end, incoming.is_finished) {
+                _ if incoming.pieces.is_readable() => {
+                    return Ok(Some(count + incoming.pieces.read(&mut room[count..])));
+                }
+                (_, true) if count == 0 => return Ok(None),
+                (Some(end), _) if count == 0 => return Err(end.clone()),
+                (None, false) => is_readable.store(false, Ordering::Release),
                 _ => {}
             }
             Ok(Some(count))
         })
+    }
+
+    fn write_in_place(&mut self, _: &[IoSlice]) -> usize {
+        0
     }
 
     fn write(&mut self, bytes: &mut Bytes) {
@@ -68,23 +84,32 @@ impl Socket for QuicStream {
     }
 }
 
-/// Copies what has come to `room`. Gives its length, and whether the stream ends after it.
-fn read(state: &mut State, index: usize, room: &mut [u8]) -> (usize, bool) {
-    let Some(id) = state.incoming[index] else { return (0, false) };
-    let mut stream = state.quic.recv_stream(id);
-    let Ok(mut chunks) = stream.read(true) else { return (0, false) };
-    let (mut count, mut is_finished) = (0, false);
-    while count < room.len() && !is_finished {
-        match chunks.next(room.len() - count) {
-            Ok(Some(chunk)) => {
-                room[count..][..chunk.bytes.len()].copy_from_slice(&chunk.bytes);
-                count += chunk.bytes.len();
+/// A stream from the peer.
+pub(super) struct Incoming {
+    pub id: Option<StreamId>,
+    pieces: Reassembly,
+    /// Once this many bytes are held, more wait in quinn, which then stops the sender.
+    window: usize,
+    /// Whether quinn has given all of it.
+    is_finished: bool,
+}
+
+impl Incoming {
+    pub fn new(window: usize) -> Self {
+        Self { id: None, pieces: Reassembly::default(), window, is_finished: false }
+    }
+
+    /// Takes what has come from quinn, in any order. The caller transmits next in any case.
+    pub fn fetch(&mut self, quic: &mut quinn_proto::Connection) {
+        let Some(id) = self.id.filter(|_| !self.is_finished) else { return };
+        let mut stream = quic.recv_stream(id);
+        let Ok(mut chunks) = stream.read(false) else { return };
+        // What fills the first gap may be behind the others.
+        while self.pieces.held < if self.pieces.is_readable() { self.window } else { MAX_DRAINED_BYTES } {
+            match chunks.next(usize::MAX) {
+                Ok(Some(chunk)) => self.pieces.insert(chunk.offset, chunk.bytes),
+                last => return self.is_finished = last.is_ok(),
             }
-            Ok(None) => is_finished = true,
-            Err(ReadError::Blocked | ReadError::Reset(_)) => break,
         }
     }
-    // The caller transmits next in any case.
-    let _ = chunks.finalize();
-    (count, is_finished)
 }

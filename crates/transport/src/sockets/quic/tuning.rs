@@ -2,9 +2,14 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use quinn_proto::{AckFrequencyConfig, EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt};
+use quinn_proto::{
+    AckFrequencyConfig, EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt, congestion::CubicConfig,
+};
 
-use super::{congestion, udp::MAX_DATAGRAM};
+use super::{
+    congestion::{self, Exemption},
+    udp::MAX_DATAGRAM,
+};
 use crate::Link;
 
 /// The rate that a link's window allows on a long path: 2.5 Gbit/s.
@@ -16,11 +21,6 @@ const MAX_LINK_WINDOW: usize = 32 << 20;
 /// The bytes of one stream that may be on their way or unread. It is fixed before the distance is
 /// known, so it suits the longest path; on shorter ones the link's window keeps memory low.
 pub(super) const STREAM_WINDOW: usize = MAX_LINK_WINDOW + MAX_LINK_WINDOW / 4;
-
-const FIRST_CONGESTION_WINDOW: usize = 2 << 20;
-
-/// At 1% loss a higher floor gains under 5%, and a quarter of this takes twice the time.
-const CONGESTION_FLOOR: usize = 512 << 10;
 
 /// Every path carries packets of this size.
 const MIN_PACKET: usize = 1200;
@@ -44,7 +44,12 @@ pub(super) fn endpoint() -> Arc<EndpointConfig> {
 }
 
 /// The settings for a connection to `remote`. The peer's socket buffer is taken to be like ours.
-pub(super) fn connection(remote: SocketAddr, buffer_bytes: usize, window: usize) -> Arc<TransportConfig> {
+pub(super) fn connection(
+    remote: SocketAddr,
+    buffer_bytes: usize,
+    window: usize,
+    may_carry_data: bool,
+) -> (Arc<TransportConfig>, Exemption) {
     let route_packet = largest_packet(remote).unwrap_or(ETHERNET_PACKET);
     let within_host = route_packet > JUMBO_PACKET;
     // A buffer that holds only a few packets overflows at the slightest burst.
@@ -60,22 +65,20 @@ pub(super) fn connection(remote: SocketAddr, buffer_bytes: usize, window: usize)
     let mut acks = AckFrequencyConfig::default();
     acks.max_ack_delay(Some(Duration::from_millis(1)));
 
-    let congestion = congestion::Settings {
-        first: FIRST_CONGESTION_WINDOW.min(burst) as u64,
-        floor: CONGESTION_FLOOR.min(burst) as u64,
-    };
-
-    let mut config = TransportConfig::default();
+    let (mut config, mut cubic) = (TransportConfig::default(), CubicConfig::default());
     if within_host {
         // A step of over half the range makes the search one probe, at the top.
         discovery.minimum_change((packet.saturating_sub(MIN_PACKET) * 2 / 3).max(20) as u16);
         // Nothing is stored on the way, so whatever the peer's buffer cannot hold is lost.
         config.send_window(burst as u64);
+        cubic.initial_window(burst as u64);
         acks.ack_eliciting_threshold(VarInt::from_u32(1));
     } else {
         config.send_window(STREAM_WINDOW as u64);
         acks.ack_eliciting_threshold(VarInt::from_u32(15));
     }
+    let exemption = Exemption::default();
+    let congestion = congestion::Settings { cubic: Arc::new(cubic), exemption: exemption.clone() };
     config
         .max_concurrent_bidi_streams(VarInt::from_u32(0))
         .max_concurrent_uni_streams(VarInt::from_u32(2))
@@ -84,11 +87,12 @@ pub(super) fn connection(remote: SocketAddr, buffer_bytes: usize, window: usize)
         // QUIC's own idle timer would count the time for which this process was stopped.
         .max_idle_timeout(None)
         // This only paces the first retries, which matter when the peer is a moment late.
-        .initial_rtt(Duration::from_millis(2))
-        .mtu_discovery_config(Some(discovery))
+        .initial_rtt(Duration::from_millis(10))
+        // The probes of every rank at once would overflow rank 0's buffer during set-up.
+        .mtu_discovery_config(may_carry_data.then_some(discovery))
         .ack_frequency_config(Some(acks))
         .congestion_controller_factory(Arc::new(congestion));
-    Arc::new(config)
+    (Arc::new(config), exemption)
 }
 
 /// The largest UDP payload that the first hop to `remote` takes. Asking sends nothing.

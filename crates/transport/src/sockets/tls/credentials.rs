@@ -3,17 +3,17 @@
 //! Every rank derives the same Ed25519 key from the secret, and accepts only a peer that signs the
 //! handshake with it. The key travels raw (RFC 7250), so no certificate, name or clock is involved.
 
-use std::sync::Arc;
+use std::{num::NonZeroU32, sync::Arc};
 
-use aws_lc_rs::{hmac, signature::Ed25519KeyPair};
-use quinn_proto::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use aws_lc_rs::{hmac, pbkdf2, signature::Ed25519KeyPair};
+use parking_lot::Mutex;
 use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme,
     client::{
         AlwaysResolvesClientRawPublicKeys, Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
-    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs as provider},
+    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs::sign},
     pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime},
     server::{
         AlwaysResolvesServerRawPublicKeys,
@@ -23,6 +23,17 @@ use rustls::{
     version::TLS13,
 };
 use serde::{Deserialize, Serialize};
+
+/// rustls needs a name to dial. Nothing checks it.
+pub(crate) const SERVER_NAME: &str = "allfold";
+
+/// A secret of this many bytes is taken to be random, and a shorter one to be typed by a person.
+const RANDOM_SECRET_BYTES: usize = 32;
+
+/// What one guess at a typed secret costs: about a tenth of a second on a core.
+const ITERATIONS: NonZeroU32 = NonZeroU32::new(600_000).unwrap();
+
+const SALT: &[u8] = b"allfold identity";
 
 /// Tells one endpoint from any other that may answer at the same address: another rank of the job,
 /// or a later owner of the port. It is the handshake's protocol name, so whoever dials the wrong one
@@ -38,7 +49,7 @@ impl ProtocolId {
 
 /// Proof of holding the job's secret, and the check of a peer's proof.
 #[derive(Clone)]
-pub(super) struct Credentials {
+pub(crate) struct Credentials {
     provider: Arc<CryptoProvider>,
     key: Arc<CertifiedKey>,
     verifier: Arc<SameKey>,
@@ -46,16 +57,13 @@ pub(super) struct Credentials {
 
 impl Credentials {
     pub fn new(secret: &str) -> Result<Self, Error> {
-        let provider = CryptoProvider {
-            cipher_suites: vec![provider::cipher_suite::TLS13_AES_128_GCM_SHA256],
-            kx_groups: vec![provider::kx_group::X25519],
-            ..provider::default_provider()
-        };
-        // This is HKDF's extraction step, with the label as its salt.
-        let seed = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, b"allfold identity"), secret.as_bytes());
-        let pair = Ed25519KeyPair::from_seed_unchecked(seed.as_ref()).map_err(general)?;
+        Self::using(super::provider::provider(), secret)
+    }
+
+    pub(super) fn using(provider: Arc<CryptoProvider>, secret: &str) -> Result<Self, Error> {
+        let pair = Ed25519KeyPair::from_seed_unchecked(&seed(secret)).map_err(general)?;
         let encoded = pair.to_pkcs8v1().map_err(general)?;
-        let signer = provider::sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(encoded.as_ref()))?;
+        let signer = sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(encoded.as_ref()))?;
         let public_key = signer.public_key().ok_or_else(|| general("no public key"))?.into_owned();
         Ok(Self {
             key: Arc::new(CertifiedKey::new(vec![public_key.to_vec().into()], signer)),
@@ -63,33 +71,23 @@ impl Credentials {
                 public_key,
                 algorithms: provider.signature_verification_algorithms,
             }),
-            provider: Arc::new(provider),
+            provider,
         })
     }
 
     /// For accepting connections as `id`.
-    pub fn server(&self, id: ProtocolId) -> Result<quinn_proto::ServerConfig, Error> {
-        let tls = QuicServerConfig::try_from(self.server_tls(id)?).map_err(general)?;
-        Ok(quinn_proto::ServerConfig::with_crypto(Arc::new(tls)))
-    }
-
-    /// For dialing `id`.
-    pub fn client(&self, id: ProtocolId) -> Result<quinn_proto::ClientConfig, Error> {
-        let tls = QuicClientConfig::try_from(self.client_tls(id)?).map_err(general)?;
-        Ok(quinn_proto::ClientConfig::new(Arc::new(tls)))
-    }
-
-    fn server_tls(&self, id: ProtocolId) -> Result<rustls::ServerConfig, Error> {
+    pub fn server(&self, id: ProtocolId) -> Result<Arc<rustls::ServerConfig>, Error> {
         let mut tls = rustls::ServerConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(self.verifier.clone())
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(self.key.clone())));
         tls.alpn_protocols = id.names();
         tls.send_tls13_tickets = 0;
-        Ok(tls)
+        Ok(Arc::new(tls))
     }
 
-    fn client_tls(&self, id: ProtocolId) -> Result<rustls::ClientConfig, Error> {
+    /// For dialing `id`.
+    pub fn client(&self, id: ProtocolId) -> Result<Arc<rustls::ClientConfig>, Error> {
         let mut tls = rustls::ClientConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&TLS13])?
             .dangerous()
@@ -97,11 +95,30 @@ impl Credentials {
             .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.key.clone())));
         tls.alpn_protocols = id.names();
         tls.resumption = Resumption::disabled();
-        Ok(tls)
+        Ok(Arc::new(tls))
     }
 }
 
-fn general(error: impl ToString) -> Error {
+/// The seed of the key. Whoever dials a rank sees the public half, and can test guesses against it.
+fn seed(secret: &str) -> [u8; 32] {
+    static LAST_TYPED: Mutex<Option<(String, [u8; 32])>> = Mutex::new(None);
+
+    let mut seed = [0; 32];
+    if secret.is_empty() || secret.len() >= RANDOM_SECRET_BYTES {
+        // This is HKDF's extraction step.
+        seed.copy_from_slice(
+            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, SALT), secret.as_bytes()).as_ref(),
+        );
+    } else if let Some((_, known)) = LAST_TYPED.lock().as_ref().filter(|(last, _)| last == secret) {
+        seed = *known;
+    } else {
+        pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, ITERATIONS, SALT, secret.as_bytes(), &mut seed);
+        *LAST_TYPED.lock() = Some((secret.to_owned(), seed));
+    }
+    seed
+}
+
+pub(super) fn general(error: impl ToString) -> Error {
     Error::General(error.to_string())
 }
 
@@ -129,7 +146,7 @@ macro_rules! verify_signatures {
             _: &CertificateDer<'_>,
             _: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            Err(general("QUIC needs TLS 1.3"))
+            Err(general("only TLS 1.3 is offered"))
         }
 
         fn verify_tls13_signature(
@@ -193,12 +210,11 @@ mod tests {
     /// Runs a handshake in memory, and tells whether the server accepted the client.
     #[allow(deprecated, reason = "its successor wants each flight's packet space, which QUIC tracks")]
     fn server_accepts(server: &Credentials, client: &Credentials) -> bool {
-        let (server, client) =
-            (server.server_tls(ProtocolId(0)).unwrap(), client.client_tls(ProtocolId(0)).unwrap());
+        let (server, client) = (server.server(ProtocolId(0)).unwrap(), client.client(ProtocolId(0)).unwrap());
         let name = "allfold".try_into().unwrap();
         let mut ends: [Connection; 2] = [
-            ClientConnection::new(Arc::new(client), Version::V1, name, Vec::new()).unwrap().into(),
-            ServerConnection::new(Arc::new(server), Version::V1, Vec::new()).unwrap().into(),
+            ClientConnection::new(client, Version::V1, name, Vec::new()).unwrap().into(),
+            ServerConnection::new(server, Version::V1, Vec::new()).unwrap().into(),
         ];
         for turn in 0..8 {
             let mut flight = Vec::new();
@@ -209,6 +225,14 @@ mod tests {
             }
         }
         !ends[1].is_handshaking()
+    }
+
+    #[test]
+    fn a_typed_secret_gets_the_slow_derivation_and_a_long_one_the_fast() {
+        // From Python's `hashlib.pbkdf2_hmac` and `hmac`.
+        assert_eq!(seed("sixteen letters!")[..4], [99, 139, 20, 166]);
+        assert_eq!(seed("sixteen letters!")[..4], [99, 139, 20, 166]);
+        assert_eq!(seed(&"0123456789abcdef".repeat(2))[..4], [173, 158, 213, 212]);
     }
 
     /// An honest client with the wrong secret hangs up first, which hides the server's own check.
