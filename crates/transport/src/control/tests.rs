@@ -333,7 +333,7 @@ fn a_connection_that_breaks_while_its_peer_lives_is_reported() {
     });
     let (alive, transport) = (ranks[0].0.as_ref().unwrap(), ranks[1].1.as_ref().unwrap());
     // This drops the TCP connection, and keeps the QUIC one.
-    alive.with(|_, sessions| sessions.open[&1].data[0].stream.close());
+    alive.with(|_, sessions| sessions.open.get_mut(&1).unwrap().data.remove(0).stream.close());
     let mut link = transport.open(0).unwrap();
     sleep_until(transport.doorbell(), || link.receiver.poll().is_err());
     let error = link.receiver.poll().unwrap_err();

@@ -8,7 +8,7 @@ use std::{
 };
 
 use rustls::{
-    AlertDescription, CertificateError, ClientConfig, Error, ServerConfig,
+    AlertDescription, CertificateError, ClientConfig, CommonState, Error, ServerConfig,
     client::UnbufferedClientConnection,
     server::UnbufferedServerConnection,
     unbuffered::{ConnectionState, UnbufferedStatus},
@@ -44,6 +44,15 @@ enum Side {
     Server(UnbufferedServerConnection),
 }
 
+impl Side {
+    fn state(&self) -> &CommonState {
+        match self {
+            Self::Client(client) => client,
+            Self::Server(server) => server,
+        }
+    }
+}
+
 /// What to send, once TLS has nothing of its own to do.
 #[derive(Clone, Copy)]
 enum Send<'a> {
@@ -77,10 +86,7 @@ impl<S: Socket> TlsSocket<S> {
     }
 
     fn is_handshaking(&self) -> bool {
-        match &self.side {
-            Side::Client(client) => client.is_handshaking(),
-            Side::Server(server) => server.is_handshaking(),
-        }
+        self.side.state().is_handshaking()
     }
 
     /// Decrypts the records that are whole into `room`, which it advances. Tells whether `send` was done.
@@ -106,12 +112,14 @@ impl<S: Socket> TlsSocket<S> {
             };
             incoming.consume(count);
             match outcome {
-                _ if has_failed => return false,
                 Ok(Step::Again) => {}
                 Ok(Step::PeerClosed) => drop(end.get_or_insert(Ok(()))),
                 Ok(Step::Idle(is_sent)) => return is_sent,
-                // One more step encodes the alert that tells the peer why.
                 Err(error) => (*end, has_failed) = (Some(Err(error.into())), true),
+            }
+            // Until then, steps only encode the alert that tells the peer why.
+            if has_failed && !side.state().wants_write() {
+                return false;
             }
         }
     }
