@@ -18,7 +18,7 @@ use std::{
 };
 
 use mio::{Interest, Poll, Token, event::Source};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use crate::{Doorbell, fork::Owner};
 
@@ -67,6 +67,8 @@ pub(crate) struct Reactor {
     is_stopped: AtomicBool,
     /// Locked while the thread waits on it, and `None` once stopped.
     poll: Mutex<Option<Poll>>,
+    /// Held while `poll` is being locked, so that the thread cannot take it back before one that waits.
+    next_to_poll: Mutex<()>,
     waker: mio::Waker,
     thread: OnceLock<Thread>,
     handle: Mutex<Option<JoinHandle<()>>>,
@@ -91,6 +93,7 @@ impl Reactor {
             is_stopped: false.into(),
             waker: mio::Waker::new(poll.registry(), WAKER)?,
             poll: Mutex::new(Some(poll)),
+            next_to_poll: Mutex::default(),
             thread: OnceLock::new(),
             handle: Mutex::default(),
         });
@@ -114,13 +117,12 @@ impl Reactor {
 
     /// Has `socket` signal `token`. A second handle to the system's queue would cost a descriptor.
     pub fn register(&self, socket: &mut impl Source, token: Token, interest: Interest) -> io::Result<()> {
-        let mut poll = self.poll.try_lock();
-        while poll.is_none() {
+        let _next = self.next_to_poll.lock();
+        if self.poll.is_locked() {
             self.waker.wake()?;
-            poll = self.poll.try_lock_for(STAND_ASIDE);
         }
-        let poll = poll.as_deref().and_then(Option::as_ref).ok_or(io::ErrorKind::NotConnected)?;
-        poll.registry().register(socket, token, interest)
+        let poll = self.poll.lock();
+        poll.as_ref().ok_or(io::ErrorKind::NotConnected)?.registry().register(socket, token, interest)
     }
 
     /// Tells the services that a socket is ready, as the system does for its own.
@@ -232,9 +234,11 @@ impl Reactor {
                 self.sleep()
             };
             // A signal may interrupt the wait, which only makes the next round early.
+            let next = self.next_to_poll.lock();
             let mut poll = self.poll.lock();
+            drop(next);
             let _ = poll.as_mut().map(|poll| poll.poll(&mut events, Some(timeout)));
-            MutexGuard::unlock_fair(poll);
+            drop(poll);
             self.alarm.store(0, SeqCst);
         }
     }
