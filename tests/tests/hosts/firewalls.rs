@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use allfold::{Communicator, FolderStore};
+use allfold::{Communicator, FolderStore, Host};
 use allfold_tests::processes::{Notes, as_rank, checked_sum, retry_if_slow};
 
 use crate::{network::Network, traffic::use_every_link};
@@ -80,4 +80,26 @@ fn one_fixed_tcp_port_serves_all_of_a_ranks_connections() {
     assert_eq!(network.hosts[1].run("ss --tcp --no-header state established").lines().count(), 2 * 9);
     job.notes.post("counted");
     job.finish().unwrap();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_rank_that_dials_from_one_address_and_listens_at_another_is_reached() {
+    as_rank(|notes| {
+        // These two are no neighbours, and the lower dials.
+        let (world, mut message) = (Communicator::from_env().unwrap(), [0]);
+        if world.rank() == 2 {
+            world.on(&Host).send(&[7], 5, 0).unwrap();
+            notes.post("sent");
+        } else if world.rank() == 5 {
+            notes.wait("sent");
+            world.on(&Host).receive(&mut message, 2, 0).unwrap();
+            assert_eq!(message, [7]);
+        }
+        world.barrier().unwrap();
+    });
+    // The system dials this address from 127.0.0.1.
+    let variables = [("MASTER_ADDR", "127.0.0.2"), ("ALLFOLD_TRANSPORT", "tls")];
+    let network = hosts_that_drop(&["meta l4proto udp"]);
+    network.start(&[0; 8], |rank| rank.envs(variables)).finish().unwrap();
 }

@@ -5,6 +5,7 @@ use allfold_tests::processes::{Notes, Scenario, cpu_time};
 
 /// Runs `calls` for each count, with a name for its notes.
 fn for_each_count(calls: impl Fn(&Communicator, &Notes, &str, u64) + Sync) {
+    let _alone = crate::alone();
     Scenario::of(2).in_processes(|world, notes| {
         for count in [1_000, 10_000, 100_000] {
             let before = cpu_time();

@@ -7,6 +7,7 @@ use allfold_tests::processes::{Job, Usage, as_rank, checked_sum, cpu_time};
 
 fn run(size: usize, rank: impl Fn(&Communicator)) {
     as_rank(|_| rank(&Communicator::from_env().unwrap()));
+    let _alone = crate::alone();
     for transport in ["auto", "tls", "quic", "tcp"] {
         let mut job = Job::default();
         (0..size).for_each(|rank| job.start(job.rank(rank, size, &[]).env("ALLFOLD_TRANSPORT", transport)));

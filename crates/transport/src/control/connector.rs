@@ -301,13 +301,17 @@ impl Connector {
         if kind == LinkKind::Quic {
             return Some(self.finish(peer, connection, Data::Quic, None));
         }
-        let address = SocketAddr::new(connection.remote_address()?.ip(), self.table.get(peer).info.tcp_port);
+        // A peer that dialed may have done so from an address at which it does not listen.
+        let (info, seen) = (&self.table.get(peer).info, connection.remote_address()?.ip());
+        let listed = Vec::from_iter(info.contact.addresses.iter().map(SocketAddr::ip));
+        let ips = if listed.contains(&seen) { vec![seen] } else { [vec![seen], listed].concat() };
+        let addresses = ips.into_iter().map(|ip| SocketAddr::new(ip, info.tcp_port));
         let trial = if self.is_tcp_open == Some(false) { SHORT_TCP_TRIAL } else { TCP_TRIAL };
         let limit = match links.contains(&LinkKind::Quic) {
             true => (trial + connection.round_trip()?).min(self.settings.liveness / 2),
             false => self.settings.liveness,
         };
-        let dialer = Dialer::default().with(Protocol::Tls, [address], Duration::ZERO, TCP_PAUSES);
+        let dialer = Dialer::default().with(Protocol::Tls, addresses, Duration::ZERO, TCP_PAUSES);
         let dialing = Some(Dialing { dialer, limit: Some((Instant::now(), limit)) });
         self.cancel(peer, None);
         self.attempts

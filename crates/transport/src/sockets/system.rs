@@ -3,7 +3,7 @@
 use std::{
     io::{self, IoSlice, Read},
     net::{Shutdown, SocketAddr},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -40,7 +40,10 @@ pub(crate) struct SystemSocket {
 }
 
 /// mio's TCP types serve for Unix sockets too, as long as nothing asks those for an address.
-struct Connected(TcpStream);
+struct Connected(TcpStream, Refusal);
+
+/// The system reports a refused connection only once, and perhaps to a write.
+type Refusal = OnceLock<End>;
 
 impl SystemSocket {
     pub fn new(socket: socket2::Socket, reactor: &Reactor) -> io::Result<Self> {
@@ -51,7 +54,7 @@ impl SystemSocket {
         tcp_state::keep_retrying(&socket);
         let (mut socket, token) = (TcpStream::from_std(socket.into()), reactor.token());
         reactor.register(&mut socket, token, interest)?;
-        Ok(Self { token, connected: Arc::new(Connected(socket)) })
+        Ok(Self { token, connected: Arc::new(Connected(socket, Refusal::new())) })
     }
 
     /// The other end of a TCP socket, while the system has it connected.
@@ -72,7 +75,8 @@ impl SystemSocket {
 impl Socket for SystemSocket {
     fn read(&mut self, room: &mut [u8]) -> Result<Option<usize>, End> {
         match (&self.connected.0).read(room) {
-            Ok(count) => Ok((count > 0).then_some(count)),
+            Ok(0) => self.connected.1.get().cloned().map_or(Ok(None), Err),
+            Ok(count) => Ok(Some(count)),
             Err(error) if is_transient(&error) => Ok(Some(0)),
             Err(error) => Err(End::Failed(error.to_string())),
         }
@@ -84,9 +88,12 @@ impl Socket for SystemSocket {
             [only] => socket.send_with_flags(only, SEND_FLAGS),
             _ => socket.send_vectored_with_flags(parts, SEND_FLAGS),
         });
-        sent.unwrap_or_else(
-            |error| if is_transient(&error) { 0 } else { parts.iter().map(|p| p.len()).sum() },
-        )
+        sent.unwrap_or_else(|error| {
+            if error.kind() == io::ErrorKind::ConnectionRefused {
+                self.connected.1.get_or_init(|| End::Failed(error.to_string()));
+            }
+            if is_transient(&error) { 0 } else { parts.iter().map(|part| part.len()).sum() }
+        })
     }
 
     fn finish(&mut self) {
