@@ -22,7 +22,9 @@ MAX_PACKET = 1 << 17
 
 def open_interface(name: str) -> int:
     descriptor = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
-    fcntl.ioctl(descriptor, TUNSETIFF, struct.pack("16sH22x", name.encode(), IFF_TUN | IFF_NO_PI | IFF_VNET_HDR))
+    fcntl.ioctl(
+        descriptor, TUNSETIFF, struct.pack("16sH22x", name.encode(), IFF_TUN | IFF_NO_PI | IFF_VNET_HDR)
+    )
     fcntl.ioctl(descriptor, TUNSETOFFLOAD, OFFLOADS)
     return descriptor
 

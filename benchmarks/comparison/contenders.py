@@ -82,7 +82,12 @@ class Call:
             launch = ["GLOO_SOCKET_IFNAME=lo", self.tools.allfold, "run", "--ranks", str(self.ranks), "--"]
         elif self.ranks > 2:
             place = '--nodes 2 --node-rank "$RANK" --master "$MASTER_ADDR:$MASTER_PORT"'
-            launch = ["sh", "-c", f'exec "$0" run --ranks {self.ranks // 2} {place} -- "$@"', self.tools.allfold]
+            launch = [
+                "sh",
+                "-c",
+                f'exec "$0" run --ranks {self.ranks // 2} {place} -- "$@"',
+                self.tools.allfold,
+            ]
         program: Command = [
             self.tools.torch_python,
             BENCHMARKS / script[0],

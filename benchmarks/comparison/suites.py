@@ -122,7 +122,12 @@ def loopback(call: Call) -> Iterator[Lineup]:
 
 def against_rate(name: str, megabits: int, call: Call) -> Lineup:
     rows = [{"bytes": size, "time_us": size * 8 / megabits} for size in call.sizes]
-    return Lineup("all-reduce, 2 ranks", call, over_each_socket_link(call, "--iters", "1"), [Contender(Series(name, rows))])
+    return Lineup(
+        "all-reduce, 2 ranks",
+        call,
+        over_each_socket_link(call, "--iters", "1"),
+        [Contender(Series(name, rows))],
+    )
 
 
 @suite("Two hosts at MTU 1500, shaped to 1 Gbit/s", "1M,4M,16M", rounds=3)

@@ -168,10 +168,16 @@ impl Reactor {
         self.wake();
     }
 
+    /// Has the reactor leave the sockets to a caller for a moment.
+    #[inline]
+    pub fn stand_aside(&self) {
+        self.was_polled.store(true, Relaxed);
+    }
+
     /// Flushes the backlogs on the caller's thread, and has the reactor stand aside.
     #[inline]
     pub fn poll(&self) {
-        self.was_polled.store(true, Relaxed);
+        self.stand_aside();
         if self.has_backlogs.load(Relaxed) && !self.owner.is_forked() {
             self.flush();
         }

@@ -26,6 +26,9 @@ use crate::{
 /// A rank with connections is watched over at least this many of them.
 const MIN_WATCHED: usize = 2;
 
+/// How long an expelled rank keeps its notices, so that its peers hear of its loss before its complaint.
+const QUIET_TICKS: u8 = 3;
+
 /// Few enough that their numbers fit one message.
 const RANKS_PER_MESSAGE: usize = 8192;
 
@@ -85,12 +88,14 @@ pub struct Membership {
     unreported: Vec<usize>,
     /// Another rank has given up on this one, whose verdicts then count for nothing.
     is_expelled: bool,
+    /// What is left of [`QUIET_TICKS`].
+    quiet_ticks: u8,
 }
 
 #[derive(Default)]
 struct Peer {
     is_connected: bool,
-    /// The notices that wait for the connection.
+    /// The notices that wait for the connection, or for the quiet ticks to pass.
     queue: Vec<Message>,
     /// A call needs it, so that it is lost if it cannot be reached.
     is_needed: bool,
@@ -106,8 +111,8 @@ struct Peer {
 impl Membership {
     /// The view of `rank` among `size`, which loses a peer that is silent for `liveness`.
     pub fn new(rank: usize, size: usize, liveness: Duration) -> Self {
-        let (peers, lost, left, unspread, unreported) = Default::default();
-        Self { rank, size, liveness, peers, lost, left, unspread, unreported, is_expelled: false }
+        let (peers, lost, left, unspread, unreported, is_expelled, quiet_ticks) = Default::default();
+        Self { rank, size, liveness, peers, lost, left, unspread, unreported, is_expelled, quiet_ticks }
     }
 
     /// Connects to the neighbours. Of each pair the higher rank dials, so the last need accept no one.
@@ -146,8 +151,11 @@ impl Membership {
 
     /// See [`Transport::notify`](crate::Transport::notify).
     pub fn notify(&mut self, io: &mut impl Connections, rank: usize, notice: &[u8]) {
-        if let Some(peer) = self.dial(io, rank) {
-            peer.send(io, rank, &Message::Notice(notice.to_vec()));
+        let (message, is_quiet) = (Message::Notice(notice.to_vec()), self.quiet_ticks > 0);
+        match self.dial(io, rank) {
+            Some(peer) if is_quiet => peer.queue.push(message),
+            Some(peer) => peer.send(io, rank, &message),
+            None => {}
         }
     }
 
@@ -241,6 +249,12 @@ impl Membership {
 
     /// Does what is due every [`check_interval`](super::check_interval), of which `elapsed` has passed.
     pub fn tick(&mut self, io: &mut impl Connections, elapsed: Duration) {
+        if self.quiet_ticks == 1 {
+            for (&rank, peer) in &mut self.peers {
+                mem::take(&mut peer.queue).iter().for_each(|notice| peer.send(io, rank, notice));
+            }
+        }
+        self.quiet_ticks = self.quiet_ticks.saturating_sub(1);
         self.spread_goodbyes(io);
         for rank in mem::take(&mut self.unreported) {
             // A rank's own connection has its last data and notices, and so has to end first.
@@ -332,7 +346,7 @@ impl Membership {
             other => other.to_string(),
         };
         let error = loss(sender, format!("{} gave up on this rank, which {reason}", io.name(sender)));
-        self.is_expelled = true;
+        (self.is_expelled, self.quiet_ticks) = (true, QUIET_TICKS);
         if self.lost.insert(sender, End::HungUp).is_none() {
             self.peers.remove(&sender);
             io.hang_up(sender, Some(error.clone()), None);

@@ -208,6 +208,8 @@ impl Receiver for SocketReceiver {
     }
 
     fn release(&mut self) {
+        // A caller that never has to wait would otherwise share its core with a reactor that each frame wakes.
+        self.half.stripes.first().reactor.stand_aside();
         if let Some(next) = self.inbox.next_stripe() {
             self.move_to(next);
         }

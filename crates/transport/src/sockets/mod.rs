@@ -19,8 +19,10 @@ mod workers;
 
 pub use end::End;
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) use self::connection::MAX_MESSAGE;
 pub(crate) use self::{
-    connection::{Carrier, Connection, MAX_MESSAGE, decode, encode},
+    connection::{Carrier, Connection, decode, encode},
     end::Seconds,
     endpoint::{Endpoint, Protocol},
     inbox::Inbox,
