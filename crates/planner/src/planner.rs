@@ -168,7 +168,7 @@ impl Planner {
 
         let link = self.profile.link(self.topology.slowest());
         let segment = (segment_bytes.unwrap_or(link.segment_bytes) / element_bytes).max(1);
-        let mut window = Window { segment, lanes: link.lanes.max(1) };
+        let mut window = Window { segment, lanes: window::lanes(link, self.topology.round_trip) };
         if !matches!(call.counts, Counts::PerPair { .. }) {
             window = window.filled_by(longest_chunk);
         }

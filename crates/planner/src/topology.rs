@@ -1,6 +1,9 @@
 //! Where a group's members are.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
 
 /// A kind of link, as far as costs go. Profiles hold the names of its variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumIter, strum::EnumString)]
@@ -22,6 +25,8 @@ pub struct Topology {
     /// Whether each host's members have consecutive positions.
     contiguous: bool,
     shared_cores: Option<usize>,
+    /// Between hosts. Zero if it is not known, or there is only one.
+    pub(crate) round_trip: Duration,
 }
 
 impl Topology {
@@ -45,7 +50,14 @@ impl Topology {
         for size in members {
             *sizes.entry(size).or_default() += 1;
         }
-        Self { contiguous: hosts.is_sorted(), hosts, within_host, sizes, shared_cores: None }
+        Self {
+            contiguous: hosts.is_sorted(),
+            hosts,
+            within_host,
+            sizes,
+            shared_cores: None,
+            round_trip: Duration::ZERO,
+        }
     }
 
     /// The same, where the members of each host may use `cores(host)` cores between them, if that is known.
@@ -55,6 +67,11 @@ impl Topology {
         self.hosts.iter().for_each(|&host| members[host] += 1);
         let too_few = |(host, members)| cores(host).filter(|cores| (1..members).contains(cores));
         Self { shared_cores: members.into_iter().enumerate().filter_map(too_few).min(), ..self }
+    }
+
+    /// The same, where a round trip between hosts takes this long.
+    pub fn with_round_trip(self, round_trip: Duration) -> Self {
+        if self.host_count() > 1 { Self { round_trip, ..self } } else { self }
     }
 
     /// A cluster whose hosts have these numbers of ranks, numbered host by host.

@@ -1,6 +1,19 @@
 //! How much of a call is in flight at once: segments, lanes, and the scratch memory they take.
 
+use std::time::Duration;
+
 use allfold_algorithms::{Algorithm, Call, Collective, Counts, Method};
+
+use crate::LinkProfile;
+
+pub(crate) const MAX_LANES: usize = 64;
+
+/// The link's own lanes, or as many more as keep it busy through a long `round_trip`.
+pub(crate) fn lanes(link: &LinkProfile, round_trip: Duration) -> usize {
+    let on_the_way = round_trip.as_micros().saturating_mul(link.bytes_per_us.into());
+    let needed = on_the_way / link.segment_bytes.max(1) as u128;
+    link.lanes.max(needed.clamp(1, MAX_LANES as u128) as usize)
+}
 
 /// An upper bound on the scratch slots of any rank's schedule, in place or not. The data is cut into
 /// `blocks`.

@@ -70,6 +70,19 @@ fn many_ranks_on_a_host_send_long_buffers_over_few_links() {
 }
 
 #[test]
+fn a_long_round_trip_between_hosts_gets_more_lanes() {
+    let lanes = |hosts: &[usize], milliseconds| {
+        let topology = Topology::cluster(hosts, LinkClass::SharedMemory);
+        let topology = topology.with_round_trip(std::time::Duration::from_millis(milliseconds));
+        let call = call(Collective::AllReduce, 64 << 20);
+        Planner::new(topology, Profile::default()).choose(&call, 4, Overrides::default()).unwrap().lanes
+    };
+    // 10 Gbit/s for 4 ms is 19 segments of 256 KiB.
+    assert_eq!([0, 1, 4, 50].map(|milliseconds| lanes(&[1, 1], milliseconds)), [8, 8, 19, 64]);
+    assert_eq!(lanes(&[2], 50), lanes(&[2], 0));
+}
+
+#[test]
 fn hosts_with_several_ranks_take_the_hierarchy() {
     for sizes in [&[3, 2][..], &[4, 4], &[8; 4]] {
         assert_eq!(all_reduce(&planner(sizes), 1 << 20, Overrides::default()).0, Algorithm::Hierarchical);

@@ -1,6 +1,9 @@
 //! The profile that a job plans by: its file, and whether it is for this job.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use allfold_planner::{Cluster, LinkClass, ProfileError, Topology, Tuning};
 use allfold_transport::{Site, Transport};
@@ -51,8 +54,9 @@ fn refused(error: ProfileError) -> Error {
 /// What the planner is told of a group whose members are at `sites`, by position.
 pub(crate) fn topology(sites: impl Iterator<Item = Site>) -> Topology {
     let mut numbers = std::collections::HashMap::new();
-    let (mut within_host, mut cores) = (LinkClass::SharedMemory, Vec::new());
+    let (mut within_host, mut cores, mut round_trip) = (LinkClass::SharedMemory, Vec::new(), Duration::ZERO);
     let hosts = sites.map(|site| {
+        round_trip = round_trip.max(site.round_trip);
         if numbers.contains_key(&site.host) && !site.shares_memory {
             within_host = LinkClass::Network;
         }
@@ -61,7 +65,7 @@ pub(crate) fn topology(sites: impl Iterator<Item = Site>) -> Topology {
             cores.len() - 1
         })
     });
-    Topology::new(hosts.collect(), within_host).with_cores(|host| cores[host])
+    Topology::new(hosts.collect(), within_host).with_cores(|host| cores[host]).with_round_trip(round_trip)
 }
 
 pub(crate) fn cluster(transport: &dyn Transport, topology: &Topology) -> Cluster {

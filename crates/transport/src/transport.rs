@@ -97,11 +97,13 @@ pub struct Site {
     pub shares_memory: bool,
     /// How many cores the ranks of its host may use between them, if that is known.
     pub cores: Option<usize>,
+    /// About how long a round trip to other hosts takes, or zero. All ranks must be told the same.
+    pub round_trip: Duration,
 }
 
 impl Site {
     /// A rank on `host`.
     pub fn new(host: u64, shares_memory: bool) -> Self {
-        Self { host, shares_memory, cores: None }
+        Self { host, shares_memory, cores: None, round_trip: Duration::ZERO }
     }
 }

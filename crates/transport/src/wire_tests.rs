@@ -11,7 +11,7 @@ use crate::{
     Header, WIRE_VERSION,
     bootstrap::{
         cores::Cores,
-        message::{self as setup, JobInfo, Join, Posting, Version},
+        message::{self as setup, JobInfo, Join, Layout, Posting, Version},
     },
     control::{
         End, LinkKind, Message,
@@ -54,7 +54,7 @@ fn the_bytes_are_those_of_this_wire_version() {
         ("Absent", setup::Message::Absent("rank 2".into())),
         ("Peers", setup::Message::Peers(JobInfo { key: "key".into(), max_payload }, vec![info])),
         ("Ready", setup::Message::Ready(3)),
-        ("Go", setup::Message::Go(vec![0, 0, 2])),
+        ("Go", setup::Message::Go(Layout { domains: vec![0, 0, 2], round_trip: Duration::new(1, 2) })),
         ("Abort", setup::Message::Abort(1, "why".into())),
         ("Restart", setup::Message::Restart),
         ("Ping", setup::Message::Ping),
@@ -122,7 +122,8 @@ fn the_encodings_that_all_versions_share_stay_the_same() {
 #[test]
 fn the_longest_messages_fit() {
     assert!(encode(&Message::Notice(vec![0xff; 64 << 10])).len() <= MAX_MESSAGE);
-    assert!(encode(&setup::Message::Go((0..crate::MAX_WORLD_SIZE).collect())).len() <= MAX_MESSAGE);
+    let layout = Layout { domains: (0..crate::MAX_WORLD_SIZE).collect(), round_trip: Duration::MAX };
+    assert!(encode(&setup::Message::Go(layout)).len() <= MAX_MESSAGE);
 }
 
 #[test]

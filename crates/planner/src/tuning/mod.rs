@@ -133,5 +133,5 @@ const LINK_KEYS: &[Key] = keys! {
     bytes_per_us: 1..=MAX_COST,
     reduce_bytes_per_us: 1..=MAX_COST,
     segment_bytes: 1 << 10..=64 << 20,
-    lanes: 1..=64,
+    lanes: 1..=crate::window::MAX_LANES as u64,
 };

@@ -12,7 +12,7 @@ use super::{
     MASTER_ID, NO_SECRET,
     address::{Bootstrap, Scope},
     failed,
-    message::{JobInfo, Join, Message, Posting},
+    message::{JobInfo, Join, Layout, Message, Posting},
     random_secret,
     sessions::{Input, Sessions},
     store_entry::StoreEntry,
@@ -75,8 +75,8 @@ impl Joiner {
         sessions.next(None, has_news)?.map_or(Ok(()), |_| Err(out_of_turn()))
     }
 
-    /// Says that this rank is ready, waits until all are, and gives each one's domain.
-    pub fn finish(self, sessions: &mut Sessions, domain: usize, world_size: usize) -> Result<Vec<usize>> {
+    /// Says that this rank is ready, waits until all are, and gives the layout.
+    pub fn finish(self, sessions: &mut Sessions, domain: usize, world_size: usize) -> Result<Layout> {
         sessions.send(self.token, &Message::Ready(domain));
         loop {
             if let Some(within) = sessions.expired() {
@@ -85,8 +85,8 @@ impl Joiner {
                 )));
             }
             match sessions.next(None, || false)? {
-                Some((_, Input::Message(Message::Go(domains)))) if domains.len() == world_size => {
-                    return Ok(domains);
+                Some((_, Input::Message(Message::Go(layout)))) if layout.domains.len() == world_size => {
+                    return Ok(layout);
                 }
                 Some(_) => return Err(out_of_turn()),
                 None => {}

@@ -1,5 +1,7 @@
 //! What a rank and rank 0 tell each other during set-up, and what rank 0 leaves in a store.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::cores::Cores;
@@ -55,6 +57,15 @@ pub(crate) struct JobInfo {
     pub max_payload: Option<usize>,
 }
 
+/// What set-up has found out about where the ranks are.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Layout {
+    /// What each rank said in its `Ready`.
+    pub domains: Vec<usize>,
+    /// The longest round trip between rank 0 and another host.
+    pub round_trip: Duration,
+}
+
 /// Every message after the [`Version`].
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Message {
@@ -67,8 +78,8 @@ pub(crate) enum Message {
     Peers(JobInfo, Vec<PeerInfo>),
     /// To rank 0: this rank is connected to its neighbours, and shares memory with this lowest rank.
     Ready(usize),
-    /// From rank 0: what each rank said in its `Ready`. Set-up is over.
-    Go(Vec<usize>),
+    /// From rank 0: set-up is over.
+    Go(Layout),
     /// This rank ended set-up, for this reason.
     Abort(usize, String),
     /// From rank 0, which listened only on loopback: set-up starts again, with all listening widely.

@@ -27,7 +27,7 @@ use self::{
     address::{Bootstrap, Placement},
     cores::Cores,
     joiner::Joiner,
-    message::Join,
+    message::{Join, Layout},
     ports::Ports,
     root::Root,
     sessions::Sessions,
@@ -173,12 +173,12 @@ fn form(
             Role::Joiner(joiner) => joiner.step(sessions, has_news)?,
         }
     }
-    let domains = match role {
+    let layout = match role {
         Role::Root(root) => root.finish(sessions)?,
         Role::Joiner(joiner) => joiner.finish(sessions, domain, own.world_size)?,
     };
-    let sites = sites(&control.table, &domains);
-    if domains.iter().all(|&domain| domain == 0) {
+    let sites = sites(&control.table, &layout);
+    if layout.domains.iter().all(|&domain| domain == 0) {
         // All share memory, so nobody will dial it.
         endpoint.tcp.stop();
     }
@@ -240,15 +240,16 @@ fn find_domain(table: &PeerTable, sharers: &[usize]) -> io::Result<usize> {
     Ok(table.rank)
 }
 
-/// Enters `domains` in the table, and tells the planner where each rank runs.
-fn sites(table: &PeerTable, domains: &[usize]) -> Vec<Site> {
+/// Enters the domains in the table, and tells the planner where each rank runs.
+fn sites(table: &PeerTable, &Layout { ref domains, round_trip }: &Layout) -> Vec<Site> {
     let (peers, mut hosts) = (table.all(), HashMap::new());
     for (peer, &domain) in peers.iter().zip(domains) {
         peer.domain.get_or_init(|| domain);
         let (first, is_shared) = hosts.entry(peer.info.host).or_insert((domain, true));
         *is_shared &= *first == domain;
     }
-    let site = |info: &PeerInfo| Site { cores: info.cores, ..Site::new(info.host, hosts[&info.host].1) };
+    let site =
+        |info: &PeerInfo| Site { cores: info.cores, round_trip, ..Site::new(info.host, hosts[&info.host].1) };
     peers.iter().map(|peer| site(&peer.info)).collect()
 }
 

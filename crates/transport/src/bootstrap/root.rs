@@ -13,7 +13,7 @@ use super::{
     address::{Bootstrap, Scope},
     cores::Cores,
     failed, list_ranks,
-    message::{JobInfo, Join, Message, Posting},
+    message::{JobInfo, Join, Layout, Message, Posting},
     random_id, random_secret,
     sessions::{Input, Sessions},
     store_entry::StoreEntry,
@@ -125,8 +125,8 @@ impl Root {
         Ok(())
     }
 
-    /// Waits until every rank is ready, tells all to go, and gives each one's domain.
-    pub fn finish(mut self, sessions: &mut Sessions) -> Result<Vec<usize>> {
+    /// Waits until every rank is ready, tells all to go, and gives the layout.
+    pub fn finish(mut self, sessions: &mut Sessions) -> Result<Layout> {
         self.domains.insert(0, 0);
         while self.domains.len() < self.joins.len() {
             if let Some(within) = sessions.expired() {
@@ -138,10 +138,13 @@ impl Root {
             }
             self.step(sessions, || false)?;
         }
-        let domains = Vec::from_iter(self.domains.into_values());
-        sessions.send_to_all(&Message::Go(domains.clone()));
+        let afar =
+            self.ranks.iter().filter(|(_, rank)| self.joins[rank].info.host != self.joins[&0].info.host);
+        let round_trip = afar.filter_map(|(&token, _)| sessions.round_trip(token)).max().unwrap_or_default();
+        let layout = Layout { domains: self.domains.into_values().collect(), round_trip };
+        sessions.send_to_all(&Message::Go(layout.clone()));
         sessions.linger(sessions.config.liveness.unwrap_or(DEFAULT_LIVENESS));
-        Ok(domains)
+        Ok(layout)
     }
 
     fn admit(&mut self, sessions: &mut Sessions, token: Token, mut join: Join) -> Result<()> {

@@ -132,6 +132,10 @@ impl<'a> Sessions<'a> {
         self.open.get(&token).map(|session| session.connection.protocol())
     }
 
+    pub fn round_trip(&self, token: Token) -> Option<Duration> {
+        self.open.get(&token)?.connection.round_trip()
+    }
+
     /// Whether a rank has come over TLS, as it does only where QUIC got no answer.
     pub fn has_member_over_tls(&self) -> bool {
         self.open.values().any(|session| session.member.is_some() && session.connection.quic().is_none())
