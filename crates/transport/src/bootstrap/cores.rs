@@ -50,11 +50,11 @@ impl Cores {
             cores.allowed.iter().enumerate().for_each(|(at, word)| *words.entry(at).or_default() |= word);
             quotas.insert(cores.quota);
         }
-        let count = |(host, (words, quotas)): (u64, (BTreeMap<_, u64>, BTreeSet<(u64, usize)>))| {
+        let counts = hosts.into_iter().map(|(host, (words, quotas))| {
             let allowed: usize = words.values().map(|word| word.count_ones() as usize).sum();
             (host, allowed.min(quotas.iter().map(|quota| quota.1).fold(0, usize::saturating_add)))
-        };
-        hosts.into_iter().map(count).collect()
+        });
+        counts.collect()
     }
 }
 

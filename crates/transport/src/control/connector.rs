@@ -7,7 +7,7 @@
 //! perhaps more.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     io,
     net::SocketAddr,
     ops::RangeInclusive,
@@ -150,8 +150,8 @@ impl Connector {
 
     /// Dials further data connections to `peer`, once. The link does without those that fail.
     pub fn dial_stripes(&mut self, peer: usize, address: SocketAddr) {
-        if !self.extra_stripes.contains_key(&peer) {
-            self.extra_stripes.insert(peer, 0);
+        if let Entry::Vacant(count) = self.extra_stripes.entry(peer) {
+            count.insert(0);
             for _ in 1..MAX_STRIPES {
                 let _ = self.count_stripe(peer) && self.connect(peer, Protocol::Tls, address, true).is_ok();
             }
@@ -245,7 +245,10 @@ impl Connector {
                 {
                     (candidate.peer, candidate.data, candidate.has_hello) = (Some(rank), data, true);
                     let is_connected = self.table.get(rank).link_kind.get().is_some();
-                    if let Some(message) = refusal(rank) {
+                    // `Gone` says that no data was sent, and might overtake the `Select` of a link that has some.
+                    let is_true = |message: &Message| !(is_connected && *message == Message::Gone);
+                    if let Some(message) = refusal(rank).filter(|message| data.is_some() || is_true(message))
+                    {
                         candidate.refuse(self.memory(), &message);
                         return None;
                     } else if is_connected
@@ -268,6 +271,7 @@ impl Connector {
                 (Ok(Some(Message::Select(kind, id))), Some(peer)) if candidate.has_hello => {
                     let data = match (kind, id) {
                         (LinkKind::Shm, _) => candidate.segment.take().map(Data::Shm),
+                        _ if !self.table.socket_links(peer).contains(&kind) => None,
                         (LinkKind::Quic, _) => candidate.connection.quic().map(|_| Data::Quic),
                         (_, id) => {
                             id.and_then(|id| self.take_offered(peer, id)).map(|data| Data::Tcp(kind, data))

@@ -190,7 +190,7 @@ impl Membership {
             Message::Lost(rank, end) if rank < self.size => self.lose(io, rank, end),
             Message::Left(ranks) => ranks.into_iter().for_each(|rank| self.note_goodbye(rank)),
             Message::DialBack { from, to } if to == self.rank && from < self.size => {
-                drop(self.dial(io, from))
+                self.dial(io, from);
             }
             Message::DialBack { from, to } if to < self.size => self.pass_on(io, from, to),
             Message::Gone => self.said_goodbye(io, sender),

@@ -188,13 +188,15 @@ impl DataStream {
 
     /// Takes in that `elapsed` has passed with the peer answering, or with `None` that it has not.
     fn check(&mut self, elapsed: Option<Duration>, liveness: Duration) -> Option<End> {
-        let retries = self.tcp.as_ref().map_or(0, |tcp| tcp.state().retries);
+        let state = self.tcp.as_ref().map(SystemSocket::state).unwrap_or_default();
+        let retries = state.retries;
         let is_stalled = retries >= std::mem::replace(&mut self.retries, retries).max(1);
         let reason = match self.stream.end() {
             Some(Err(broke @ End::Broke(_))) => return Some(broke),
             Some(Err(End::Failed(reason))) => Some(reason),
             Some(_) => Some("the other end closed it".into()),
-            None => None,
+            // A connection that this end only writes to shows no end.
+            None => state.is_closed.then(|| "the connection was reset".into()),
         };
         let elapsed = elapsed.filter(|_| is_stalled || reason.is_some());
         self.broken_for = elapsed.map_or(Duration::ZERO, |elapsed| self.broken_for + elapsed);

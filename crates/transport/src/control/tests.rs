@@ -325,19 +325,36 @@ fn a_record_that_is_too_long_loses_its_sender() {
     assert!(rank == 0 && error.contains("broke the protocol: it sent a record of"), "{error}");
 }
 
-#[test]
-fn a_connection_that_breaks_while_its_peer_lives_is_reported() {
+/// Runs `check` on rank 1, once rank 0 has dropped their TCP connection and kept the QUIC one.
+fn with_a_broken_connection(check: impl FnOnce(&Rank)) {
     let ranks = on_all_ranks(2, "tcp", |rank, config| match rank {
         0 => (Some(bootstrap::run(&config, 0, 2).unwrap().control), None),
         _ => (None, Some(connect(&Config { liveness: Some(Duration::from_secs(3)), ..config }).unwrap())),
     });
     let (alive, transport) = (ranks[0].0.as_ref().unwrap(), ranks[1].1.as_ref().unwrap());
-    // This drops the TCP connection, and keeps the QUIC one.
     alive.with(|_, sessions| sessions.open.get_mut(&1).unwrap().data.remove(0).stream.close());
-    let mut link = transport.open(0).unwrap();
-    sleep_until(transport.doorbell(), || link.receiver.poll().is_err());
-    let error = link.receiver.poll().unwrap_err();
-    assert_eq!(error.kind(), TransportErrorKind::Lost(0));
-    assert!(error.to_string().contains("can no longer be reached over TCP"), "{error}");
+    check(transport);
     alive.stop();
+}
+
+#[test]
+fn a_connection_that_breaks_while_its_peer_lives_is_reported() {
+    with_a_broken_connection(|transport| {
+        let mut link = transport.open(0).unwrap();
+        sleep_until(transport.doorbell(), || link.receiver.poll().is_err());
+        let error = link.receiver.poll().unwrap_err();
+        assert_eq!(error.kind(), TransportErrorKind::Lost(0));
+        assert!(error.to_string().contains("can no longer be reached over TCP"), "{error}");
+    });
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_reset_connection_that_is_only_written_to_is_reported() {
+    with_a_broken_connection(|transport| {
+        let (events, mut link) = (events(transport), transport.open(0).unwrap());
+        assert!(try_send(&mut link, 0, 8).unwrap());
+        let (rank, error) = first_loss(&events);
+        assert!(rank == 0 && error.contains("can no longer be reached over TCP"), "{error}");
+    });
 }

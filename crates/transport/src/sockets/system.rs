@@ -92,7 +92,12 @@ impl Socket for SystemSocket {
             if error.kind() == io::ErrorKind::ConnectionRefused {
                 self.connected.1.get_or_init(|| End::Failed(error.to_string()));
             }
-            if is_transient(&error) { 0 } else { parts.iter().map(|part| part.len()).sum() }
+            if is_transient(&error) {
+                return 0;
+            }
+            // A later write that succeeded would leave a gap in the stream.
+            let _ = self.connected.0.shutdown(Shutdown::Write);
+            parts.iter().map(|part| part.len()).sum()
         })
     }
 
@@ -108,9 +113,13 @@ impl Drop for Connected {
     }
 }
 
-/// Some systems say that a socket is not connected while it is connecting.
+/// Some systems say that a socket is not connected while it is connecting, or that they are out of buffers.
 fn is_transient(error: &io::Error) -> bool {
     use io::ErrorKind::{Interrupted, NotConnected, WouldBlock};
+    #[cfg(unix)]
+    if matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::ENOMEM)) {
+        return true;
+    }
     matches!(error.kind(), WouldBlock | Interrupted | NotConnected)
 }
 
@@ -171,7 +180,7 @@ pub(super) fn connect_tcp(address: SocketAddr, is_shrunk: bool) -> io::Result<so
     match socket.connect(&address.into()) {
         #[cfg(unix)]
         Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => Ok(socket),
-        Err(error) if !is_transient(&error) => Err(error),
+        Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
         _ => Ok(socket),
     }
 }

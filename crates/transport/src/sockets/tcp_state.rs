@@ -9,12 +9,15 @@ pub(crate) struct TcpState {
     pub round_trip: Duration,
     /// How often in a row the oldest unacknowledged bytes were sent again, with no answer.
     pub retries: u8,
+    /// It was reset, or both ends have closed it.
+    pub is_closed: bool,
 }
 
 #[cfg(target_os = "linux")]
 pub(super) fn read(socket: &socket2::Socket) -> TcpState {
     use std::os::fd::AsRawFd;
 
+    const TCP_CLOSE: u8 = 7;
     // SAFETY: it is plain integers.
     let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
     let mut len = size_of_val(&info) as libc::socklen_t;
@@ -22,7 +25,11 @@ pub(super) fn read(socket: &socket2::Socket) -> TcpState {
     unsafe {
         libc::getsockopt(socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len)
     };
-    TcpState { round_trip: Duration::from_micros(info.tcpi_rtt.into()), retries: info.tcpi_retransmits }
+    TcpState {
+        round_trip: Duration::from_micros(info.tcpi_rtt.into()),
+        retries: info.tcpi_retransmits,
+        is_closed: info.tcpi_state == TCP_CLOSE,
+    }
 }
 
 /// Has `socket` outlast any outage, since the liveness timeout decides when a peer is lost. From
