@@ -42,6 +42,8 @@ pub struct Membership {
     pub order: CallOrder,
     receives: Mutex<Vec<Weak<dyn Cancel>>>,
     open: Mutex<Option<Arc<Communicator>>>,
+    /// Closed, but kept alive by another thread's call. Exit must still drain it.
+    closed_in_use: Mutex<Weak<Communicator>>,
     inherited: AtomicBool,
     aborted_at_exit: AtomicBool,
 }
@@ -58,6 +60,7 @@ impl Membership {
             order: CallOrder::default(),
             receives: Mutex::default(),
             open: Mutex::new(Some(Arc::new(communicator))),
+            closed_in_use: Mutex::default(),
             inherited: AtomicBool::new(false),
             aborted_at_exit: AtomicBool::new(false),
         });
@@ -105,6 +108,7 @@ impl Membership {
     /// Leaves the group. After an `uncaught` exception, calls in flight are not waited for.
     pub fn close(&self, py: Python<'_>, uncaught: Option<&Bound<'_, PyAny>>) {
         if let Some(in_use) = self.leave(py, uncaught) {
+            *self.closed_in_use.lock() = Arc::downgrade(&in_use);
             py.detach(|| drop(in_use));
         }
     }
@@ -176,7 +180,8 @@ fn take_all() -> Vec<Arc<Membership>> {
 pub fn close_all(py: Python<'_>, uncaught: Option<&Bound<'_, PyAny>>, finish_callbacks: impl FnOnce()) {
     IS_EXITING.store(true, Relaxed);
     let all = take_all();
-    let in_use: Vec<_> = all.iter().rev().filter_map(|it| Some((it, it.leave(py, uncaught)?))).collect();
+    let leave = |it: &Membership| it.leave(py, uncaught).or_else(|| it.closed_in_use.lock().upgrade());
+    let in_use: Vec<_> = all.iter().rev().filter_map(|it| Some((it, leave(it)?))).collect();
     finish_callbacks();
     for (membership, communicator) in in_use {
         py.detach(|| {

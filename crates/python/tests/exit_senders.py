@@ -84,6 +84,19 @@ def leaves_a_daemon_in_a_call(call, store):
         pass
 
 
+def closes_with_a_daemon_in_a_call(call, store):
+    call(0, store)
+    with world:
+        threading.Thread(target=world.barrier, daemon=True).start()
+        while len(world.recent_calls()) < 2:
+            pass
+
+
+def changes_its_start_method(call, store):
+    multiprocessing.set_start_method("spawn", force=True)
+    call(0, store)
+
+
 def sends_from_a_thread_that_outlives_it(call, store):
     threading.Thread(target=lambda: (threading.main_thread().join(), call(0, store))).start()
 
@@ -125,7 +138,8 @@ def cases(library):
         yield "a forked executor", call, in_executor("fork")
         yield "raises_during_a_receive", messages, raises_during_a_receive
         yield "leaves_a_daemon_in_a_call", call, leaves_a_daemon_in_a_call
-        for way in (sends_from_a_thread_that_outlives_it, leaves_a_thread_pool):
+        yield "closes_with_a_daemon_in_a_call", call, closes_with_a_daemon_in_a_call
+        for way in (sends_from_a_thread_that_outlives_it, leaves_a_thread_pool, changes_its_start_method):
             yield f"a forked child {way.__name__}", call, in_child("fork", way)
         for method in ("forkserver", "spawn"):
             yield f"a child by {method}", call, in_child(method, returns)

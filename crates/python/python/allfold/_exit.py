@@ -49,8 +49,10 @@ def _close_after_threads() -> None:
     global _closing_process
     import multiprocessing
 
-    is_forked = multiprocessing.get_start_method(allow_none=True) in ("fork", "forkserver")
-    if multiprocessing.parent_process() is None or not is_forked or _closing_process == os.getpid():
+    # Neither tells alone: a child may change its start method, and inherits its parent's arguments.
+    method = multiprocessing.get_start_method(allow_none=True)
+    is_spawned = method == "spawn" and "--multiprocessing-fork" in sys.orig_argv
+    if multiprocessing.parent_process() is None or is_spawned or _closing_process == os.getpid():
         return
     _closing_process = os.getpid()
     error = sys.exception()

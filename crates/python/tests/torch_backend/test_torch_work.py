@@ -186,6 +186,41 @@ def test_ranks_that_disagree_are_told_how() -> None:
 
 
 @on_ranks(2)
+def test_a_call_that_fails_on_one_rank_keeps_its_place() -> None:
+    def without_memory() -> torch.Tensor:
+        tensor = torch.ones(4)
+        tensor.untyped_storage().resize_(0)
+        return tensor
+
+    with pytest.raises(RuntimeError, match="freed"):
+        dist.all_reduce(without_memory(), async_op=True).wait()
+    dist.barrier()
+    tensors = [torch.ones(4) if dist.get_rank() else without_memory(), torch.ones(4)]
+    first, second = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+    with pytest.raises(RuntimeError, match="a call that failed" if dist.get_rank() else "freed"):
+        first.wait()
+    with pytest.raises(RuntimeError, match="a call that failed"):
+        second.wait()
+
+
+@on_ranks(2)
+def test_a_receives_callback_may_wait_for_a_later_receive() -> None:
+    if dist.get_rank() == 0:
+        first, second = [dist.irecv(torch.zeros(1), 1, tag=tag).get_future() for tag in range(2)]
+        running = threading.Event()
+        chained = first.then(lambda _: (running.set(), int(second.wait()[0]))[1])
+        meet("attached")
+        assert running.wait(60)
+        meet("running")
+        until(chained.done)
+        assert chained.value() == 7
+    else:
+        for tag, point in enumerate(["attached", "running"]):
+            meet(point)
+            dist.send(torch.full([1], 7.0), 0, tag=tag)
+
+
+@on_ranks(2)
 def test_work_tells_whether_it_failed() -> None:
     good = dist.all_reduce(torch.ones(1), async_op=True)
     receive = dist.irecv(torch.ones(1), 1 - dist.get_rank())

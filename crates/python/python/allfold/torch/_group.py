@@ -5,6 +5,7 @@ own thread, so that the copies for lists and strided tensors overlap with comput
 results of the calls before them.
 """
 
+import contextlib
 import functools
 import os
 import threading
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from allfold import Communicator, _exit
+from allfold import Communicator, Error, _exit
 from allfold.torch._calls import Calls
 from allfold.torch._order import CallQueue, pending, wait_for_slots
 from allfold.torch._threads import Worker
@@ -37,7 +38,7 @@ class Group:
         # The debugging wrapper of torch 2.14 keeps only the C++ half of a backend alive.
         self._backend = backend
         # Not the collectives' callback thread, which waits for each of them in turn.
-        self.transfer_callbacks = Worker()
+        self.transfer_callbacks = Worker(overtake_after=1.0)
         self.is_open = True
         self.calls_made = 0
         self._queue = CallQueue(communicator.abort)
@@ -57,7 +58,7 @@ class Group:
         timeout = opts.timeout
         calls = self.calls if timeout <= _UNSET else self._with_timeout(timeout)
         if opts.asyncOp:
-            return self.start(outputs, call, calls, *arguments)
+            return self.start(outputs, _keeping_its_place, call, calls, *arguments)
         if (pending or self._in_flight) and (marker := self._queue_marker()):
             marker.join()
         call(calls, *arguments)
@@ -101,6 +102,19 @@ class Group:
 
     def _with_timeout(self, timeout: timedelta) -> Calls:
         return self.communicator.options(timeout=timeout.total_seconds())
+
+
+def _keeping_its_place(call: Callable[..., None], calls: Calls, *arguments: Any) -> None:
+    """Later calls may be queued already, and must not pair with the one that other ranks made here.
+
+    So a call that fails is replaced by one that matches only if it failed on every rank.
+    """
+    try:
+        call(calls, *arguments)
+    except Exception:
+        with contextlib.suppress(Error):
+            calls.options(label="in place of a call that failed").barrier()
+        raise
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 _NAME = "allfold-torch-callbacks"
@@ -10,10 +11,13 @@ _NAME = "allfold-torch-callbacks"
 class Worker:
     """Runs jobs in order, on a thread that the first one starts.
 
+    With `overtake_after`, a job that takes more seconds no longer holds up the next, which it may wait for.
     The standard executor would join its thread at exit before a stuck call could be aborted.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, overtake_after: float | None = None) -> None:
+        self._overtake_after = overtake_after
+        self._overtaken: list[threading.Thread] = []
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=_NAME, daemon=True)
         self._state = threading.Lock()
@@ -34,13 +38,26 @@ class Worker:
         with self._state:
             self._stopped = True
             self._jobs.put(None)
-        if self._thread.ident is not None and self._thread is not threading.current_thread():
-            self._thread.join(seconds)
+        deadline = time.monotonic() + seconds
+        _join([self._thread], deadline)
+        _join(self._overtaken, deadline)
 
     def _serve(self) -> None:
         while job := self._jobs.get():
-            job()
+            if self._overtake_after is None:
+                job()
+            else:
+                thread = threading.Thread(target=job, name=_NAME, daemon=True)
+                thread.start()
+                thread.join(self._overtake_after)
+                self._overtaken = [it for it in [*self._overtaken, thread] if it.is_alive()]
             del job  # It holds tensors.
+
+
+def _join(threads: list[threading.Thread], deadline: float) -> None:
+    for thread in threads:
+        if thread.ident is not None and thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 def is_callback_thread() -> bool:
