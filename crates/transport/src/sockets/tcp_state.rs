@@ -33,25 +33,22 @@ pub(super) fn read(socket: &socket2::Socket) -> TcpState {
 }
 
 /// Has `socket` outlast any outage, since the liveness timeout decides when a peer is lost. From
-/// Linux 6.15 it also retries every second, where the pauses would otherwise double.
+/// Linux 6.15 it also retries at least every second, where the pauses would otherwise double, and
+/// first after 20 ms, not 200: a call waits for its last packet, whose loss only that timer finds.
 #[cfg(target_os = "linux")]
 pub(super) fn keep_retrying(socket: &socket2::Socket) {
     use std::os::fd::AsRawFd;
 
     const TCP_RTO_MAX_MS: libc::c_int = 44;
+    const TCP_RTO_MIN_US: libc::c_int = 45;
     if socket.set_tcp_user_timeout(Some(Duration::from_millis(i32::MAX as u64))).is_ok() {
-        let pause: libc::c_int = 1000;
-        let len = size_of_val(&pause) as libc::socklen_t;
-        // SAFETY: the kernel reads `len` bytes of `pause`.
-        unsafe {
-            libc::setsockopt(
-                socket.as_raw_fd(),
-                libc::SOL_TCP,
-                TCP_RTO_MAX_MS,
-                (&raw const pause).cast(),
-                len,
-            )
-        };
+        for (option, pause) in [(TCP_RTO_MAX_MS, 1000), (TCP_RTO_MIN_US, 20_000 as libc::c_int)] {
+            let len = size_of_val(&pause) as libc::socklen_t;
+            // SAFETY: the kernel reads `len` bytes of `pause`.
+            unsafe {
+                libc::setsockopt(socket.as_raw_fd(), libc::SOL_TCP, option, (&raw const pause).cast(), len)
+            };
+        }
     }
 }
 
