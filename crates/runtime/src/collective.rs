@@ -37,7 +37,14 @@ impl Group {
         }
         let mut call = ActiveCall::enter(self, plan.signature, descriptor.options);
         let mut phase = Phase::new(&mut call, plan.signature, plan, descriptor);
-        poll_fn(|_| phase.poll(&mut call, queue)).await?;
+        // Inside `poll_fn`, which is not inlined, a short call takes 2% more instructions.
+        while phase.poll(&mut call, queue)?.is_pending() {
+            let mut is_resumed = false;
+            poll_fn(
+                |_| if std::mem::replace(&mut is_resumed, true) { Poll::Ready(()) } else { Poll::Pending },
+            )
+            .await;
+        }
         Ok(call.finish())
     }
 }
@@ -244,12 +251,15 @@ fn poll_links(
                 if options.is_blocking { group.engine.waiter.quick_spins() } else { 0 },
             );
         }
-        let progress = executor.poll(run, queue);
-        if matches!(progress, Ok(Progress::Finished)) {
-            *counters += executor.counters();
-            met_inexact_device = executor.met_inexact_device();
+        match executor.poll(run, queue) {
+            Ok(Progress::Finished) => {
+                *counters += executor.counters();
+                met_inexact_device = executor.met_inexact_device();
+                Ok(Progress::Finished)
+            }
+            Ok(progress) => Ok(progress),
+            Err(fault) => explain(&group.health, &options.names, fault),
         }
-        progress.or_else(|fault| explain(&group.health, &options.names, fault))
     });
     polled.map_ok(|()| met_inexact_device)
 }

@@ -51,8 +51,10 @@ impl Executor {
                     if span.len > 0 {
                         self.write_whole(run, &links, queue, span, *action, origins)?;
                     }
-                    for (partner, link) in next.partners().zip(&mut links) {
+                    while let Some(mut link) = links.pop() {
                         link.release(span.len);
+                    }
+                    for partner in next.partners() {
                         self.partners[partner].frame_len = None;
                         self.counters.bytes_received += span.len as u64;
                     }
