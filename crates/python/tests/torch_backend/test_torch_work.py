@@ -256,7 +256,7 @@ def test_abort_ends_the_calls_of_every_rank() -> None:
     rank = dist.get_rank()
     works: list[Any] = [dist.irecv(torch.ones(1), (rank + 1) % 3)]
     if rank < 2:
-        works += [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)]
+        works += [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(200)]
     meet("waiting")
     if rank == 0:
         _abort_process_group()

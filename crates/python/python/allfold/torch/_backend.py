@@ -70,8 +70,7 @@ class Backend(TorchBackend):
 
     def abort(self) -> None:
         if self._group.is_open:
-            self._group.communicator.abort("the process group was aborted")
-            self._group.close(0)
+            self._group.abort("the process group was aborted")
 
     def shutdown(self) -> None:
         self._group.close()

@@ -80,6 +80,12 @@ class Group:
         self._queue.submit(job)
         return work
 
+    def abort(self, reason: str) -> None:
+        """Fail the group and leave it. Queued calls run first, so that their errors give `reason`."""
+        self.communicator.abort(reason)
+        self._queue.stop()
+        self.close()
+
     def close(self, seconds: float | None = None, uncaught: BaseException | None = None) -> None:
         """Leave the group once its collectives have ended, aborting those that take over `seconds`."""
         last = self._queue_marker()
