@@ -39,14 +39,16 @@ impl Group {
         let mut phase = Phase::new(&mut call, plan.signature, plan, descriptor);
         // Inside `poll_fn`, which is not inlined, a short call takes 2% more instructions.
         while phase.poll(&mut call, queue)?.is_pending() {
-            let mut is_resumed = false;
-            poll_fn(
-                |_| if std::mem::replace(&mut is_resumed, true) { Poll::Ready(()) } else { Poll::Pending },
-            )
-            .await;
+            next_poll().await;
         }
         Ok(call.finish())
     }
+}
+
+/// Is pending once.
+fn next_poll() -> impl Future<Output = ()> {
+    let mut is_resumed = false;
+    poll_fn(move |_| if std::mem::replace(&mut is_resumed, true) { Poll::Ready(()) } else { Poll::Pending })
 }
 
 impl ActiveCall<'_> {

@@ -51,10 +51,8 @@ impl Executor {
                     if span.len > 0 {
                         self.write_whole(run, &links, queue, span, *action, origins)?;
                     }
-                    while let Some(mut link) = links.pop() {
+                    for (partner, link) in next.partners().zip(&mut links) {
                         link.release(span.len);
-                    }
-                    for partner in next.partners() {
                         self.partners[partner].frame_len = None;
                         self.counters.bytes_received += span.len as u64;
                     }

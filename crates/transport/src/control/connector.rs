@@ -246,9 +246,8 @@ impl Connector {
                     (candidate.peer, candidate.data, candidate.has_hello) = (Some(rank), data, true);
                     let is_connected = self.table.get(rank).link_kind.get().is_some();
                     // `Gone` says that no data was sent, and might overtake the `Select` of a link that has some.
-                    let is_true = |message: &Message| !(is_connected && *message == Message::Gone);
-                    if let Some(message) = refusal(rank).filter(|message| data.is_some() || is_true(message))
-                    {
+                    let is_spare = is_connected && data.is_none();
+                    if let Some(message) = refusal(rank).filter(|it| !(is_spare && *it == Message::Gone)) {
                         candidate.refuse(self.memory(), &message);
                         return None;
                     } else if is_connected

@@ -95,6 +95,11 @@ impl Socket for SystemSocket {
             if is_transient(&error) {
                 return 0;
             }
+            // The system is out of buffers for now.
+            #[cfg(unix)]
+            if matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::ENOMEM)) {
+                return 0;
+            }
             // A later write that succeeded would leave a gap in the stream.
             let _ = self.connected.0.shutdown(Shutdown::Write);
             parts.iter().map(|part| part.len()).sum()
@@ -113,13 +118,9 @@ impl Drop for Connected {
     }
 }
 
-/// Some systems say that a socket is not connected while it is connecting, or that they are out of buffers.
+/// Some systems say that a socket is not connected while it is connecting.
 fn is_transient(error: &io::Error) -> bool {
     use io::ErrorKind::{Interrupted, NotConnected, WouldBlock};
-    #[cfg(unix)]
-    if matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::ENOMEM)) {
-        return true;
-    }
     matches!(error.kind(), WouldBlock | Interrupted | NotConnected)
 }
 
@@ -180,7 +181,7 @@ pub(super) fn connect_tcp(address: SocketAddr, is_shrunk: bool) -> io::Result<so
     match socket.connect(&address.into()) {
         #[cfg(unix)]
         Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => Ok(socket),
-        Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
+        Err(error) if !is_transient(&error) => Err(error),
         _ => Ok(socket),
     }
 }
