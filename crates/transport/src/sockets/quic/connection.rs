@@ -151,7 +151,15 @@ impl Connection {
     pub(super) fn receive(self: &Arc<Self>, endpoint: &Endpoint) {
         let state = &mut *self.state.lock();
         mem::swap(&mut state.spare, &mut *self.incoming.lock());
-        state.spare.drain(..).for_each(|event| state.quic.handle_event(event));
+        let mut packets = mem::take(&mut state.spare);
+        for packet in packets.drain(..) {
+            state.quic.handle_event(packet);
+            // A reset that follows the closing packet would replace its last message.
+            if state.quic.is_closed() {
+                self.report(state, endpoint);
+            }
+        }
+        state.spare = packets;
         self.report(state, endpoint);
     }
 

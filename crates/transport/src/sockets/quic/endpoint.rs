@@ -16,7 +16,7 @@ use std::{
 
 use bytes::{Bytes, BytesMut};
 use mio::Token;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use quinn_proto::{
     ClientConfig, ConnectionEvent, ConnectionHandle, DatagramEvent, EcnCodepoint, EndpointEvent, Incoming,
     ServerConfig, TransportConfig,
@@ -140,7 +140,10 @@ impl Endpoint {
 
     /// Takes in all that has come, such as the last words of a process that has exited.
     pub fn catch_up(self: &Arc<Self>) {
-        (0..MAX_CATCH_UP_READS).all(|_| self.receive());
+        (0..MAX_CATCH_UP_READS).all(|_| self.receive_into(self.batch.lock()));
+        // A caller may have read packets that it has yet to decrypt.
+        let connections = Vec::from_iter(self.router.lock().connections.values().cloned());
+        connections.iter().for_each(|connection| connection.receive(self));
     }
 
     pub fn stop(&self) {
@@ -182,7 +185,10 @@ impl Endpoint {
     /// Takes in a batch of packets, and tells whether there may be more. Acknowledgements wait for
     /// [`Endpoint::transmit`], so that they can share a packet with the reply.
     fn receive(self: &Arc<Self>) -> bool {
-        let Some(mut batch) = self.batch.try_lock() else { return true };
+        self.batch.try_lock().is_none_or(|batch| self.receive_into(batch))
+    }
+
+    fn receive_into(self: &Arc<Self>, mut batch: MutexGuard<'_, Batch>) -> bool {
         let Some(count) = self.udp.receive(&mut batch) else { return false };
         let (now, mut router, mut reached) = (Instant::now(), self.router.lock(), Vec::new());
         for index in 0..count {
