@@ -90,7 +90,7 @@ fn the_bytes_are_those_of_this_wire_version() {
     let header = Header::from_bytes(std::array::from_fn(|at| at as u8));
     let messages = [
         vec![("record of a frame of 3 bytes".into(), record::head(&header, 3, Some(2)).to_vec())],
-        vec![("shared memory of 3 ranks".into(), crate::links::shm::pinned_layout())],
+        vec![("ring in shared memory".into(), crate::links::shm::pinned_layout())],
         variants("set-up", set_up),
         variants("control", control),
         variants("end", ends),

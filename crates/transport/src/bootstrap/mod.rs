@@ -148,7 +148,7 @@ fn form(
     let cannot_share = |error| refused(format_args!("rank {} cannot share memory", own.rank), &error);
     let domain = find_domain(&table, &sharers).map_err(cannot_share)?;
     let local = local.filter(|_| sharers.len() > 1);
-    let memory = local.map(|local| Ok((Arc::new(Memory::new(own.rank, sharers, job.max_payload)?), local)));
+    let memory = local.map(|local| Ok((Arc::new(Memory::new(sharers.len() - 1, job.max_payload)?), local)));
     let memory = memory.transpose().map_err(cannot_share)?;
     let doorbell = memory.as_ref().map_or_else(Doorbell::new, |(memory, _)| memory.doorbell());
     let shm_sizes = memory.as_ref().map(|(memory, _)| memory.link_sizes()).unwrap_or_default();

@@ -22,7 +22,7 @@ use crate::{
     error::{explain, is_out_of_files},
     links::{
         LinkKind,
-        shm::{self, Memory, Segment},
+        shm::{self, Memory, PeerMemory, Segment},
     },
     sockets::{
         Connection, End, Endpoint, MAX_STRIPES, Protocol,
@@ -55,7 +55,7 @@ const MAX_EXTRA_STRIPES: usize = 16 * (MAX_STRIPES - 1);
 
 /// What the data of a new pair travels on.
 pub(super) enum Data {
-    Shm(Segment),
+    Shm((Segment, PeerMemory)),
     Quic,
     Tcp(LinkKind, Connection),
 }
@@ -269,7 +269,7 @@ impl Connector {
                 }
                 (Ok(Some(Message::Select(kind, id))), Some(peer)) if candidate.has_hello => {
                     let data = match (kind, id) {
-                        (LinkKind::Shm, _) => candidate.segment.take().map(Data::Shm),
+                        (LinkKind::Shm, _) => candidate.take_rings().map(Data::Shm),
                         _ if !self.table.socket_links(peer).contains(&kind) => None,
                         (LinkKind::Quic, _) => candidate.connection.quic().map(|_| Data::Quic),
                         (_, id) => {
@@ -292,11 +292,12 @@ impl Connector {
     }
 
     /// What the higher rank does with a control connection on which both have said `Hello`.
-    fn select(&mut self, peer: usize, Candidate { connection, segment, .. }: Candidate) -> Option<Outcome> {
+    fn select(&mut self, peer: usize, mut candidate: Candidate) -> Option<Outcome> {
+        let (rings, connection) = (candidate.take_rings(), candidate.connection);
         if self.attempts.get(&peer).is_some_and(|attempt| attempt.kept.is_some()) {
             return None;
-        } else if let Some(segment) = segment {
-            return Some(self.finish(peer, connection, Data::Shm(segment), None));
+        } else if let Some(rings) = rings {
+            return Some(self.finish(peer, connection, Data::Shm(rings), None));
         }
         let mut links = self.table.socket_links(peer);
         links.retain(|&kind| kind != LinkKind::Quic || connection.quic().is_some());

@@ -88,9 +88,9 @@ impl Sessions {
         let process = if kind == LinkKind::Shm { peer.info.process } else { peer.info.process.verified() };
         let mut session = Session { connection, process, kind, stripes: None, data: Vec::new() };
         let link = match data {
-            Data::Shm(segment) => {
+            Data::Shm((inbound, theirs)) => {
                 let memory = self.connector.memory().expect("only memory maps a segment");
-                memory.link(rank, segment, peer.error.clone())
+                memory.link(rank, inbound, theirs, peer.error.clone())
             }
             data => {
                 let first = match (data, session.connection.quic()) {

@@ -13,6 +13,7 @@ use crate::{
 
 pub(crate) enum Segment {}
 pub(crate) enum Memory {}
+pub(crate) enum PeerMemory {}
 
 fn unsupported<T>() -> io::Result<T> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "that needs Linux"))
@@ -31,7 +32,7 @@ pub(crate) fn connect(_: ProtocolId) -> io::Result<Option<socket2::Socket>> {
 }
 
 impl Memory {
-    pub fn new(_: usize, _: Vec<usize>, _: Option<usize>) -> io::Result<Self> {
+    pub fn new(_: usize, _: Option<usize>) -> io::Result<Self> {
         unsupported()
     }
 
@@ -43,15 +44,15 @@ impl Memory {
         match *self {}
     }
 
-    pub fn send_segment(&self, _: &SystemSocket) -> io::Result<()> {
+    pub fn send(&self, _: &SystemSocket) -> io::Result<Segment> {
         match *self {}
     }
 
-    pub fn receive_segment(&self, _: &SystemSocket) -> io::Result<Option<Segment>> {
+    pub fn receive(&self, _: &SystemSocket) -> io::Result<Option<PeerMemory>> {
         match *self {}
     }
 
-    pub fn link(&self, _: usize, _: Segment, _: TerminalError) -> Link {
+    pub fn link(&self, _: usize, _: Segment, _: PeerMemory, _: TerminalError) -> Link {
         match *self {}
     }
 }

@@ -1,15 +1,10 @@
-//! How large a rank's rings are, and where they lie in its segment.
-//!
-//! ```text
-//! segment: | front (doorbell) | ring 0 | ring 1 | ...
-//! ring:    | progress | cells | bytes |
-//! ```
+//! How large a rank's rings are. Each lies in its segment as `| progress | cells | bytes |`.
 
 use super::ring::{LINE, Progress, Shape};
 use crate::Link;
 
-/// The most shared memory that a rank makes, however many peers it has.
-const SEGMENT_BUDGET: usize = 16 << 20;
+/// The most that a rank's rings take together.
+const BUDGET: usize = 16 << 20;
 const CELLS: u32 = 64;
 /// The byte ring of a rank with few peers. A power of two.
 const RING_BYTES: u32 = 512 << 10;
@@ -24,12 +19,9 @@ const MINIMAL_CELLS: u32 = 2;
 const MINIMAL_WINDOW_PAYLOADS: u32 = 4;
 const MIN_RING_BYTES: u32 = 2 * Link::MIN_PAYLOAD as u32;
 
-pub const FRONT_BYTES: usize = 4096;
-
-/// The plan of a segment, which is the same for all ranks of a host.
+/// The plan of a ring, which is the same for all ranks of a host.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
-    pub rings: u32,
     pub shape: Shape,
     pub window: u32,
 }
@@ -37,9 +29,9 @@ pub struct Layout {
 impl Layout {
     /// The largest rings that the budget allows for `peers`, or the smallest that carry `max_payload`.
     pub fn new(peers: usize, max_payload: Option<usize>) -> Self {
-        let mut layout = Self::with_ring_bytes(peers, RING_BYTES);
-        while layout.bytes() > SEGMENT_BUDGET && layout.shape.bytes > MIN_RING_BYTES {
-            layout = Self::with_ring_bytes(peers, layout.shape.bytes / 2);
+        let mut layout = Self::with_ring_bytes(RING_BYTES);
+        while peers * layout.bytes() > BUDGET && layout.shape.bytes > MIN_RING_BYTES {
+            layout = Self::with_ring_bytes(layout.shape.bytes / 2);
         }
         if let Some(wanted) = max_payload {
             let max_payload = wanted.clamp(Link::MIN_PAYLOAD, layout.shape.max_payload as usize) as u32;
@@ -50,34 +42,25 @@ impl Layout {
         layout
     }
 
-    fn with_ring_bytes(peers: usize, bytes: u32) -> Self {
+    fn with_ring_bytes(bytes: u32) -> Self {
         let max_payload = (bytes / PAYLOADS_PER_RING).clamp(SMALL_PAYLOAD, MAX_PAYLOAD).min(bytes / 2);
         let cells = CELLS.min(bytes / LINE as u32);
-        Self { rings: peers as u32, shape: Shape { cells, bytes, max_payload }, window: WINDOW }
+        Self { shape: Shape { cells, bytes, max_payload }, window: WINDOW }
     }
 
     /// Whether the ring's arithmetic and the segment's alignments hold.
     pub fn is_valid(&self) -> bool {
         let Shape { cells, bytes, max_payload } = self.shape;
         cells.is_power_of_two()
-            && (MINIMAL_CELLS as usize..=SEGMENT_BUDGET / LINE).contains(&(cells as usize))
+            && (MINIMAL_CELLS as usize..=BUDGET / LINE).contains(&(cells as usize))
             && bytes.is_power_of_two()
-            && bytes as usize <= SEGMENT_BUDGET
+            && bytes as usize <= BUDGET
             && (Link::MIN_PAYLOAD as u32..=bytes / 2).contains(&max_payload)
             && self.window >= max_payload
-            && self.rings as usize <= (SEGMENT_BUDGET - FRONT_BYTES) / self.ring_bytes()
     }
 
     /// The size of the segment.
     pub fn bytes(&self) -> usize {
-        self.ring_offset(self.rings)
-    }
-
-    pub fn ring_offset(&self, ring: u32) -> usize {
-        FRONT_BYTES + ring as usize * self.ring_bytes()
-    }
-
-    fn ring_bytes(&self) -> usize {
         size_of::<Progress>() + self.shape.cells as usize * LINE + self.shape.bytes as usize
     }
 }
@@ -90,7 +73,7 @@ mod tests {
     fn rings_shrink_to_keep_the_budget() {
         for peers in 0..20_000 {
             let layout = Layout::new(peers, None);
-            assert!(layout.is_valid() && layout.bytes() <= 16 << 20, "{layout:?}");
+            assert!(layout.is_valid() && peers * layout.bytes() <= 16 << 20, "{layout:?}");
             assert!(peers > 255 || layout.shape.max_payload >= 16 << 10, "{layout:?}");
         }
         assert_eq!(Layout::new(1, None).shape.max_payload, MAX_PAYLOAD);
@@ -107,8 +90,7 @@ mod tests {
 
     #[test]
     fn impossible_layouts_are_refused() {
-        let faults: [fn(&mut Layout); 8] = [
-            |layout| layout.rings = u32::MAX,
+        let faults: [fn(&mut Layout); 7] = [
             |layout| layout.window = 0,
             |layout| layout.shape.cells = 1,
             |layout| layout.shape.cells = 3,

@@ -5,6 +5,8 @@
 use std::sync::{Arc, atomic::AtomicU64};
 
 use super::{
+    PeerMemory,
+    layout::Layout,
     ring::{Consumer, Found, INLINE_PAYLOAD, Producer, Progress, Shape, Shared, Slot},
     segment::{InlinePayload, RingMemory, Segment},
 };
@@ -17,16 +19,12 @@ use crate::{
 /// them back from the receiver's cache while the sender would only be waiting.
 const CLAIMED_AHEAD: usize = 2 << 10;
 
-/// A ring of some segment.
-type Ring<'a> = (&'a Arc<Segment>, u32);
-
-/// The link to `peer`, whose segment has the `outbound` ring.
-///
 /// The unsafe blocks below rely on each ring having one producer and one consumer.
-pub fn open(peer: usize, inbound: Ring, outbound: Ring, error: TerminalError) -> Link {
-    let end = |(segment, ring): Ring| End {
-        memory: RingMemory::new(segment, ring),
-        peer_segment: outbound.0.clone(),
+pub fn open(peer: usize, layout: Layout, inbound: Segment, theirs: PeerMemory, error: TerminalError) -> Link {
+    let (peer_doorbell, outbound) = (Arc::new(theirs.doorbell), theirs.ring);
+    let end = |segment: Segment| End {
+        memory: RingMemory::new(segment, layout),
+        peer_doorbell: peer_doorbell.clone(),
         error: error.clone(),
     };
     let sender = ShmSender {
@@ -36,12 +34,12 @@ pub fn open(peer: usize, inbound: Ring, outbound: Ring, error: TerminalError) ->
         inline: Default::default(),
     };
     let receiver = ShmReceiver { peer, end: end(inbound), consumer: Consumer::default(), oldest: None };
-    Link::new(sender, receiver, outbound.0.layout().shape.max_payload as usize)
+    Link::new(sender, receiver, layout.shape.max_payload as usize)
 }
 
 struct End {
     memory: RingMemory,
-    peer_segment: Arc<Segment>,
+    peer_doorbell: Arc<Segment>,
     error: TerminalError,
 }
 
@@ -63,7 +61,7 @@ impl Shared for End {
 
     #[inline]
     fn ring_peer(&self) {
-        self.peer_segment.ring();
+        self.peer_doorbell.ring();
     }
 }
 

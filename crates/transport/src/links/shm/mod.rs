@@ -1,7 +1,7 @@
 //! Links through shared memory, between ranks of one user on one Linux host.
 //!
-//! Each rank makes one *segment*, a sealed `memfd` that holds its doorbell and one inbound *ring*
-//! for each other rank of its host. Two ranks swap segments when they connect, over a Unix socket.
+//! A *segment* is a sealed `memfd`. A rank has one for its doorbell, and makes one for each inbound
+//! *ring*, so a ring's memory goes with its link. Two ranks swap them as they connect, over a Unix socket.
 //! Nothing here notices a goodbye or a death: the control plane does.
 //!
 //! A peer is trusted not to write to a frame that it has sent. It is not trusted for bounds.
@@ -20,7 +20,7 @@ use std::{
     sync::{Arc, atomic},
 };
 
-use self::layout::Layout;
+use self::{layout::Layout, segment::FRONT_BYTES};
 #[cfg(test)]
 pub(crate) use self::tests::pinned_layout;
 pub(crate) use self::{
@@ -30,50 +30,56 @@ pub(crate) use self::{
 use super::TerminalError;
 use crate::{Doorbell, Link, sockets::system::SystemSocket};
 
-/// One rank's segment, and which ring of which segment serves each pair.
+/// One rank's doorbell, and the size of its rings.
 pub(crate) struct Memory {
-    rank: usize,
-    /// The ranks that have a segment on this host, this one too, in order.
-    ranks: Vec<usize>,
-    segment: Arc<Segment>,
+    layout: Layout,
+    doorbell: Arc<Segment>,
     file: OwnedFd,
 }
 
+/// What a peer has sent of its memory.
+pub(crate) struct PeerMemory {
+    doorbell: Segment,
+    ring: Segment,
+}
+
 impl Memory {
-    /// All of `ranks` must give the same list and `max_payload`, which shrinks the links for tests.
-    pub fn new(rank: usize, ranks: Vec<usize>, max_payload: Option<usize>) -> io::Result<Self> {
-        let (segment, file) = Segment::create(Layout::new(ranks.len() - 1, max_payload))?;
-        Ok(Self { rank, ranks, segment: Arc::new(segment), file })
+    /// Sizes the rings for this many `peers`. All ranks of a host must give the same count and
+    /// `max_payload`, which shrinks the links for tests.
+    pub fn new(peers: usize, max_payload: Option<usize>) -> io::Result<Self> {
+        let (doorbell, file) = Segment::create(FRONT_BYTES)?;
+        Ok(Self { layout: Layout::new(peers, max_payload), doorbell: Arc::new(doorbell), file })
     }
 
     /// This rank's bell, which its local peers ring too.
     pub fn doorbell(&self) -> Doorbell {
-        Doorbell::on(self.segment.clone())
+        Doorbell::on(self.doorbell.clone())
     }
 
     /// The `max_payload` and the `window` of every link.
     pub fn link_sizes(&self) -> (usize, usize) {
-        let layout = self.segment.layout();
-        (layout.shape.max_payload as usize, layout.window as usize)
+        (self.layout.shape.max_payload as usize, self.layout.window as usize)
     }
 
-    /// Sends this rank's segment, as the first byte on `socket`.
-    pub fn send_segment(&self, socket: &SystemSocket) -> io::Result<()> {
-        socket::send_file(socket.descriptor(), self.file.as_fd())
+    /// Makes an inbound ring, and sends it with the doorbell as the first byte on `socket`.
+    pub fn send(&self, socket: &SystemSocket) -> io::Result<Segment> {
+        let (ring, file) = Segment::create(self.layout.bytes())?;
+        socket::send_files(socket.descriptor(), [self.file.as_fd(), file.as_fd()])?;
+        Ok(ring)
     }
 
-    /// Maps the segment that comes first on `socket`, once it has come.
-    pub fn receive_segment(&self, socket: &SystemSocket) -> io::Result<Option<Segment>> {
-        let file = socket::receive_file(socket.descriptor())?;
-        file.map(|file| Segment::map(&file, self.segment.layout())).transpose()
+    /// Maps what comes first on `socket`, once it has come.
+    pub fn receive(&self, socket: &SystemSocket) -> io::Result<Option<PeerMemory>> {
+        socket::receive_files(socket.descriptor())?.map(|[doorbell, ring]| self.map(&doorbell, &ring)).transpose()
     }
 
-    /// The link to `peer`, which is one of the ranks. It must be made only once.
-    pub fn link(&self, peer: usize, segment: Segment, error: TerminalError) -> Link {
-        let ring = |owner: usize, sender: usize| {
-            (self.ranks.partition_point(|&rank| rank < sender) - usize::from(owner < sender)) as u32
-        };
-        let (inbound, outbound) = (ring(self.rank, peer), ring(peer, self.rank));
-        link::open(peer, (&self.segment, inbound), (&Arc::new(segment), outbound), error)
+    fn map(&self, doorbell: &OwnedFd, ring: &OwnedFd) -> io::Result<PeerMemory> {
+        let doorbell = Segment::map(doorbell, FRONT_BYTES)?;
+        Ok(PeerMemory { doorbell, ring: Segment::map(ring, self.layout.bytes())? })
+    }
+
+    /// The link to `peer`, which was sent `inbound` and has sent `theirs`.
+    pub fn link(&self, peer: usize, inbound: Segment, theirs: PeerMemory, error: TerminalError) -> Link {
+        link::open(peer, self.layout, inbound, theirs, error)
     }
 }

@@ -1,4 +1,4 @@
-//! One rank's shared memory, mapped into this process.
+//! A piece of shared memory, mapped into this process.
 
 #![allow(unsafe_code)]
 
@@ -7,10 +7,7 @@ use std::{
     io,
     os::fd::OwnedFd,
     ptr,
-    sync::{
-        Arc,
-        atomic::{AtomicU32, AtomicU64},
-    },
+    sync::atomic::{AtomicU32, AtomicU64},
     time::Duration,
 };
 
@@ -21,10 +18,13 @@ use rustix::{
 };
 
 use super::{
-    layout::{FRONT_BYTES, Layout},
+    layout::Layout,
     ring::{Apart, INLINE_PAYLOAD, LINE, Progress, Shape, Slot},
 };
 use crate::{Frame, Header, doorbell::Futex};
+
+/// The size of a doorbell's segment.
+pub const FRONT_BYTES: usize = 4096;
 
 #[repr(C)]
 struct Front {
@@ -45,11 +45,11 @@ pub struct InlinePayload(pub [u8; INLINE_PAYLOAD]);
 
 const _: () = assert!(size_of::<Cell>() == LINE && size_of::<Front>() <= FRONT_BYTES);
 
-/// A rank's doorbell and inbound rings. It holds no descriptor.
+/// A doorbell or a ring. It holds no descriptor.
 pub struct Segment {
     base: *mut u8,
-    /// Valid, and as large as the mapping.
-    layout: Layout,
+    /// At least the size of a [`Front`].
+    bytes: usize,
 }
 
 // SAFETY: the mapping belongs to no thread.
@@ -59,34 +59,30 @@ unsafe impl Sync for Segment {}
 
 impl Segment {
     /// A zeroed segment, and the file through which peers can map it.
-    pub fn create(layout: Layout) -> io::Result<(Self, OwnedFd)> {
+    pub fn create(bytes: usize) -> io::Result<(Self, OwnedFd)> {
         let file = fs::memfd_create("allfold", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&file, layout.bytes() as u64)?;
+        fs::ftruncate(&file, bytes as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok((Self::map(&file, layout)?, file))
+        Ok((Self::map(&file, bytes)?, file))
     }
 
-    /// Maps `file` if it fits `layout` and cannot shrink, which would turn reads into bus errors.
-    pub fn map(file: &OwnedFd, layout: Layout) -> io::Result<Self> {
-        if !(layout.is_valid()
+    /// Maps `file` if it has this many `bytes` and cannot shrink, which would turn reads into bus errors.
+    pub fn map(file: &OwnedFd, bytes: usize) -> io::Result<Self> {
+        if !(bytes >= size_of::<Front>()
             && fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK)
-            && fs::fstat(file)?.st_size as u64 == layout.bytes() as u64)
+            && fs::fstat(file)?.st_size as u64 == bytes as u64)
         {
-            return Err(io::Error::other(format!("the memory is not a sealed file that fits {layout:?}")));
+            return Err(io::Error::other(format!("the memory is not a sealed file of {bytes} bytes")));
         }
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
-        let base = unsafe { mm::mmap(ptr::null_mut(), layout.bytes(), access, MapFlags::SHARED, file, 0)? };
-        Ok(Self { base: base.cast(), layout })
-    }
-
-    pub fn layout(&self) -> Layout {
-        self.layout
+        let base = unsafe { mm::mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0)? };
+        Ok(Self { base: base.cast(), bytes })
     }
 
     #[inline]
     fn front(&self) -> &Front {
-        // SAFETY: the mapping starts on a page and is larger than a `Front`, which is all atomics.
+        // SAFETY: the mapping starts on a page and has room for a `Front`, which is all atomics.
         unsafe { &*self.base.cast() }
     }
 }
@@ -94,7 +90,7 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         // SAFETY: this is the whole mapping, and whatever points into it borrows or owns `self`.
-        let _ = unsafe { mm::munmap(self.base.cast(), self.layout.bytes()) };
+        let _ = unsafe { mm::munmap(self.base.cast(), self.bytes) };
     }
 }
 
@@ -118,26 +114,25 @@ impl Futex for Segment {
     }
 }
 
-/// One ring of a segment. Every access is checked against its bounds.
+/// The ring in a segment. Every access is checked against its bounds.
 pub struct RingMemory {
     progress: *const Progress,
     cells: *const Cell,
     bytes: *mut u8,
     shape: Shape,
-    _mapping: Arc<Segment>,
+    _mapping: Segment,
 }
 
 // SAFETY: the pointers are into the mapping that it keeps alive, which belongs to no thread.
 unsafe impl Send for RingMemory {}
 
 impl RingMemory {
-    pub fn new(segment: &Arc<Segment>, ring: u32) -> Self {
-        let layout = segment.layout;
-        assert!(ring < layout.rings);
-        let progress = segment.base.wrapping_add(layout.ring_offset(ring)).cast::<Progress>();
+    pub fn new(segment: Segment, layout: Layout) -> Self {
+        assert!(layout.is_valid() && layout.bytes() == segment.bytes);
+        let progress = segment.base.cast::<Progress>();
         let cells = progress.wrapping_add(1).cast::<Cell>();
         let bytes = cells.wrapping_add(layout.shape.cells as usize).cast();
-        Self { progress, cells, bytes, shape: layout.shape, _mapping: segment.clone() }
+        Self { progress, cells, bytes, shape: layout.shape, _mapping: segment }
     }
 
     #[inline]

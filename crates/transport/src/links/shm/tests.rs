@@ -1,6 +1,7 @@
 //! Tests of real segments, between threads.
 
 use std::{
+    os::fd::OwnedFd,
     sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
@@ -8,9 +9,9 @@ use std::{
 use proptest::proptest;
 use rustix::fs::{self, MemfdFlags};
 
-use super::{Memory, Segment, layout::Layout, segment::RingMemory};
+use super::{Memory, Segment, segment::RingMemory};
 use crate::{
-    Link, TransportError, TransportErrorKind,
+    Doorbell, Link, TransportError, TransportErrorKind,
     links::{
         TerminalError,
         checks::{TIMEOUT, actions, check_against_a_queue, seeded, stream, try_receive, try_send},
@@ -19,57 +20,57 @@ use crate::{
 
 const MINIMAL: Option<usize> = Some(Link::MIN_PAYLOAD);
 
-fn host(ranks: &[usize], max_payload: Option<usize>) -> Vec<Memory> {
-    ranks.iter().map(|&rank| Memory::new(rank, ranks.to_vec(), max_payload).unwrap()).collect()
+/// One end of a pair, with the file of its inbound ring.
+struct Rank {
+    memory: Memory,
+    ring: OwnedFd,
 }
 
-fn link(own: &Memory, peer: &Memory, error: TerminalError) -> Link {
-    own.link(peer.rank, Segment::map(&peer.file, own.segment.layout()).unwrap(), error)
+impl Rank {
+    fn doorbell(&self) -> Doorbell {
+        self.memory.doorbell()
+    }
+
+    fn inbound(&self) -> Segment {
+        Segment::map(&self.ring, self.memory.layout.bytes()).unwrap()
+    }
 }
 
-fn pair(max_payload: Option<usize>) -> (Vec<Memory>, Link, Link) {
-    let ranks = host(&[0, 1], max_payload);
-    let [from, to] = [0, 1].map(|rank| link(&ranks[rank], &ranks[1 - rank], TerminalError::default()));
+fn host(max_payload: Option<usize>) -> [Rank; 2] {
+    let memories = [(); 2].map(|()| Memory::new(1, max_payload).unwrap());
+    memories.map(|memory| Rank { ring: Segment::create(memory.layout.bytes()).unwrap().1, memory })
+}
+
+fn link(ranks: &[Rank; 2], rank: usize, error: TerminalError) -> Link {
+    let (own, peer) = (&ranks[rank], &ranks[1 - rank]);
+    own.memory.link(1 - rank, own.inbound(), own.memory.map(&peer.memory.file, &peer.ring).unwrap(), error)
+}
+
+fn pair(max_payload: Option<usize>) -> ([Rank; 2], Link, Link) {
+    let ranks = host(max_payload);
+    let [from, to] = [0, 1].map(|rank| link(&ranks, rank, TerminalError::default()));
     (ranks, from, to)
 }
 
-/// The size of a segment, then each word that is not zero with its offset, after two frames have passed.
+/// The size of a ring, then each word that is not zero with its offset, after two frames have passed.
 pub(crate) fn pinned_layout() -> Vec<u8> {
-    let ranks = host(&[0, 1, 2], None);
-    let [mut from, mut to] =
-        [2, 0].map(|rank| link(&ranks[rank], &ranks[2 - rank], TerminalError::default()));
+    let (ranks, mut from, mut to) = pair(None);
     for len in [3, 20] {
         assert!(try_send(&mut from, 1, len).unwrap() && try_receive(&mut to, 1, len).unwrap());
     }
-    let mut bytes = vec![0; ranks[0].segment.layout().bytes()];
-    rustix::io::pread(&ranks[0].file, &mut bytes, 0).unwrap();
+    let mut bytes = vec![0; ranks[1].memory.layout.bytes()];
+    rustix::io::pread(&ranks[1].ring, &mut bytes, 0).unwrap();
     let words = bytes.chunks(8).zip(0u32..).filter(|(word, _)| *word != [0; 8]);
     let words = words.flat_map(|(word, at)| [&(8 * at).to_le_bytes()[..], word].concat());
     (bytes.len() as u32).to_le_bytes().into_iter().chain(words).collect()
 }
 
 #[test]
-fn every_pair_gets_its_own_rings() {
-    let ranks = host(&[1, 4, 5, 9], None);
-    let pairs =
-        || (0..4).flat_map(|own| (0..4).map(move |peer| (own, peer))).filter(|(own, peer)| own != peer);
-    let open = |(own, peer): (usize, usize)| link(&ranks[own], &ranks[peer], TerminalError::default());
-    let mut links = Vec::from_iter(pairs().map(open));
-    for ((own, peer), link) in pairs().zip(&mut links) {
-        assert!(try_send(link, (4 * own + peer) as u64, 100).unwrap());
-    }
-    for ((own, peer), link) in pairs().zip(&mut links) {
-        assert!(try_receive(link, (4 * peer + own) as u64, 100).unwrap() && !link.receiver.poll().unwrap());
-    }
-}
-
-#[test]
 fn memory_that_is_too_small_or_could_shrink_is_refused() {
-    let layout = Layout::new(2, None);
-    assert!(Segment::map(&Segment::create(Layout::new(1, None)).unwrap().1, layout).is_err());
+    assert!(Segment::map(&Segment::create(4096).unwrap().1, 8192).is_err());
     let unsealed = fs::memfd_create("test", MemfdFlags::CLOEXEC).unwrap();
-    fs::ftruncate(&unsealed, layout.bytes() as u64).unwrap();
-    assert!(Segment::map(&unsealed, layout).is_err());
+    fs::ftruncate(&unsealed, 8192).unwrap();
+    assert!(Segment::map(&unsealed, 8192).is_err());
 }
 
 #[test]
@@ -130,7 +131,7 @@ fn the_byte_count_wraps_after_four_gibibytes() {
 #[test]
 fn a_link_is_full_when_its_cells_or_its_bytes_run_out() {
     let (ranks, mut from, mut to) = pair(None);
-    let shape = ranks[1].segment.layout().shape;
+    let shape = ranks[1].memory.layout.shape;
     for (len, capacity) in [(8, shape.cells), (from.max_payload, shape.bytes / shape.max_payload)] {
         let capacity = u64::from(capacity);
         assert!((0..capacity).all(|number| try_send(&mut from, number, len).unwrap()));
@@ -157,9 +158,9 @@ fn payloads_are_aligned() {
 fn a_goodbye_follows_the_last_frame_but_a_loss_does_not() {
     let lost = TransportError::new(TransportErrorKind::Lost(0), "gone");
     for (cause, drains) in [(TransportError::left(0), true), (lost, false)] {
-        let ranks = host(&[0, 1], None);
-        assert!(try_send(&mut link(&ranks[0], &ranks[1], TerminalError::default()), 0, 8).unwrap());
-        let mut to = link(&ranks[1], &ranks[0], Arc::new(cause.clone().into()));
+        let ranks = host(None);
+        assert!(try_send(&mut link(&ranks, 0, TerminalError::default()), 0, 8).unwrap());
+        let mut to = link(&ranks, 1, Arc::new(cause.clone().into()));
         assert_eq!(try_receive(&mut to, 0, 8).ok(), drains.then_some(true));
         assert_eq!(to.receiver.poll().unwrap_err().kind(), cause.kind());
         assert_eq!(try_send(&mut to, 0, 8).unwrap_err().kind(), cause.kind());
@@ -168,7 +169,7 @@ fn a_goodbye_follows_the_last_frame_but_a_loss_does_not() {
 
 #[test]
 fn a_sleep_on_a_shared_bell_ends_at_its_timeout() {
-    let (ranks, timeout) = (host(&[0], None), Duration::from_millis(10));
+    let (ranks, timeout) = (host(None), Duration::from_millis(10));
     let start = Instant::now();
     ranks[0].doorbell().sleep_unless(timeout, || false);
     assert!((timeout..TIMEOUT).contains(&start.elapsed()));
@@ -177,17 +178,14 @@ fn a_sleep_on_a_shared_bell_ends_at_its_timeout() {
 #[test]
 fn links_outlive_their_ranks() {
     let (ranks, mut from, mut to) = pair(None);
-    let segment = Arc::downgrade(&ranks[1].segment);
     drop(ranks);
     assert!(try_send(&mut from, 1, 1000).unwrap() && try_receive(&mut to, 1, 1000).unwrap());
-    drop((from, to));
-    assert!(segment.upgrade().is_none());
 }
 
 #[test]
 fn an_impossible_length_loses_the_peer() {
     let (ranks, _from, mut to) = pair(MINIMAL);
-    RingMemory::new(&ranks[1].segment, 0).stamp(0).store(1 << 32 | 65, Ordering::Release);
+    RingMemory::new(ranks[1].inbound(), ranks[1].memory.layout).stamp(0).store(1 << 32 | 65, Ordering::Release);
     let error = to.receiver.poll().unwrap_err();
     assert_eq!(error.kind(), TransportErrorKind::Lost(0));
     assert!(error.to_string().contains("65 bytes"), "{error}");
