@@ -24,6 +24,14 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = parse_ranks)]
     min_ranks: Option<usize>,
 
+    /// Start a rank again when it fails, after a delay that grows from 0.1 s to 5 s
+    #[arg(long)]
+    restart: bool,
+
+    /// How many times each rank may be restarted. A process that runs for a minute clears the count
+    #[arg(long, value_name = "N", requires = "restart", default_value_t = 10)]
+    max_restarts: u32,
+
     /// How many machines the job has
     #[arg(long, value_name = "N", value_parser = parse_ranks, default_value_t = 1)]
     nodes: usize,
@@ -46,7 +54,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let Args { ranks, min_ranks, nodes, node_rank, master, bind, mut command } = args;
+    let Args { ranks, min_ranks, restart, max_restarts, nodes, node_rank, master, bind, mut command } = args;
     let (min_ranks, index) = (min_ranks.unwrap_or(ranks), node_rank.unwrap_or(0));
     ensure!(min_ranks <= ranks, "--min-ranks is {min_ranks}, but there are only {ranks} ranks");
     ensure!(nodes == 1 || master.is_some(), "--nodes needs --master HOST:PORT, the same on every machine");
@@ -57,5 +65,16 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         "{nodes} nodes of {ranks} ranks are more than {MAX_WORLD_SIZE} ranks"
     );
     let (program, node) = (command.remove(0), Node { count: nodes, index, master });
-    Launch { program, arguments: command, ranks, min_ranks, node, bind, first_rank_draws: false }.run()
+    let max_restarts = restart.then_some(max_restarts);
+    Launch {
+        program,
+        arguments: command,
+        ranks,
+        min_ranks,
+        max_restarts,
+        node,
+        bind,
+        first_rank_draws: false,
+    }
+    .run()
 }

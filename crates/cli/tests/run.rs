@@ -3,34 +3,19 @@
 
 mod support;
 
-use std::{
-    collections::BTreeSet,
-    fs,
-    io::Write,
-    process::{Command, Stdio},
-};
+use std::{collections::BTreeSet, fs, io::Write, process::Stdio};
 
 use rustix::{
     io::ioctl_fionread,
     process::{Pid, Signal, kill_process},
 };
-use support::{ALLFOLD, Running, allfold, assert_fails, output_of, success, wait_until};
+use support::{
+    Running, allfold, assert_fails, launched_by, output_of, script, sorted_lines, state, success, wait_until,
+};
 use tempfile::TempDir;
 
 /// Starts a grandchild, leaves both process numbers in the file `$RANK`, and waits.
 const LINGER: &str = "sleep 100 & echo $$ $! > new$RANK; mv new$RANK $RANK; wait";
-
-fn script(options: &str, script: &str) -> Command {
-    let mut command = allfold(&format!("run {options} -- sh -c"));
-    command.arg(script);
-    command
-}
-
-fn sorted_lines(text: &str) -> Vec<&str> {
-    let mut lines: Vec<&str> = text.lines().collect();
-    lines.sort_unstable();
-    lines
-}
 
 /// A job of two ranks that have each run `prelude` and reached the end of [`LINGER`].
 struct Lingering {
@@ -69,10 +54,6 @@ impl Lingering {
         });
         output
     }
-}
-
-fn state(pid: i32) -> Option<char> {
-    fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.chars().next()
 }
 
 #[test]
@@ -222,14 +203,6 @@ fn a_process_that_leaves_the_job_with_its_pipes_cannot_hang_it() {
     let escape = "exec 3<&0; setsid cat <&3 & echo done";
     let job = Running::start(script("--ranks 1", escape).stdin(Stdio::piped()));
     assert_eq!(success(job.finish()), "done\n");
-}
-
-/// `allfold ARGUMENTS`, after the shell words `prefix`.
-fn launched_by(prefix: &str, arguments: &str) -> Command {
-    let mut command = Command::new("sh");
-    command.args(["-c", &format!("{prefix} \"$0\" {arguments}"), ALLFOLD]);
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    command
 }
 
 #[test]

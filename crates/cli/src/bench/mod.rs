@@ -62,6 +62,7 @@ fn launch(ranks: usize, bind: bool) -> Result<ExitCode> {
         arguments,
         ranks,
         min_ranks: ranks,
+        max_restarts: None,
         node: Node::ALONE,
         bind,
         first_rank_draws: io::stderr().is_terminal(),

@@ -8,6 +8,8 @@ use std::{
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
+use super::descriptors;
+
 /// The group's leader reads the ranks' numbers until the launcher's end of the pipe closes, and then
 /// kills them all. That works however the launcher ends, and unlike a parent-death signal it reaches
 /// grandchildren. It is a shell, and not this program, so that killing `allfold` by name spares it.
@@ -17,7 +19,7 @@ groups=; while read -r rank; do groups="$groups -$rank"; done; kill -s KILL -- $
 /// A process group that is killed when this is dropped, or when this process dies.
 ///
 /// A rank may leave to lead a group of its own, as `timeout` does, so those groups are signalled
-/// too. No process is reaped before the end, so that its number cannot pass to a stranger.
+/// too. No process is reaped before the drop, so that its number cannot pass to a stranger.
 pub struct ProcessGroup {
     guard: Child,
     ranks: Vec<Child>,
@@ -30,6 +32,7 @@ impl ProcessGroup {
         let mut guard = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         // Its line says that it now survives the signals that are meant for the ranks.
         guard.stdout.take().expect("it is piped").read_exact(&mut [0])?;
+        guard.stdin = guard.stdin.take().map(|pipe| descriptors::move_up(pipe.into())).transpose()?;
         Ok(Self { guard, ranks: Vec::new() })
     }
 

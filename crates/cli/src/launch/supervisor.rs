@@ -1,31 +1,30 @@
-//! Watches the ranks, and ends them all when too many fail or the launcher is told to stop.
+//! Watches the ranks, replaces those that fail if it is asked to, and ends them all when too many
+//! fail or the launcher is told to stop.
 
 use std::{
-    io::{self, ErrorKind, IsTerminal, PipeReader, PipeWriter, Write},
+    io::{self, ErrorKind, IsTerminal, Write},
     mem,
-    os::fd::OwnedFd,
-    process::{Command, ExitCode},
-    sync::{
-        Arc,
-        mpsc::{self, Receiver, Sender},
-    },
+    process::ExitCode,
+    sync::mpsc::{self, Receiver, Sender},
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use nix::sys::signal::SigSet;
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
+use rustix::process::Signal;
 use signal_hook::{
     consts::{SIGCHLD, SIGCONT, SIGINT, SIGTERM, SIGTSTP},
     iterator::Signals,
-    low_level::{emulate_default_handler, signal_name},
+    low_level::emulate_default_handler,
 };
 
 use super::{
-    descriptors::{self, DescriptorLimit},
-    group::ProcessGroup,
-    output,
+    Launch,
+    failure::{Failure, PLAIN_FAILURE, exit_of, list_ranks, status_of_signal},
+    output::{Forwarder, Inlet},
+    restart::Restarts,
+    spawner::{Process, Spawner},
 };
 use crate::print_message;
 
@@ -37,50 +36,42 @@ const TIME_TO_TERMINATE: Duration = Duration::from_secs(2);
 const TIME_TO_CLEAN_UP: Duration = Duration::from_secs(5);
 /// How long what the ranks leave behind, such as a `tee`, gets to finish writing.
 const TIME_TO_FLUSH: Duration = Duration::from_millis(250);
+/// How often the waiting files are looked at, once a rank has succeeded.
+const WAITING_CHECK: Duration = Duration::from_millis(100);
 
 enum Event {
     /// The ranks' standard outputs have all ended, or else their standard errors.
-    Forwarded(io::Result<()>),
+    Forwarded,
+    CannotForward(io::Error),
     Signalled(Signal),
 }
 
-/// What most programs exit with after any error, such as that a peer has left.
-const PLAIN_FAILURE: u8 = 1;
-/// How many further failed ranks the last line lists.
-const MAX_LISTED: usize = 8;
-
-struct Failure {
-    rank: usize,
-    message: String,
-    /// What a shell would give for it.
-    status: u8,
-}
-
 /// The running ranks of a job. Dropping it kills them.
-pub struct Supervisor {
-    group: ProcessGroup,
-    limit: DescriptorLimit,
+pub struct Supervisor<'a> {
+    spawner: Spawner<'a>,
     events: Receiver<Event>,
-    sender: Sender<Event>,
-    /// Closing the writer tells the threads that forward output to finish.
-    stop: (Arc<PipeReader>, Option<PipeWriter>),
-    /// The ranks' standard outputs and standard errors, until all ranks have started.
-    pipes: [Vec<PipeReader>; 2],
-    running: Vec<(usize, Pid)>,
+    /// For standard output and standard error.
+    inlets: Vec<Inlet>,
+    running: Vec<Process>,
     open_streams: usize,
+    restarts: Option<Restarts>,
+    /// Whether a rank has succeeded, so that the job admits no more.
+    is_finishing: bool,
     /// How many more ranks may fail without ending the job.
     spare_ranks: usize,
     /// The failure that ended the job, and those that followed before the launcher stepped in.
     failures: Vec<Failure>,
     has_terminated: bool,
     lost_output: Option<io::Error>,
+    /// Whether the reader of the output has left, which would fail every replacement too.
+    is_unread: bool,
     /// The user's signals that ask for an end.
     interruptions: Vec<Signal>,
 }
 
-impl Supervisor {
-    pub fn new(ranks: usize, spare_ranks: usize) -> Result<Self> {
-        let limit = DescriptorLimit::raise(ranks)?;
+impl<'a> Supervisor<'a> {
+    pub fn new(launch: &'a Launch) -> Result<Self> {
+        let spawner = Spawner::new(launch)?;
         let (sender, events) = mpsc::channel();
         let mut signals =
             Signals::new([SIGCHLD, SIGINT, SIGTERM, SIGTSTP, SIGCONT]).context("cannot catch signals")?;
@@ -92,37 +83,36 @@ impl Supervisor {
                 let _ = signalled.send(Event::Signalled(signal));
             }
         })?;
-        let (stop_reader, stop_writer) = io::pipe().context("cannot make a pipe")?;
         Ok(Self {
-            group: ProcessGroup::new().context("cannot start /bin/sh to guard the ranks")?,
-            limit,
+            spawner,
             events,
-            sender,
-            stop: (Arc::new(stop_reader), Some(stop_writer)),
-            pipes: Default::default(),
+            inlets: vec![forward(io::stdout(), sender.clone())?, forward(io::stderr(), sender)?],
             running: Vec::new(),
-            open_streams: 0,
-            spare_ranks,
+            open_streams: 2,
+            restarts: launch.max_restarts.map(Restarts::new),
+            is_finishing: false,
+            spare_ranks: launch.ranks - launch.min_ranks,
             failures: Vec::new(),
             has_terminated: false,
             lost_output: None,
+            is_unread: false,
             interruptions: Vec::new(),
         })
     }
 
-    /// Starts `command` as `rank`, and takes those of its streams that are piped.
-    pub fn start(&mut self, rank: usize, command: &mut Command) -> io::Result<()> {
-        let child = self.limit.lowered(|| self.group.spawn(command))?;
-        self.running.push((rank, Pid::from_child(child)));
-        let streams = [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)];
-        for (pipes, stream) in self.pipes.iter_mut().zip(streams) {
-            pipes.extend(stream.map(descriptors::move_up).transpose()?.map(PipeReader::from));
-        }
+    /// Starts `rank`, and passes its output on. The errors are those of [`Spawner::spawn`].
+    pub fn start(&mut self, rank: usize) -> Result<Result<(), Failure>> {
+        let started = self.spawner.spawn(rank)?.map(|mut process| {
+            for (inlet, pipe) in self.inlets.iter().zip(mem::take(&mut process.pipes)) {
+                pipe.into_iter().for_each(|pipe| inlet.add(rank, pipe));
+            }
+            self.running.push(process);
+        });
         // Failures are noted as they come, since their order decides the status.
         while let Ok(event) = self.events.try_recv() {
             self.handle(event);
         }
-        Ok(())
+        Ok(started)
     }
 
     /// Whether the user has asked for an end.
@@ -130,41 +120,59 @@ impl Supervisor {
         !self.interruptions.is_empty()
     }
 
-    fn forward(
-        &mut self,
-        pipes: Vec<PipeReader>,
-        to: impl Write + IsTerminal + Send + 'static,
-    ) -> Result<()> {
-        let (stop, sender) = (self.stop.0.clone(), self.sender.clone());
-        self.open_streams += 1;
-        spawn(move || {
-            let _ = sender.send(Event::Forwarded(output::forward(pipes, to, &stop)));
-        })
-    }
-
-    /// Passes on the output until the job's end, says what went wrong if anything did, and gives
-    /// the exit status.
-    pub fn wait(mut self) -> Result<ExitCode> {
-        let [outputs, errors] = mem::take(&mut self.pipes);
-        self.forward(outputs, io::stdout())?;
-        self.forward(errors, io::stderr())?;
+    /// Waits for the job's end, says what went wrong if anything did, and gives the exit status.
+    pub fn wait(mut self) -> ExitCode {
+        self.watch();
+        self.inlets.iter().for_each(Inlet::close);
         self.end_ranks();
         self.wait_until(Some(TIME_TO_FLUSH), |job| job.open_streams == 0);
-        self.group.signal(Signal::KILL);
-        self.stop.1 = None;
+        self.spawner.signal(Signal::KILL);
+        self.inlets.clear();
         // A slow reader of the output may take as long as it likes, unless the user wants an end.
         self.wait_until(None, |job| job.open_streams == 0 || job.is_interrupted());
         self.wait_until(Some(TIME_TO_FLUSH), |job| job.open_streams == 0);
-        Ok(self.report())
+        self.report()
+    }
+
+    /// Starts replacements as they fall due, until the job is over or has to be ended.
+    fn watch(&mut self) {
+        while self.failures.is_empty() && !self.is_interrupted() {
+            let now = Instant::now();
+            if let Some(rank) = self.restarts.as_mut().and_then(|restarts| restarts.take_due(now)) {
+                self.restart(rank);
+            } else if let Some(due) = self.restarts.as_ref().and_then(Restarts::next) {
+                self.handle_next(Some(due));
+            } else if self.running.is_empty() {
+                return;
+            } else if !self.is_finishing || self.restarts.is_none() {
+                self.handle_next(None);
+            } else if self.running.iter().all(Process::is_waiting) {
+                let ranks = list_ranks(self.running.iter().map(|process| process.rank).collect());
+                return print_message(format_args!(
+                    "the job is over; ending {ranks}, still waiting to join it"
+                ));
+            } else {
+                self.handle_next(Some(now + WAITING_CHECK));
+            }
+        }
+    }
+
+    fn restart(&mut self, rank: usize) {
+        let started = self.start(rank).unwrap_or_else(|error| {
+            let message = format!("cannot restart rank {rank}: {error:#}");
+            Err(Failure { rank, message, status: PLAIN_FAILURE })
+        });
+        if let Err(failure) = started {
+            self.note(failure, Duration::ZERO);
+        }
     }
 
     fn end_ranks(&mut self) {
         let ended = |job: &Self| job.running.is_empty() || job.is_interrupted();
-        self.wait_until(None, |job| ended(job) || !job.failures.is_empty());
-        self.wait_until(Some(TIME_TO_NOTICE), ended);
+        self.wait_until(Some(TIME_TO_NOTICE), |job| ended(job) || job.failures.is_empty());
         if !ended(self) {
             self.has_terminated = true;
-            self.group.signal(Signal::TERM);
+            self.spawner.signal(Signal::TERM);
             self.wait_until(Some(TIME_TO_TERMINATE), ended);
         }
         if self.is_interrupted() {
@@ -173,35 +181,34 @@ impl Supervisor {
             });
         }
         if !self.running.is_empty() {
-            self.group.signal(Signal::KILL);
+            self.spawner.signal(Signal::KILL);
             self.wait_until(Some(TIME_TO_TERMINATE), |job| job.running.is_empty());
         }
     }
 
     fn wait_until(&mut self, limit: Option<Duration>, is_done: impl Fn(&Self) -> bool) {
         let deadline = limit.map(|limit| Instant::now() + limit);
-        while !is_done(self) {
-            let event = match deadline {
-                Some(deadline) => self.events.recv_timeout(deadline.duration_since(Instant::now())).ok(),
-                None => self.events.recv().ok(),
-            };
-            let Some(event) = event else { return };
-            self.handle(event);
-        }
+        while !is_done(self) && self.handle_next(deadline) {}
+    }
+
+    /// Handles one event, and tells whether one came in time.
+    fn handle_next(&mut self, deadline: Option<Instant>) -> bool {
+        let event = match deadline {
+            Some(deadline) => self.events.recv_timeout(deadline.duration_since(Instant::now())).ok(),
+            None => self.events.recv().ok(),
+        };
+        event.map(|event| self.handle(event)).is_some()
     }
 
     fn handle(&mut self, event: Event) {
         match event {
             Event::Signalled(Signal::CHILD) => self.collect_exits(),
-            Event::Forwarded(outcome) => {
-                self.open_streams -= 1;
-                // A reader that has seen enough, such as `head`, is no failure of the job.
-                if let Some(error) = outcome.err().filter(|error| error.kind() != ErrorKind::BrokenPipe) {
-                    self.lost_output.get_or_insert(error);
-                }
-            }
+            Event::Forwarded => self.open_streams -= 1,
+            // A reader that has seen enough, such as `head`, is no failure of the job.
+            Event::CannotForward(error) if error.kind() == ErrorKind::BrokenPipe => self.is_unread = true,
+            Event::CannotForward(error) => _ = self.lost_output.get_or_insert(error),
             Event::Signalled(signal) => {
-                self.group.signal(signal);
+                self.spawner.signal(signal);
                 match signal.as_raw() {
                     SIGTSTP => drop(emulate_default_handler(SIGTSTP)),
                     SIGCONT => {}
@@ -213,19 +220,44 @@ impl Supervisor {
 
     /// One SIGCHLD can stand for any number of ranks.
     fn collect_exits(&mut self) {
-        for (rank, pid) in mem::take(&mut self.running) {
-            match exit_of(rank, pid) {
-                None => self.running.push((rank, pid)),
-                Some(Err(failure)) if !self.has_terminated && !self.is_interrupted() => {
-                    if self.spare_ranks > 0 {
-                        self.spare_ranks -= 1;
-                        print_message(format_args!("{}; the job goes on", failure.message));
-                    } else {
-                        self.failures.push(failure);
-                    }
-                }
-                Some(_) => {}
+        let mut failed = Vec::new();
+        for process in mem::take(&mut self.running) {
+            match exit_of(process.rank, process.pid) {
+                None => self.running.push(process),
+                Some(Ok(())) => self.is_finishing = true,
+                Some(Err(failure)) => failed.push((process, failure)),
             }
+        }
+        if self.has_terminated || self.is_interrupted() {
+            return;
+        }
+        for (process, failure) in failed {
+            if !process.is_waiting() {
+                self.note(failure, process.started.elapsed());
+            } else if self.is_finishing {
+                print_message(format_args!("{} while waiting to join a job that is over", failure.message));
+            } else {
+                // Waiting is not work, or a rank whose job has gone would be restarted for ever.
+                self.note(failure, Duration::ZERO);
+            }
+        }
+    }
+
+    /// Decides what follows from the failure of a process that had `worked` so long.
+    fn note(&mut self, mut failure: Failure, worked: Duration) {
+        if let Some(restarts) = self.restarts.as_mut().filter(|_| self.failures.is_empty() && !self.is_unread)
+        {
+            if let Some((count, delay)) = restarts.plan(failure.rank, worked, Instant::now()) {
+                let (message, limit) = (failure.message, restarts.limit);
+                return print_message(format_args!("{message}; restart {count} of {limit} in {delay:?}"));
+            }
+            failure.message += "; it has no restarts left";
+        }
+        if self.spare_ranks > 0 {
+            self.spare_ranks -= 1;
+            print_message(format_args!("{}; the job goes on", failure.message));
+        } else {
+            self.failures.push(failure);
         }
     }
 
@@ -236,7 +268,9 @@ impl Supervisor {
         // The culprit says goodbye before it exits, so the ranks that it fails can exit sooner.
         if let Some(failure) = self.failures.iter().min_by_key(|failure| failure.status == PLAIN_FAILURE) {
             let others = self.failures.iter().map(|other| other.rank).filter(|&rank| rank != failure.rank);
-            print_message(format_args!("{}{}", failure.message, also_failed(others.collect())));
+            let others =
+                (self.failures.len() > 1).then(|| format!("; {} failed too", list_ranks(others.collect())));
+            print_message(format_args!("{}{}", failure.message, others.unwrap_or_default()));
             return failure.status.into();
         }
         match self.interruptions.first() {
@@ -247,35 +281,15 @@ impl Supervisor {
     }
 }
 
-fn also_failed(mut ranks: Vec<usize>) -> String {
-    ranks.sort_unstable();
-    let listed = ranks.iter().take(MAX_LISTED).map(usize::to_string).collect::<Vec<_>>().join(", ");
-    match ranks.len() {
-        0 => String::new(),
-        1 => format!("; rank {listed} failed too"),
-        2..=MAX_LISTED => format!("; ranks {listed} failed too"),
-        count => format!("; ranks {listed} and {} more failed too", count - MAX_LISTED),
-    }
-}
-
-/// How a rank ended, if it has. It is not reaped.
-fn exit_of(rank: usize, pid: Pid) -> Option<Result<(), Failure>> {
-    let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
-    let exit = waitid(WaitId::Pid(pid), options).transpose()?;
-    let (how, status) = match exit.ok().map(|exit| (exit.exit_status(), exit.terminating_signal())) {
-        Some((Some(0), _)) => return Some(Ok(())),
-        Some((Some(status), _)) => (format!("exited with status {status}"), status as u8),
-        Some((_, Some(signal))) => {
-            let name = signal_name(signal).map(|name| format!(" ({name})")).unwrap_or_default();
-            (format!("was killed by signal {signal}{name}"), status_of_signal(signal))
-        }
-        _ => ("ended with an unknown status".to_owned(), 1),
-    };
-    Some(Err(Failure { rank, message: format!("rank {rank} (pid {}) {how}", pid.as_raw_pid()), status }))
-}
-
-fn status_of_signal(signal: i32) -> u8 {
-    (128 + signal) as u8
+/// Starts the thread that writes to `to`.
+fn forward(to: impl Write + IsTerminal + Send + 'static, events: Sender<Event>) -> Result<Inlet> {
+    let (forwarder, inlet) = Forwarder::new().context("cannot make a pipe")?;
+    spawn(move || {
+        let report = |error| drop(events.send(Event::CannotForward(error)));
+        forwarder.run(to, report).unwrap_or_else(report);
+        let _ = events.send(Event::Forwarded);
+    })?;
+    Ok(inlet)
 }
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {

@@ -74,6 +74,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             arguments,
             ranks,
             min_ranks: ranks,
+            max_restarts: None,
             node: Node::ALONE,
             bind: args.bind,
             first_rank_draws: io::stderr().is_terminal(),

@@ -2,7 +2,7 @@
 #![allow(dead_code, reason = "each test file uses a part")]
 
 use std::{
-    env,
+    env, fs,
     io::Read,
     process::{Child, Command, Output, Stdio},
     thread,
@@ -18,6 +18,32 @@ pub fn allfold(arguments: &str) -> Command {
     command.args(arguments.split_whitespace()).env_clear().env("PATH", env::var_os("PATH").unwrap());
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
+}
+
+/// `allfold run OPTIONS`, with a shell script as the program.
+pub fn script(options: &str, script: &str) -> Command {
+    let mut command = allfold(&format!("run {options} -- sh -c"));
+    command.arg(script);
+    command
+}
+
+pub fn sorted_lines(text: &str) -> Vec<&str> {
+    let mut lines: Vec<&str> = text.lines().collect();
+    lines.sort_unstable();
+    lines
+}
+
+/// `allfold ARGUMENTS`, after the shell words `prefix`.
+pub fn launched_by(prefix: &str, arguments: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", &format!("{prefix} \"$0\" {arguments}"), ALLFOLD]);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+/// The letter that Linux has for a process's state, if the process exists.
+pub fn state(pid: i32) -> Option<char> {
+    fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.chars().next()
 }
 
 /// A started command, which is killed if the test ends first.
