@@ -5,8 +5,8 @@ use std::{path::PathBuf, sync::Arc, thread, time::Duration};
 use allfold_algorithms::Algorithm;
 use allfold_runtime::{Member, Profile, Settings, SimulatedClock};
 use allfold_transport::{
-    Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, Link, MAX_WORLD_SIZE, MemoryStore, MemoryTransport, Store,
-    Transport, TransportKind, TransportList, env_flag, env_value,
+    Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, Link, MAX_WORLD_SIZE, MemoryStore, MemoryTransport, Roster,
+    Store, Transport, TransportKind, TransportList, env_flag, env_value,
 };
 
 use crate::{Communicator, Error, ErrorKind, Result};
@@ -34,6 +34,7 @@ pub struct Builder {
     clock: Option<Arc<dyn SimulatedClock>>,
     profile_path: Option<PathBuf>,
     profile: Profile,
+    is_growable: bool,
 }
 
 macro_rules! setters {
@@ -107,6 +108,12 @@ impl Builder {
         self
     }
 
+    /// Makes a job that can [`grow`](Communicator::grow). [`Builder::connect`] then waits to be admitted
+    /// if the job is running, whatever this process's rank, and otherwise starts it with the others.
+    pub fn growable(self, is_growable: bool) -> Self {
+        Self { is_growable, ..self }
+    }
+
     /// Lets `interrupt` end a wait, as Ctrl-C should.
     ///
     /// Set-up and blocking calls ask it on their caller's thread, every 20 to 100 ms for as long as
@@ -125,6 +132,7 @@ impl Builder {
 
     /// Joins the job, with the environment's value for whatever has not been set.
     pub fn connect(mut self) -> Result<Communicator> {
+        self.config.growth = self.is_growable.then(String::new);
         self.config.fill_from_env()?;
         if self.reproducible.is_none() {
             self.reproducible = env_flag("ALLFOLD_REPRODUCIBLE")?;
@@ -136,6 +144,7 @@ impl Builder {
             self.profile_path.or_else(|| std::env::var_os("ALLFOLD_PROFILE").map(PathBuf::from));
         self.load_profile()?;
         self.check(self.config.world_size.unwrap_or(1))?;
+        self.config.growth = self.is_growable.then(|| self.terms());
         self.join(allfold_transport::connect(&self.config)?.into())
     }
 
@@ -174,6 +183,14 @@ impl Builder {
         })
     }
 
+    /// The settings in which a newcomer's calls would differ from the members'.
+    fn terms(&self) -> String {
+        let algorithm = self.algorithm.map_or("auto".into(), |algorithm| algorithm.to_string());
+        let profile = self.config.profile.map_or("none".into(), |hash| format!("{hash:x}"));
+        let reproducible = self.reproducible.unwrap_or(false);
+        format!("reproducible {reproducible}, algorithm {algorithm}, profile {profile}")
+    }
+
     fn load_profile(&mut self) -> Result<()> {
         self.profile = Profile::load(self.profile_path.as_deref())?;
         self.config.profile = self.profile.fingerprint();
@@ -183,6 +200,7 @@ impl Builder {
     fn check(&self, size: usize) -> Result<()> {
         let fault = match (&self.hosts, self.config.max_payload) {
             _ if size == 0 => "a world needs at least one rank".to_owned(),
+            (Some(_), _) if self.is_growable => "a job that can grow takes no list of hosts".to_owned(),
             (Some(hosts), _) if hosts.len() != size => {
                 format!("there are {} hosts for {size} ranks", hosts.len())
             }
@@ -211,8 +229,15 @@ impl Builder {
             clock: self.clock.clone(),
         };
         let site = |rank| settings.site(&*transport, rank);
-        let fits = self.profile.check(&*transport, (0..size).map(site));
-        let neighbours_before = || (0..rank).filter(|&other| site(other).host == site(rank).host).count();
+        let Roster { members, newcomers, .. } = Member::roster_of(&*transport);
+        // A profile is for the job as it began.
+        let fits = if newcomers > 0 {
+            Ok(())
+        } else {
+            self.profile.check(&*transport, members.iter().copied().map(site))
+        };
+        let is_neighbour_before = |&&other: &&usize| other < rank && site(other).host == site(rank).host;
+        let neighbours_before = || members.iter().filter(is_neighbour_before).count();
         let local_rank = self.config.local_rank.unwrap_or_else(neighbours_before);
         // A refused world still says goodbye, so that the others get as far as their own refusal.
         let world = Communicator(Member::world(transport, settings, local_rank));

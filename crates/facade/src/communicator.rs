@@ -4,7 +4,7 @@ use std::fmt;
 
 use allfold_device::{Element, Host, RankDevice};
 use allfold_planner::{Cluster, Topology, Tuning};
-use allfold_runtime::Member;
+use allfold_runtime::{Member, Quorum};
 
 use crate::{Builder, DeviceCollective, Result};
 
@@ -124,6 +124,21 @@ impl Communicator {
         self.0.shrink(min_ranks).map(Self)
     }
 
+    /// Like [`shrink`](Self::shrink), but also admits the processes that wait to join the job, as the last
+    /// ranks. It needs no failure, and this communicator makes no more calls.
+    ///
+    /// The job must be [`growable`](Builder::growable), and this group all of it. `min_ranks` counts
+    /// only the members. A newcomer's [`Builder::connect`] returns the same new group.
+    /// [`Elastic`](crate::Elastic) does all this for a loop of steps.
+    pub fn grow(&self, min_ranks: usize) -> Result<Self> {
+        self.0.grow(&mut Quorum::of(min_ranks)).map(Self)
+    }
+
+    /// How many of the group's last ranks were admitted by the call that made it.
+    pub fn newcomers(&self) -> usize {
+        self.0.newcomers()
+    }
+
     /// Fails the group on every rank, from any thread. Calls that are waiting end with `reason`,
     /// as far as the message fits 8 KiB.
     pub fn abort(&self, reason: &str) {
@@ -136,12 +151,17 @@ impl Communicator {
     }
 }
 
-/// For `allfold tune`, and no part of the public API.
+/// For `allfold tune` and the bindings, and no part of the public API.
 #[doc(hidden)]
 impl Communicator {
     /// The group as its planner sees it, and as a profile names it.
     pub fn surroundings(&self) -> (Topology, Cluster) {
         self.0.group.surroundings()
+    }
+
+    /// [`Communicator::abort`] by a rank that is about to leave.
+    pub fn quit(&self, reason: &str) {
+        self.0.group.quit(reason);
     }
 
     /// Plans the group's later calls by `tuning`. Every rank does so between the same two calls.

@@ -25,6 +25,7 @@
 mod builder;
 mod calls;
 mod communicator;
+mod elastic;
 mod reduction;
 mod work;
 
@@ -46,6 +47,9 @@ pub use calls::{CollectiveStats, DeviceCollective, Gathered, Local, Message, Non
 pub use communicator::Communicator;
 #[cfg(feature = "cuda")]
 pub use cudarc;
+pub use elastic::{Elastic, State, Visitor};
+#[doc(hidden)]
+pub use elastic::{Next, Steps};
 pub use half::{bf16, f16};
 pub use reduction::Reduction;
 #[cfg(feature = "wgpu")]

@@ -20,7 +20,8 @@ const TIMEOUT_KEYWORD: &str = "the `timeout` argument of Communicator";
 /// One rank's membership of a group. Making one joins a job; the environment gives what is not set.
 ///
 /// `store` is a folder, or an object with `set(key, value)` and a `get(key)` that returns `None` for
-/// a key that is not set. `timeout` and `liveness` are in seconds.
+/// a key that is not set. `timeout` and `liveness` are in seconds. With `growable`, it joins the job if that
+/// is running already, once the members call `grow`.
 #[pyclass(frozen, extends = Calls, module = "allfold")]
 pub struct Communicator(pub Arc<Membership>);
 
@@ -30,7 +31,7 @@ impl Communicator {
         PyClassInitializer::from(Calls::new(membership.clone())).add_subclass(Self(membership))
     }
 
-    fn wrap(py: Python<'_>, communicator: allfold::Communicator) -> PyResult<Py<Self>> {
+    pub fn wrap(py: Python<'_>, communicator: allfold::Communicator) -> PyResult<Py<Self>> {
         Py::new(py, Self::initializer(communicator))
     }
 }
@@ -85,7 +86,7 @@ impl Communicator {
     #[pyo3(signature = (
         *, rank = None, world_size = None, local_rank = None, store = None, master_addr = None,
         master_port = None, secret = None, transport = None, timeout = None, liveness = None, port = None,
-        advertise = None, interface = None, reproducible = None, algorithm = None
+        advertise = None, interface = None, reproducible = None, algorithm = None, growable = false
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
@@ -105,10 +106,11 @@ impl Communicator {
         interface: Option<String>,
         reproducible: Option<bool>,
         algorithm: Option<&str>,
+        growable: bool,
     ) -> PyResult<PyClassInitializer<Self>> {
         let (transports, algorithm) = (setting("transport", transport)?, setting("algorithm", algorithm)?);
         let liveness = liveness.map(|liveness| seconds("liveness", liveness)).transpose()?;
-        let mut builder = builder(timeout, TIMEOUT_KEYWORD)?;
+        let mut builder = builder(timeout, TIMEOUT_KEYWORD)?.growable(growable);
         macro_rules! set {
             ($($name:ident)*) => {$(builder = $name.into_iter().fold(builder, Builder::$name);)*};
         }
@@ -199,6 +201,18 @@ impl Communicator {
     fn shrink(&self, py: Python<'_>, min_ranks: usize) -> PyResult<Py<Self>> {
         let failed = self.0.open()?;
         Self::wrap(py, released(py, move || failed.shrink(min_ranks))?)
+    }
+
+    /// Like `shrink`, but it needs no failure, and also admits the processes that wait, as the last ranks.
+    fn grow(&self, py: Python<'_>, min_ranks: usize) -> PyResult<Py<Self>> {
+        let last = self.0.open()?;
+        Self::wrap(py, released(py, move || last.grow(min_ranks))?)
+    }
+
+    /// How many of the group's last ranks were admitted by the call that made it.
+    #[getter]
+    fn newcomers(&self) -> PyResult<usize> {
+        Ok(self.0.open()?.newcomers())
     }
 
     /// Fail the group on every rank, from any thread.

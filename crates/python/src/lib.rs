@@ -11,6 +11,7 @@ mod callback_thread;
 mod calls;
 mod communicator;
 mod devices;
+mod elastic;
 mod errors;
 mod interrupt;
 mod late_host;
@@ -54,6 +55,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<calls::Calls>()?;
     module.add_class::<communicator::Communicator>()?;
+    module.add_class::<elastic::Steps>()?;
     module.add_class::<lightgbm::LightGbmHooks>()?;
     module.add_class::<memory::Array>()?;
     module.add_class::<memory::RawBuffer>()?;

@@ -142,7 +142,7 @@ impl Membership {
         self.aborted_at_exit.store(IS_EXITING.load(Relaxed), Relaxed);
         // Links are drained only when a healthy group is dropped.
         let healthy = communicator.group("exit", &[self.rank]);
-        communicator.abort(reason);
+        communicator.quit(reason);
         wait_briefly(|| Arc::strong_count(&communicator) == 1);
         drop(communicator);
         drop(healthy);

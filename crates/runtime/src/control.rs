@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allfold_transport::Transport;
+use allfold_transport::{Requests, Transport};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Cause;
@@ -53,11 +53,29 @@ pub(crate) struct Departure {
 /// The ranks of the world that a shrink would go on without.
 pub(crate) type Suspects = BTreeSet<usize>;
 
+/// How many processes one change admits at most, so that their requests fit a control message.
+const MAX_NEWCOMERS: usize = 48;
+
+/// How the next group differs from this one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Change {
+    pub suspects: Suspects,
+    pub newcomers: Requests,
+}
+
+impl Change {
+    /// Adds `other`. The order in which changes are merged does not matter.
+    pub fn merge(&mut self, other: &Self) {
+        self.suspects.extend(&other.suspects);
+        self.newcomers = self.newcomers.union(&other.newcomers).take(MAX_NEWCOMERS).cloned().collect();
+    }
+}
+
 /// A rank's latest word on who goes on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Ballot {
-    Proposal(Suspects),
-    Decision(Suspects),
+    Proposal(Change),
+    Decision(Change),
     /// The rank does not go on. If that is for want of ranks, these are the ones that it misses.
     Withdrawal(Suspects),
 }
@@ -66,7 +84,11 @@ impl Ballot {
     /// Whether a rank cast this after `other`. Two threads may send them, so they can cross.
     pub fn follows(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Proposal(own), Self::Proposal(other)) => own.len() > other.len(),
+            (Self::Proposal(own), Self::Proposal(other)) => {
+                let mut merged = other.clone();
+                merged.merge(own);
+                merged != *other
+            }
             (_, other) => matches!(other, Self::Proposal(_)),
         }
     }
@@ -94,7 +116,9 @@ mod tests {
     fn every_message_has_its_pinned_bytes() {
         let failed =
             |kind| GroupEvent::Failed(Failure { cause: Cause::new(kind, "why", [3]), from_call: 300 });
-        let ballots = [Ballot::Proposal, Ballot::Decision, Ballot::Withdrawal];
+        let change = Change { suspects: [4, 5].into(), newcomers: [vec![6]].into() };
+        let ballots =
+            [Ballot::Proposal(change.clone()), Ballot::Decision(change), Ballot::Withdrawal([4, 5].into())];
         let mut events = vec![
             GroupEvent::Left(Departure { calls: 1, messages: 2, panicked: true }),
             GroupEvent::ProgressQuery,
@@ -104,7 +128,7 @@ mod tests {
             GroupEvent::Asker(9),
         ];
         events.extend(ErrorKind::iter().map(failed));
-        events.extend(ballots.map(|ballot| GroupEvent::Ballot(ballot([4, 5].into()))));
+        events.extend(ballots.map(GroupEvent::Ballot));
         let kinds = std::collections::HashSet::<_>::from_iter(events.iter().map(std::mem::discriminant));
         assert_eq!(kinds.len(), GroupEvent::COUNT);
         let line =

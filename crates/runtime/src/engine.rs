@@ -53,9 +53,9 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(transport: Arc<dyn Transport>, settings: Settings) -> Self {
-        let (first, mut ranks) = (settings.site(&*transport, 0), 0..transport.world_size());
-        let is_all_shared = ranks.all(|rank| {
+    pub fn new(transport: Arc<dyn Transport>, settings: Settings, ranks: &[usize]) -> Self {
+        let first = settings.site(&*transport, ranks[0]);
+        let is_all_shared = ranks.iter().all(|&rank| {
             let site = settings.site(&*transport, rank);
             site.shares_memory && site.host == first.host
         });

@@ -86,6 +86,11 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
+    #[doc(hidden)]
+    pub fn lost(ranks: Vec<usize>) -> Self {
+        Cause::new(ErrorKind::Lost, "a rank is lost", ranks).into()
+    }
+
     pub(crate) fn after(cause: Cause, recent_calls: Vec<String>) -> Self {
         Self(Box::new(Details { cause, recent_calls }))
     }

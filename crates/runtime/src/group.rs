@@ -29,6 +29,7 @@ use crate::{
     plan_cache::PlanCache,
     profile,
     progress::{InFlight, Sequencer, Task},
+    wait::Deadline,
 };
 
 /// How long the calls of a failed group may take to notice, before its communicator goes anyway.
@@ -163,7 +164,7 @@ impl Group {
     #[inline(never)]
     fn wait_for<R>(&self, mut call: Pin<&mut dyn Future<Output = R>>) -> R {
         let mut output = None;
-        self.engine.waiter.wait_until(Some(&|| self.abort("it was interrupted")), &mut || {
+        self.engine.waiter.wait_until(Some(&|| self.quit("it was interrupted")), &mut || {
             if let Poll::Ready(value) = call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
                 output = Some(value);
             }
@@ -206,9 +207,36 @@ impl Group {
 
     /// Fails the group on every rank.
     pub fn abort(&self, reason: &str) {
+        self.abort_as(ErrorKind::Aborted, reason);
+    }
+
+    /// [`Group::abort`] by a rank that is about to leave. A job that can grow takes that as any other leaving.
+    pub fn quit(&self, reason: &str) {
+        let can_grow = self.engine.transport.admission().is_some();
+        self.abort_as(if can_grow { ErrorKind::Left } else { ErrorKind::Aborted }, reason);
+    }
+
+    fn abort_as(&self, kind: ErrorKind, reason: &str) {
         let rank = self.health.own_rank();
         self.aborts.fetch_add(1, Ordering::Relaxed);
-        self.fail_now(Cause::new(ErrorKind::Aborted, format!("rank {rank} aborted: {reason}"), [rank]));
+        self.fail_now(Cause::new(kind, format!("rank {rank} aborted: {reason}"), [rank]));
+    }
+
+    /// The deadline of a call whose caller sets none.
+    pub fn timeout(&self) -> Duration {
+        self.engine.settings.timeout
+    }
+
+    /// Whether it has failed, or a member has left it.
+    pub fn is_disturbed(&self) -> bool {
+        self.health.is_disturbed()
+    }
+
+    /// Waits for `span` on the rank's clock, or until the group is disturbed.
+    pub fn pause(&self, span: Duration) {
+        let mut deadline = Deadline::new(span);
+        let has_ended = || deadline.has_ended(&self.engine.waiter) || self.is_disturbed();
+        self.engine.waiter.wait_until(Some(&|| self.quit("it was interrupted")), &mut { has_ended });
     }
 
     pub(crate) fn has_failed(&self) -> bool {
@@ -220,7 +248,7 @@ impl Group {
         // A failed group's earlier calls could still complete, but not quickly.
         if self.has_failed() || !self.in_flight.wait(timeout) {
             let how = if panicked { "it panicked" } else { "its communicator was dropped" };
-            self.abort(&format!("{how} with a call in flight"));
+            self.quit(&format!("{how} with a call in flight"));
             self.in_flight.wait(UNWIND);
         }
         self.health.leave(&*self.engine.transport, panicked, |peer| self.matcher.messages_sent(peer));

@@ -8,11 +8,11 @@ use std::{
 
 use allfold_algorithms::Collective;
 use allfold_device::DType;
-use allfold_transport::Transport;
+use allfold_transport::{Admission, Requests, Roster, Transport};
 use parking_lot::Mutex;
 
 use crate::{
-    ActiveCall, CallName, Error, Group, Result,
+    ActiveCall, CallName, Error, Group, Quorum, Result,
     digest::digest,
     engine::{Engine, Settings},
 };
@@ -30,6 +30,8 @@ pub struct Member {
     /// How many groups have been made from each list of ranks and name, by their hash.
     groups_made: Mutex<HashMap<u64, u64>>,
     connection: Arc<Connection>,
+    /// Set if the group is the whole job: how many of its last ranks came with it.
+    newcomers: Option<usize>,
 }
 
 /// A rank's links, which close when its last communicator is dropped.
@@ -44,20 +46,45 @@ struct Connection {
 impl Member {
     /// The group of all of `transport`'s ranks.
     pub fn world(transport: Arc<dyn Transport>, settings: Settings, local_rank: usize) -> Self {
-        let (rank, size) = (transport.rank(), transport.world_size());
-        let (engine, process) = (Arc::new(Engine::new(transport, settings)), std::process::id());
+        let (rank, roster) = (transport.rank(), Self::roster_of(&*transport));
+        let (engine, process) =
+            (Arc::new(Engine::new(transport, settings, &roster.members)), std::process::id());
         let connection = Arc::new(Connection { engine, local_rank, process, healthy_drop: Mutex::default() });
-        Self::new(connection, 0, "world", (0..size).collect(), rank)
+        Self::of_job(connection, roster, rank)
+    }
+
+    /// The ranks that `transport`'s job has now.
+    pub fn roster_of(transport: &dyn Transport) -> Roster {
+        let first_size = transport.world_size();
+        let fixed = || Roster { members: (0..first_size).collect(), first_size, ..Roster::default() };
+        transport.admission().map_or_else(fixed, Admission::roster)
+    }
+
+    fn of_job(connection: Arc<Connection>, roster: Roster, rank: usize) -> Self {
+        let position = roster.members.partition_point(|&other| other < rank);
+        let mut member = Self::new(connection, roster.group, "world", roster.members, position);
+        member.newcomers = Some(roster.newcomers);
+        member
     }
 
     fn new(connection: Arc<Connection>, id: u64, name: &str, members: Vec<usize>, position: usize) -> Self {
         let group = Arc::new(Group::new(connection.engine.clone(), id, name, members, position));
-        Self { group, groups_made: Mutex::default(), connection }
+        Self { group, groups_made: Mutex::default(), connection, newcomers: None }
     }
 
     /// This rank's number among the job's ranks on its host.
     pub fn local_rank(&self) -> usize {
         self.connection.local_rank
+    }
+
+    /// How many of the group's last ranks were admitted as it was made.
+    pub fn newcomers(&self) -> usize {
+        self.newcomers.unwrap_or(0)
+    }
+
+    /// How the job changes its members, if this group is all of a job that can grow.
+    pub fn admission(&self) -> Option<&dyn Admission> {
+        self.newcomers.and(self.group.engine.transport.admission())
     }
 
     /// A group of the members that give each `colour`, in the order of `key` and then of rank.
@@ -106,20 +133,44 @@ impl Member {
 
     /// A group of this one's survivors, if there are `min_ranks` or more.
     pub fn shrink(&self, min_ranks: usize) -> Result<Self> {
+        self.regroup("shrink", &mut Quorum::of(min_ranks), None)
+    }
+
+    /// A group of this one's survivors, if they are a `quorum`, and of the processes that wait.
+    pub fn grow(&self, quorum: &mut Quorum) -> Result<Self> {
+        let Some(admission) = self.admission() else {
+            return Err(Error::invalid(match self.newcomers {
+                Some(_) => {
+                    "grow: the job was not started as one that can grow, with an address or a store".into()
+                }
+                None => format!("grow: group {:?} is only a part of the job", self.group.name()),
+            }));
+        };
+        self.regroup("grow", quorum, Some(admission.requests()))
+    }
+
+    fn regroup(&self, call: &str, quorum: &mut Quorum, offered: Option<Requests>) -> Result<Self> {
+        let (min_ranks, size) = (quorum.min_ranks, self.group.size());
         if min_ranks == 0 {
-            return Err(Error::invalid("shrink: min_ranks is at least 1"));
+            return Err(Error::invalid(format!("{call}: min_ranks is at least 1")));
         }
-        if min_ranks > self.group.size() {
-            let size = self.group.size();
+        if min_ranks > size {
             return Err(Error::invalid(format!(
-                "shrink: min_ranks is at most the group's size, {size}, not {min_ranks}"
+                "{call}: min_ranks is at most the group's size, {size}, not {min_ranks}"
             )));
         }
-        let next = self.group.shrink(min_ranks)?;
-        let own_rank = self.group.members()[self.group.position()];
+        let next = self.group.regroup(quorum, self.admission(), offered)?;
+        let (connection, own_rank) = (self.connection.clone(), self.group.members()[self.group.position()]);
+        if let Some(admission) = self.admission() {
+            admission.regroup(next.id, &next.members, &next.newcomers);
+            let roster = admission.roster();
+            connection.engine.mux.retain(&roster.members);
+            connection.engine.registry.retain(&roster.members);
+            return Ok(Self::of_job(connection, roster, own_rank));
+        }
         let position =
             next.members.iter().position(|&rank| rank == own_rank).expect("a survivor is a member");
-        Ok(Self::new(self.connection.clone(), next.id, self.group.name(), next.members, position))
+        Ok(Self::new(connection, next.id, self.group.name(), next.members, position))
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 use allfold_planner::{Cluster, LinkClass, ProfileError, Topology, Tuning};
 use allfold_transport::{Site, Transport};
 
-use crate::{Error, ErrorKind, Result, digest::digest};
+use crate::{Error, ErrorKind, Member, Result, digest::digest};
 
 /// A profile with the file that it came from, or else the built-in one.
 #[derive(Clone, Default)]
@@ -69,7 +69,7 @@ pub(crate) fn topology(sites: impl Iterator<Item = Site>) -> Topology {
 }
 
 pub(crate) fn cluster(transport: &dyn Transport, topology: &Topology) -> Cluster {
-    let peers = (0..transport.world_size()).filter(|&peer| peer != transport.rank());
+    let peers = Member::roster_of(transport).members.into_iter().filter(|&peer| peer != transport.rank());
     let network = peers.map(|peer| transport.link_name(peer)).find(|&name| name != "shm");
     Cluster { network: network.map(str::to_lowercase), ..Cluster::of(topology) }
 }

@@ -81,6 +81,21 @@ impl Registry {
         }
     }
 
+    /// Forgets what concerns only ranks that are out of the job, whose `members` are sorted.
+    pub fn retain(&self, members: &[usize]) {
+        let (entries, is_member) = (&mut *self.0.lock(), |rank: &usize| members.binary_search(rank).is_ok());
+        entries.lost.retain(|(rank, _)| is_member(rank));
+        entries.closed.retain(|rank, _| is_member(rank));
+        entries.unclaimed.retain(|(sender, _)| is_member(sender));
+        // The last group is not dropped yet, and no member asks of an earlier one that has lost a rank.
+        for id in &entries.dropped {
+            entries
+                .groups
+                .entry(*id)
+                .and_modify(|it| drop(it.take_if(|health| !health.members.iter().all(is_member))));
+        }
+    }
+
     // Nothing is sent with the lock held, since a transport may deliver on the sender's thread.
     fn hear(&self, transport: &dyn Transport, event: Event) {
         let mut entries = self.0.lock();

@@ -72,6 +72,10 @@ pub struct Config {
     pub store: Option<Arc<dyn Store>>,
     /// Asked at least every 100 ms during set-up, on the caller's thread. `true` ends set-up.
     pub interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+    /// Set if the job can grow: the settings, in words, that a newcomer must have alike.
+    pub growth: Option<String>,
+    /// A file that exists while this process waits to be admitted (`ALLFOLD_WAITING_FILE`).
+    pub(crate) waiting_file: Option<std::path::PathBuf>,
     /// How many cores this rank takes itself to have, for tests.
     pub(crate) cores: Option<usize>,
     /// Whether the launcher says that it started all ranks on this host.
@@ -132,10 +136,12 @@ impl Config {
         }
         match (self.rank, self.world_size) {
             (None, None | Some(1)) => Ok((0, 1)),
-            (Some(_), None) => Err(invalid("RANK is set but WORLD_SIZE is not")),
             (_, Some(size)) if !(1..=MAX_WORLD_SIZE).contains(&size) => {
                 Err(invalid(format!("WORLD_SIZE is {size}, but must be from 1 to {MAX_WORLD_SIZE}")))
             }
+            // The rank only orders the first members.
+            (rank, size) if self.growth.is_some() => Ok((rank.unwrap_or(usize::MAX), size.unwrap_or(1))),
+            (Some(_), None) => Err(invalid("RANK is set but WORLD_SIZE is not")),
             (None, Some(_)) => Err(invalid("WORLD_SIZE is set but RANK is not")),
             (Some(rank), Some(size)) if rank >= size => {
                 Err(invalid(format!("RANK is {rank}, but must be below WORLD_SIZE, which is {size}")))

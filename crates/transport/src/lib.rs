@@ -3,6 +3,7 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `bootstrap` | Set-up, which hands the peer table round |
+//! | `admission` | The same for a job that can grow, for as long as it runs |
 //! | [`control`] | Who is in the job and whether they live, and connecting two ranks on demand |
 //! | `links` | Frames to one peer: shared memory, a socket, or memory within one process |
 //! | `sockets` | Byte streams over TCP, Unix sockets and QUIC, served by the one `reactor` |
@@ -11,6 +12,7 @@
 //! A link is one bounded queue of frames in each direction. It never blocks, and it lends its
 //! memory, so that a receiver reduces straight out of it.
 
+mod admission;
 mod bootstrap;
 mod config;
 pub mod control;
@@ -32,6 +34,7 @@ mod warning;
 #[cfg(all(test, target_os = "linux"))]
 mod wire_tests;
 
+pub use admission::{Admission, Requests, Roster};
 pub use config::{
     Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, MAX_WORLD_SIZE, TransportKind, TransportList, env_flag,
     env_value, unknown_variables,

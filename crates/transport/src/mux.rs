@@ -55,6 +55,11 @@ impl Mux {
     pub fn stream(self: &Arc<Self>, id: u64) -> Stream {
         Stream { mux: self.clone(), id }
     }
+
+    /// Lets the links to all but the sorted `peers` close, once no stream uses them.
+    pub fn retain(&self, peers: &[usize]) {
+        self.slots.lock().retain(|peer, _| peers.binary_search(peer).is_ok());
+    }
 }
 
 /// An ordered stream of frames to and from every peer.

@@ -9,7 +9,8 @@ use std::{
 };
 
 use crate::{
-    Config, Doorbell, Link, Listener, MemoryTransport, Result, Site, Transport,
+    Admission, Config, Doorbell, Link, Listener, MemoryTransport, Result, Site, Transport,
+    admission::{self, GrowingJob},
     bootstrap::{self, World},
     config::invalid,
     control::ControlPlane,
@@ -23,28 +24,34 @@ use crate::{
 /// starts no thread. It reads no setting from the environment: see [`Config::fill_from_env`].
 pub fn connect(config: &Config) -> Result<Box<dyn Transport>> {
     let (rank, world_size) = config.validate()?;
-    if world_size == 1 {
-        return Ok(Box::new(MemoryTransport::world(1).remove(0)));
-    }
-    let World { control, endpoint, doorbell, sites, shm_sizes, shrunk_to } =
-        bootstrap::run(config, rank, world_size)?;
-    let endpoint = Arc::downgrade(&endpoint.quic);
+    let has_address = config.store.is_some() || config.master_addr.is_some() || config.master_port.is_some();
+    let (world, job) = match &config.growth {
+        Some(terms) if world_size > 1 || has_address => {
+            admission::run(config, terms, rank, world_size).map(|(world, job)| (world, Some(job)))?
+        }
+        _ if world_size == 1 => return Ok(Box::new(MemoryTransport::world(1).remove(0))),
+        _ => (bootstrap::run(config, rank, world_size)?, None),
+    };
+    let World { control, endpoint, doorbell, shm_sizes, shrunk_to } = world;
+    let (endpoint, polls_sockets) = (Arc::downgrade(&endpoint.quic), false.into());
     Ok(Box::new(Network {
+        job,
         control,
         endpoint,
         doorbell,
-        sites,
+        world_size,
         shm_sizes,
         shrunk_to,
-        polls_sockets: false.into(),
+        polls_sockets,
     }))
 }
 
 struct Network {
+    job: Option<GrowingJob>,
     control: Arc<ControlPlane>,
     endpoint: Weak<quic::Endpoint>,
     doorbell: Doorbell,
-    sites: Vec<Site>,
+    world_size: usize,
     shm_sizes: (usize, usize),
     shrunk_to: Option<usize>,
     /// Until a link needs them, callers leave the sockets to the reactor.
@@ -57,7 +64,7 @@ impl Transport for Network {
     }
 
     fn world_size(&self) -> usize {
-        self.control.table.len()
+        self.job.as_ref().map_or(self.world_size, GrowingJob::next_rank)
     }
 
     fn open(&self, rank: usize) -> Result<Link> {
@@ -65,6 +72,9 @@ impl Transport for Network {
             return Err(invalid(format!("rank {rank} is not a peer of this rank")));
         }
         let (peer, kinds) = (self.control.table.get(rank), self.control.table.possible_links(rank));
+        if let Some(error) = peer.error.get().filter(|_| !self.control.table.has(rank)) {
+            return Err(error.clone());
+        }
         self.control.watch(rank);
         if kinds == [LinkKind::Shm] {
             return Ok(Link { window: self.shm_sizes.1, ..peer.link.open(&peer.error, self.shm_sizes.0) });
@@ -102,6 +112,7 @@ impl Transport for Network {
 
     fn close(&self, timeout: Duration) {
         self.rest();
+        self.job.iter().for_each(GrowingJob::stop);
         self.control.close(timeout);
     }
 
@@ -120,16 +131,21 @@ impl Transport for Network {
     }
 
     fn site(&self, rank: usize) -> Site {
-        self.sites[rank]
+        self.control.table.get(rank).site.get().copied().unwrap_or(Site::new(0, false))
     }
 
     fn link_name(&self, peer: usize) -> &'static str {
         self.control.table.possible_links(peer).first().map_or("none", |kind| kind.name())
     }
+
+    fn admission(&self) -> Option<&dyn Admission> {
+        self.job.as_ref().map(|job| job as _)
+    }
 }
 
 impl Drop for Network {
     fn drop(&mut self) {
+        self.job.iter().for_each(GrowingJob::stop);
         self.control.stop();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::{Doorbell, Link, Result, TransportError};
+use crate::{Admission, Doorbell, Link, Result, TransportError};
 
 /// One rank's connection to the other ranks of its world.
 ///
@@ -66,6 +66,12 @@ pub trait Transport: Send + Sync + 'static {
     fn link_name(&self, peer: usize) -> &'static str {
         let _ = peer;
         "custom"
+    }
+
+    /// How the job changes its members, if it can grow. No part of the public API.
+    #[doc(hidden)]
+    fn admission(&self) -> Option<&dyn Admission> {
+        None
     }
 }
 

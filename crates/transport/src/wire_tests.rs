@@ -8,7 +8,8 @@ use std::time::Duration;
 use proptest::{collection::vec, prelude::*};
 
 use crate::{
-    Header, WIRE_VERSION,
+    Header, Roster, WIRE_VERSION,
+    admission::message as admission,
     bootstrap::{
         cores::Cores,
         message::{self as setup, JobInfo, Join, Layout, Posting, Version},
@@ -48,6 +49,18 @@ fn the_bytes_are_those_of_this_wire_version() {
     let (profile, max_payload) = (Some(7), Some(64));
     let join =
         Join { rank: 1, world_size: 2, info: info.clone(), is_advertised: true, cores, profile, max_payload };
+    let round_trip = Duration::new(1, 2);
+    let request = admission::Request { join: join.clone(), domain: 3, terms: "terms".into(), round_trip };
+    let roster = Roster { group: 1, members: vec![2, 3], newcomers: 1, first_size: 4 };
+    let job = admission::JobInfo { key: "key".into(), peers_on_host: 2, max_payload };
+    let admission = [
+        ("Request", admission::Message::Request(Box::new(request.clone()))),
+        ("HasMetJob", admission::Message::HasMetJob),
+        ("Member", admission::Message::Member(ProtocolId(5), process)),
+        ("Refusal", admission::Message::Refusal("why".into())),
+        ("Welcome", admission::Message::Welcome(roster, job)),
+        ("Entries", admission::Message::Entries(vec![admission::Entry::new(&request, &[], Some(2))])),
+    ];
     let set_up = [
         ("Join", setup::Message::Join(Box::new(join))),
         ("Welcome", setup::Message::Welcome(process)),
@@ -59,6 +72,7 @@ fn the_bytes_are_those_of_this_wire_version() {
         ("Restart", setup::Message::Restart),
         ("Ping", setup::Message::Ping),
         ("Pong", setup::Message::Pong),
+        ("Admission", setup::Message::Admission(admission::Message::HasMetJob)),
     ];
     let control = [
         ("Hello", Message::Hello { rank: 1, token: PeerTable::new(1, b"key").token(1, 0), data: Some(4) }),
@@ -86,12 +100,14 @@ fn the_bytes_are_those_of_this_wire_version() {
         ("Failed", End::Failed("a".into())),
         ("Severed", End::Severed("a".into())),
         ("Unreachable", End::Unreachable("a".into())),
+        ("LeftOut", End::LeftOut),
     ];
     let header = Header::from_bytes(std::array::from_fn(|at| at as u8));
     let messages = [
         vec![("record of a frame of 3 bytes".into(), record::head(&header, 3, Some(2)).to_vec())],
         vec![("ring in shared memory".into(), crate::links::shm::pinned_layout())],
         variants("set-up", set_up),
+        variants("admission", admission),
         variants("control", control),
         variants("end", ends),
         variants(
@@ -122,7 +138,7 @@ fn the_encodings_that_all_versions_share_stay_the_same() {
 #[test]
 fn the_longest_messages_fit() {
     assert!(encode(&Message::Notice(vec![0xff; 64 << 10])).len() <= MAX_MESSAGE);
-    let layout = Layout { domains: (0..crate::MAX_WORLD_SIZE).collect(), round_trip: Duration::MAX };
+    let layout = Layout { domains: (0..crate::MAX_WORLD_SIZE as u64).collect(), round_trip: Duration::MAX };
     assert!(encode(&setup::Message::Go(layout)).len() <= MAX_MESSAGE);
 }
 

@@ -22,6 +22,19 @@ pub struct Cut {
     /// Whether only notices are counted, which puts the cut in the middle of a failure or a shrink.
     pub counts_notices: bool,
     pub pairs: Vec<(usize, usize)>,
+    pub signs: Signs,
+}
+
+/// What the ranks of a cut pair see of it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Signs {
+    /// Some see an exit, the rest a silence.
+    Mixed,
+    Silence,
+    /// The process that counts the steps dies, and its peers see that unless it `is_silent`.
+    Death {
+        is_silent: bool,
+    },
 }
 
 /// What the control planes have done between them.
@@ -68,6 +81,8 @@ struct Wires {
     paths: BTreeMap<(usize, usize), Path>,
     listeners: Vec<Option<Listener>>,
     closed: BTreeSet<usize>,
+    /// The ranks that each has in its job. A process that waits to join has none.
+    members: Vec<Arc<[usize]>>,
     /// Each with the steps that it has counted.
     cuts: Vec<(Cut, usize)>,
     counts: Counts,
@@ -82,16 +97,23 @@ pub struct Io<'a> {
 }
 
 impl Control {
-    /// `size` ranks after set-up, on as many hosts.
-    pub fn new(scheduler: Arc<Scheduler>, size: usize, liveness: Duration, cuts: &[Cut]) -> Arc<Self> {
+    /// `size` ranks after set-up, on as many hosts, and `spares` that may join them.
+    pub fn new(
+        scheduler: Arc<Scheduler>,
+        (size, spares): (usize, usize),
+        liveness: Duration,
+        cuts: &[Cut],
+    ) -> Arc<Self> {
         let wires = Wires {
             paths: BTreeMap::new(),
-            listeners: vec![None; size],
+            listeners: vec![None; size + spares],
+            members: [vec![(0..size).collect(); size], vec![Arc::default(); spares]].concat(),
             closed: BTreeSet::new(),
             cuts: cuts.iter().map(|cut| (cut.clone(), 0)).collect(),
             counts: Counts::default(),
         };
-        let members = (0..size).map(|rank| Membership::new(rank, size, liveness)).collect();
+        let members =
+            (0..size + spares).map(|rank| Membership::new(rank, (0..size).collect(), liveness)).collect();
         let control = Arc::new(Self { scheduler, state: Mutex::new((members, wires)) });
         for rank in 0..size {
             control.act(rank, |membership, io| {
@@ -103,6 +125,31 @@ impl Control {
             control.tick(rank, control.scheduler.delay(1, interval), interval);
         }
         control
+    }
+
+    /// Starts the control plane of a newcomer among `members`.
+    pub fn start(self: &Arc<Self>, rank: usize, members: &[usize], liveness: Duration) {
+        self.act(rank, |membership, io| {
+            (*membership, io.wires.members[rank]) =
+                (Membership::new(rank, members.to_vec(), liveness), members.into());
+            membership.join(io, |_| false);
+        });
+        self.tick(rank, self.scheduler.now() + check_interval(liveness), check_interval(liveness));
+    }
+
+    pub fn regroup(self: &Arc<Self>, rank: usize, members: &[usize]) {
+        self.act(rank, |membership, io| {
+            io.wires.members[rank] = members.into();
+            membership.regroup(io, members.to_vec(), |_| false);
+        });
+    }
+
+    pub fn membership<R>(&self, rank: usize, look: impl FnOnce(&Membership) -> R) -> R {
+        look(&self.lock().0[rank])
+    }
+
+    pub fn has_ended(&self, rank: usize) -> bool {
+        self.lock().1.closed.contains(&rank)
     }
 
     fn lock(&self) -> MutexGuard<'_, (Vec<Membership>, Wires)> {
@@ -164,14 +211,7 @@ impl Control {
 
     /// Ends the process of `rank`, as far as the others can tell.
     pub fn kill(self: &Arc<Self>, rank: usize, is_silent: bool) {
-        self.act(rank, |_, io| {
-            let peers = io.wires.paths.range((rank, 0)..(rank + 1, 0)).map(|(&(_, peer), _)| peer);
-            Vec::from_iter(peers.filter(|_| !is_silent))
-                .into_iter()
-                .for_each(|peer| io.post(peer, Packet::Exit));
-            io.wires.listeners[rank] = None;
-            io.wires.closed.insert(rank);
-        });
+        self.act(rank, |_, io| io.die(is_silent));
     }
 
     fn tick(self: &Arc<Self>, rank: usize, time: Duration, interval: Duration) {
@@ -186,6 +226,7 @@ impl Control {
 
     fn arrive(self: &Arc<Self>, from: usize, to: usize, packet: Packet) {
         self.act(to, |membership, io| {
+            let is_known = io.wires.members[to].binary_search(&from).is_ok();
             let path = io.path(from, to);
             let (is_connected, has_ended) = (path.is_connected, path.ending.is_some());
             path.heard += u64::from(is_connected);
@@ -194,6 +235,13 @@ impl Control {
                     membership.refusal(from).iter().for_each(|why| io.send(from, why))
                 }
                 _ if has_ended => {}
+                // It is refused, and the dialer tries again.
+                Packet::Dial if !is_known => {
+                    let control = self.clone();
+                    self.scheduler.at(self.scheduler.now() + MESSAGE_DELAY, move || {
+                        control.act(from, |_, io| io.dial(to));
+                    });
+                }
                 Packet::Dial | Packet::Accept if is_connected => {}
                 Packet::Dial | Packet::Accept => {
                     if matches!(packet, Packet::Dial) {
@@ -219,6 +267,15 @@ impl Io<'_> {
         self.wires.paths.entry((from, to)).or_default()
     }
 
+    fn die(&mut self, is_silent: bool) {
+        let peers = self.wires.paths.range((self.rank, 0)..(self.rank + 1, 0)).map(|(&(_, peer), _)| peer);
+        Vec::from_iter(peers.filter(|_| !is_silent))
+            .into_iter()
+            .for_each(|peer| self.post(peer, Packet::Exit));
+        self.wires.listeners[self.rank] = None;
+        self.wires.closed.insert(self.rank);
+    }
+
     /// Sends `packet` behind those sent before.
     fn post(&mut self, to: usize, packet: Packet) {
         let (control, from) = (self.control.clone(), self.rank);
@@ -231,22 +288,25 @@ impl Io<'_> {
 
     /// Counts one more frame or notice from this rank, and makes the cuts that are due.
     fn step(&mut self, is_notice: bool) {
-        let mut pairs = Vec::new();
+        let mut due = Vec::new();
         for (cut, steps) in &mut self.wires.cuts {
             if cut.rank == self.rank && (is_notice || !cut.counts_notices) {
-                pairs.extend(
-                    cut.pairs.iter().filter(|_| *steps == cut.step).flat_map(|&(a, b)| [(a, b), (b, a)]),
-                );
+                due.extend((*steps == cut.step).then(|| cut.clone()));
                 *steps += 1;
             }
         }
-        for (from, to) in pairs {
-            // Messages that are on their way may still arrive. Some ranks see an exit, the rest a silence.
-            self.path(from, to).is_cut = true;
-            let (control, scheduler) = (self.control.clone(), &self.control.scheduler);
-            let delay = scheduler.delay(2, EXIT_DELAY);
-            if !delay.is_zero() {
-                scheduler.at(scheduler.now() + delay, move || control.arrive(from, to, Packet::Exit));
+        for Cut { pairs, signs, .. } in due {
+            if let Signs::Death { is_silent } = signs {
+                self.die(is_silent);
+            }
+            for (from, to) in pairs.into_iter().flat_map(|(a, b)| [(a, b), (b, a)]) {
+                // Messages that are on their way may still arrive.
+                self.path(from, to).is_cut = true;
+                let (control, scheduler) = (self.control.clone(), &self.control.scheduler);
+                let delay = scheduler.delay(2, EXIT_DELAY);
+                if signs == Signs::Mixed && !delay.is_zero() {
+                    scheduler.at(scheduler.now() + delay, move || control.arrive(from, to, Packet::Exit));
+                }
             }
         }
     }
@@ -254,7 +314,8 @@ impl Io<'_> {
 
 impl Connections for Io<'_> {
     fn dial(&mut self, peer: usize) {
-        if !self.path(peer, self.rank).is_connected {
+        let path = self.path(peer, self.rank);
+        if !path.is_connected && path.ending.is_none() {
             self.post(peer, Packet::Dial);
         }
     }

@@ -2,8 +2,10 @@
 //!
 //! A seed fixes a run. `ALLFOLD_TEST_SEEDS=7..8` repeats one, with the ignored test.
 
+mod admission;
 mod calls;
 mod control;
+mod elastic;
 mod network;
 mod scale;
 mod scheduler;
@@ -13,7 +15,7 @@ use std::{collections::BTreeMap, env, ops::Range, sync::Arc};
 
 use allfold::{Communicator, ErrorKind};
 use allfold_tests::watchdog;
-use control::{Control, Cut};
+use control::{Control, Cut, Signs};
 use story::{Chapter, LIVENESS, Slip, Story, TIMEOUT, run_job};
 
 /// How often each kind of ending came about.
@@ -123,7 +125,7 @@ fn no_run_hangs_or_reports_a_wrong_result() {
 #[test]
 fn a_rank_that_is_cut_off_before_a_group_is_made_fails_it_for_all() {
     let _watchdog = watchdog();
-    let cuts = [Cut { rank: 0, step: 0, counts_notices: false, pairs: vec![(0, 1)] }];
+    let cuts = [Cut { rank: 0, step: 0, counts_notices: false, pairs: vec![(0, 1)], signs: Signs::Mixed }];
     for seed in 0..10 {
         let rank = |world: Communicator, control: &Arc<Control>| {
             let scheduler = &control.scheduler;
@@ -158,7 +160,11 @@ fn a_seed_fixes_its_run() {
 #[test]
 #[ignore = "slow: 10,000 runs"]
 fn nor_does_any_of_ten_thousand() {
+    println!("{:#?}", simulate(many_seeds()));
+}
+
+fn many_seeds() -> Range<u64> {
     let seeds = env::var("ALLFOLD_TEST_SEEDS").unwrap_or("0..10000".to_owned());
     let (start, end) = seeds.split_once("..").expect("ALLFOLD_TEST_SEEDS is a range, such as 7..8");
-    println!("{:#?}", simulate(start.parse().unwrap()..end.parse().unwrap()));
+    start.parse().unwrap()..end.parse().unwrap()
 }

@@ -7,7 +7,9 @@ use allfold::transport::{
     TransportErrorKind,
 };
 
-use crate::control::Control;
+use allfold_transport::Admission;
+
+use crate::{admission::Member, control::Control};
 
 const FRAME_DELAY: Duration = Duration::from_millis(1);
 
@@ -17,6 +19,8 @@ pub struct Port {
     /// Of all ranks, since dropping one would end its links at once.
     pub memory: Arc<Vec<MemoryTransport>>,
     pub rank: usize,
+    /// Set if the job can grow.
+    pub member: Option<Member>,
 }
 
 impl Transport for Port {
@@ -60,6 +64,10 @@ impl Transport for Port {
 
     fn close(&self, _: Duration) {
         self.control.close(self.rank);
+    }
+
+    fn admission(&self) -> Option<&dyn Admission> {
+        self.member.as_ref().map(|member| member as _)
     }
 }
 

@@ -7,7 +7,7 @@ use allfold_tests::Random;
 
 use crate::{
     calls::Call,
-    control::{Control, Cut},
+    control::{Control, Cut, Signs},
     network::Port,
     scheduler::{Clock, Scheduler},
 };
@@ -83,7 +83,7 @@ impl Story {
         let cuts = losses.into_iter().enumerate().map(|(index, (rank, pairs))| {
             let counts_notices = (index > 0 || slip.is_some()) && random.below(3) > 0;
             let steps = if counts_notices { 4 * size } else { random.pick(&[10, 60]) };
-            Cut { rank, step: random.below(steps), counts_notices, pairs }
+            Cut { rank, step: random.below(steps), counts_notices, pairs, signs: Signs::Mixed }
         });
         let cuts = cuts.collect();
         Self {
@@ -145,22 +145,42 @@ pub fn run_job<R: Send>(
     cuts: &[Cut],
     body: impl Fn(Communicator, &Arc<Control>) -> R + Sync,
 ) -> thread::Result<Vec<R>> {
-    let mut random = Random::new(&[seed, 1]);
+    run_processes(seed, (size, 0), cuts, |port| {
+        let control = port.control.clone();
+        body(connect(port), &control)
+    })
+}
+
+pub fn connect(port: Port) -> Communicator {
+    let clock = Arc::new(Clock(port.control.scheduler.clone(), port.rank));
+    Communicator::builder()
+        .timeout(TIMEOUT)
+        .liveness(LIVENESS)
+        .simulated_clock(clock)
+        .connect_over(port)
+        .unwrap()
+}
+
+/// Runs `body` as each of `size` ranks, and of the `spares` that come after them.
+pub fn run_processes<R: Send>(
+    seed: u64,
+    (size, spares): (usize, usize),
+    cuts: &[Cut],
+    body: impl Fn(Port) -> R + Sync,
+) -> thread::Result<Vec<R>> {
+    let (mut random, count) = (Random::new(&[seed, 1]), size + spares);
     let memory =
-        MemoryTransport::world_with_capacity(size, random.pick(&[64, 200, 4096]), 1 + random.below(3));
-    let (scheduler, body) = (&Scheduler::new(size, random), &body);
-    let (control, memory) = (&Control::new(scheduler.clone(), size, LIVENESS, cuts), Arc::new(memory));
+        MemoryTransport::world_with_capacity(count, random.pick(&[64, 200, 4096]), 1 + random.below(3));
+    let (scheduler, body) = (&Scheduler::new(count, random), &body);
+    let (control, memory) =
+        (&Control::new(scheduler.clone(), (size, spares), LIVENESS, cuts), Arc::new(memory));
     thread::scope(|scope| {
         let start = |rank| {
-            let builder = Communicator::builder().timeout(TIMEOUT).liveness(LIVENESS);
-            let builder = builder.simulated_clock(Arc::new(Clock(scheduler.clone(), rank)));
-            let world = builder
-                .connect_over(Port { control: control.clone(), memory: memory.clone(), rank })
-                .unwrap();
+            let port = Port { control: control.clone(), memory: memory.clone(), rank, member: None };
             let thread = thread::Builder::new().name(format!("seed {seed}, rank {rank}"));
-            thread.spawn_scoped(scope, move || scheduler.run(rank, || body(world, control))).unwrap()
+            thread.spawn_scoped(scope, move || scheduler.run(rank, || body(port))).unwrap()
         };
-        let threads: Vec<_> = (0..size).map(start).collect();
+        let threads: Vec<_> = (0..count).map(start).collect();
         scheduler.hand_on();
         threads.into_iter().map(|thread| thread.join()).collect()
     })

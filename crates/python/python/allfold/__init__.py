@@ -39,6 +39,7 @@ __all__ = [
     "DType",
     "DeadlineError",
     "DeviceError",
+    "Elastic",
     "Error",
     "InvalidArgumentError",
     "LeftError",
@@ -48,6 +49,7 @@ __all__ = [
     "OpName",
     "PremulSum",
     "SetupError",
+    "Step",
     "Store",
     "UnsupportedError",
     "Work",
@@ -57,6 +59,7 @@ __all__ = [
 
 if _TYPE_CHECKING:
     from allfold import lightgbm
+    from allfold._elastic import Elastic, Step
     from allfold._native import Array, Calls, CollectiveStats, Communicator, PremulSum, Work, __version__
 else:
     # Every `import torch` imports this package, so the extension is loaded only when it is first used.
@@ -65,7 +68,8 @@ else:
             return _importlib.import_module(f"allfold.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'allfold' has no attribute {name!r}")
-        value = globals()[name] = getattr(_importlib.import_module("allfold._native"), name)
+        module = "allfold._elastic" if name in ("Elastic", "Step") else "allfold._native"
+        value = globals()[name] = getattr(_importlib.import_module(module), name)
         return value
 
     def __dir__() -> list[str]:

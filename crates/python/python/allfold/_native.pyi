@@ -260,6 +260,7 @@ class Communicator(Calls[CollectiveStats, int, tuple[Array, Array], tuple[Array,
         interface: str | None = None,
         reproducible: bool | None = None,
         algorithm: str | None = None,
+        growable: bool = False,
     ) -> Self: ...
     @staticmethod
     def from_env() -> Communicator:
@@ -298,6 +299,13 @@ class Communicator(Calls[CollectiveStats, int, tuple[Array, Array], tuple[Array,
         both sides of a split network may carry on.
         """
 
+    def grow(self, min_ranks: int) -> Communicator:
+        """Like `shrink`, but it needs no failure, and also admits those who wait, as the last ranks."""
+
+    @property
+    def newcomers(self) -> int:
+        """How many of the group's last ranks were admitted by the call that made it."""
+
     def abort(self, reason: str = "no reason given") -> None:
         """Fail the group on every rank, from any thread."""
 
@@ -308,6 +316,16 @@ class Communicator(Calls[CollectiveStats, int, tuple[Array, Array], tuple[Array,
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None, /
     ) -> None: ...
+
+@final
+class Steps:
+    """Private: what the members of an elastic job do between steps."""
+
+    def __new__(cls, world: Communicator, min_ranks: int | None) -> Self: ...
+    @staticmethod
+    def check(min_ranks: int | None) -> None: ...
+    def next(self, world: Communicator, state: object, count: int) -> int | Communicator | None: ...
+    def end(self, world: Communicator, lost: list[int] | None) -> bool: ...
 
 @final
 class LightGbmHooks:

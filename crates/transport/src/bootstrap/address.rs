@@ -21,14 +21,14 @@ const EVERYWHERE: [IpAddr; 2] = [IpAddr::V6(Ipv6Addr::UNSPECIFIED), IpAddr::V4(I
 const LOOKUP_PAUSE: Duration = Duration::from_millis(100);
 
 /// How the other ranks find rank 0.
-pub(super) enum Bootstrap {
+pub(crate) enum Bootstrap {
     Addresses(Vec<SocketAddr>),
     Store(Arc<dyn Store>, Scope),
 }
 
 /// Whether a rank that meets the others through a store takes all of them to be on its host.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Scope {
+pub(crate) enum Scope {
     Local,
     /// Only `MASTER_ADDR` says so. Some launchers set that to `localhost` on rank 0's host alone.
     SeemsLocal,
@@ -36,7 +36,7 @@ pub(super) enum Scope {
 }
 
 /// What the settings mean for one rank.
-pub(super) struct Placement {
+pub(crate) struct Placement {
     pub bootstrap: Bootstrap,
     /// The first of these that the host has is taken.
     pub listen: Vec<IpAddr>,
@@ -47,6 +47,9 @@ pub(super) struct Placement {
 impl Placement {
     /// With `must_widen`, `MASTER_ADDR` does not confine the rank to loopback.
     pub fn new(config: &Config, rank: usize, started: Instant, must_widen: bool) -> Result<Self> {
+        // Newcomers may come from hosts that the launcher does not know.
+        let single_host = config.single_host && !(config.growth.is_some() && config.secret.is_some());
+        let config = &Config { single_host, ..config.clone() };
         let interface = config.interface.as_deref().map(interface_addresses).transpose()?;
         let store: Arc<dyn Store> = match (
             &config.store,
@@ -120,7 +123,7 @@ impl Placement {
 }
 
 /// The addresses at which peers should try a socket that is bound to `bound`, likeliest first.
-pub(super) fn candidates(config: &Config, started: Instant, bound: SocketAddr) -> Result<Vec<SocketAddr>> {
+pub(crate) fn candidates(config: &Config, started: Instant, bound: SocketAddr) -> Result<Vec<SocketAddr>> {
     let (ips, port) = match &config.advertise {
         Some(advertised) => {
             let (host, port) = split_port(advertised)?;

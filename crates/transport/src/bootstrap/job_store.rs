@@ -2,7 +2,10 @@
 
 use std::{fs, io, path::PathBuf};
 
-use crate::{FolderStore, Store, control::host};
+use crate::{
+    FolderStore, Store,
+    control::host::{self, user},
+};
 
 /// A private temporary folder, named after the launcher's job. Its writer removes it afterwards.
 pub(super) struct JobStore {
@@ -56,22 +59,12 @@ impl Drop for JobStore {
 }
 
 #[cfg(target_os = "linux")]
-fn user() -> u32 {
-    rustix::process::geteuid().as_raw()
-}
-
-#[cfg(target_os = "linux")]
 fn is_private(folder: &fs::Metadata) -> bool {
     use std::os::unix::fs::MetadataExt;
     folder.is_dir() && folder.uid() == user() && folder.mode() & 0o077 == 0
 }
 
 /// macOS and Windows give each user a temporary folder of their own.
-#[cfg(not(target_os = "linux"))]
-fn user() -> u32 {
-    0
-}
-
 #[cfg(not(target_os = "linux"))]
 fn is_private(folder: &fs::Metadata) -> bool {
     folder.is_dir()

@@ -14,7 +14,8 @@ use super::{
     failed,
     message::{JobInfo, Join, Layout, Message, Posting},
     random_secret,
-    sessions::{Input, Sessions},
+    session::Input,
+    sessions::Sessions,
     store_entry::StoreEntry,
 };
 use crate::{
@@ -30,7 +31,7 @@ const TLS_PAUSES: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::
 
 /// How long QUIC is tried alone: at first, and again once TLS has shown that rank 0 is there. TLS
 /// costs rank 0 a descriptor for each rank.
-const QUIC_HEAD_START: Duration = Duration::from_millis(200);
+pub(crate) const QUIC_HEAD_START: Duration = Duration::from_millis(200);
 
 pub(super) struct Joiner {
     /// The connection to rank 0.
@@ -76,7 +77,7 @@ impl Joiner {
     }
 
     /// Says that this rank is ready, waits until all are, and gives the layout.
-    pub fn finish(self, sessions: &mut Sessions, domain: usize, world_size: usize) -> Result<Layout> {
+    pub fn finish(self, sessions: &mut Sessions, domain: u64, world_size: usize) -> Result<Layout> {
         sessions.send(self.token, &Message::Ready(domain));
         loop {
             if let Some(within) = sessions.expired() {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cores::Cores;
 use crate::{
-    WIRE_VERSION,
+    WIRE_VERSION, admission,
     control::{
         host::Process,
         peers::{Contact, PeerInfo},
@@ -61,7 +61,7 @@ pub(crate) struct JobInfo {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Layout {
     /// What each rank said in its `Ready`.
-    pub domains: Vec<usize>,
+    pub domains: Vec<u64>,
     /// The longest round trip between rank 0 and another host.
     pub round_trip: Duration,
 }
@@ -77,7 +77,7 @@ pub(crate) enum Message {
     /// From rank 0, once all have come: the next few entries of the peer table.
     Peers(JobInfo, Vec<PeerInfo>),
     /// To rank 0: this rank is connected to its neighbours, and shares memory with this lowest rank.
-    Ready(usize),
+    Ready(u64),
     /// From rank 0: set-up is over.
     Go(Layout),
     /// This rank ended set-up, for this reason.
@@ -88,4 +88,6 @@ pub(crate) enum Message {
     Ping,
     /// The answer.
     Pong,
+    /// All that is said in a job that can grow.
+    Admission(admission::message::Message),
 }

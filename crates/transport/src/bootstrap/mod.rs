@@ -9,14 +9,15 @@
 //!
 //! A rank that fails at any point tells rank 0 why, which passes it on.
 
-mod address;
+pub(crate) mod address;
 pub(crate) mod cores;
 mod job_store;
-mod joiner;
+pub(crate) mod joiner;
 pub(crate) mod message;
 mod ports;
-mod root;
-mod sessions;
+pub(crate) mod root;
+pub(crate) mod session;
+pub(crate) mod sessions;
 mod store_entry;
 #[cfg(test)]
 mod tests;
@@ -37,7 +38,7 @@ use crate::{
     control::{
         ControlPlane, Settings,
         host::{self, Process},
-        peers::{Contact, PeerInfo, PeerTable},
+        peers::{Contact, Peer, PeerInfo, PeerTable},
     },
     error::refused,
     links::{
@@ -53,14 +54,13 @@ use crate::{
 const MASTER_ID: ProtocolId = ProtocolId(0);
 
 /// Keys TLS among ranks that have no secret, which are confined to loopback.
-const NO_SECRET: &str = "";
+pub(crate) const NO_SECRET: &str = "";
 
 /// What set-up leaves a rank with.
 pub(crate) struct World {
     pub control: Arc<ControlPlane>,
     pub endpoint: Arc<Endpoint>,
     pub doorbell: Doorbell,
-    pub sites: Vec<Site>,
     /// The `max_payload` and the `window` of its links through shared memory.
     pub shm_sizes: (usize, usize),
     /// The least `max_payload` that any rank asked for.
@@ -74,9 +74,9 @@ enum Role {
 
 /// What a rank listens on, beside UDP.
 #[derive(Default)]
-struct Listening {
+pub(crate) struct Listening {
     /// For shared memory.
-    local: Option<Acceptor>,
+    pub local: Option<Acceptor>,
     /// The TCP port that serves only to gather the ranks.
     master_port: Option<u16>,
 }
@@ -96,8 +96,27 @@ fn attempt(
     must_widen: &mut bool,
 ) -> Result<World> {
     let placement = Placement::new(config, rank, started, *must_widen)?;
+    let (endpoint, own, listening) = open(config, (rank, world_size), &placement, started)?;
+    let (mut sessions, mut control) =
+        (Sessions::new(config, rank, &endpoint, own.info.process, started), None);
+    form(&mut sessions, &own, placement.bootstrap, listening, &mut control).inspect_err(|error| {
+        *must_widen = sessions.must_restart;
+        sessions.abort(error);
+        // As a goodbye, so that the neighbours wait for the cause and do not take this for it.
+        control.inspect(|control| control.close(std::time::Duration::ZERO));
+        endpoint.stop();
+    })
+}
+
+/// Opens this rank's ports, and gives its introduction. A failure to listen waits until others can be told.
+pub(crate) fn open(
+    config: &Config,
+    (rank, world_size): (usize, usize),
+    placement: &Placement,
+    started: Instant,
+) -> Result<(Arc<Endpoint>, Join, Result<Listening>)> {
     let (host, process, cores) = (host::id(config.host.as_deref()), Process::current(), Cores::allowed());
-    let Ports { udp, tcp, master_tcp } = Ports::open(config, &placement)?;
+    let Ports { udp, tcp, master_tcp } = Ports::open(config, placement)?;
     let bound = udp.address();
     let contact = Contact { id: random_id()?, addresses: address::candidates(config, started, bound)? };
     let mut info = PeerInfo { contact, host, cores: None, process, links: config.links(), tcp_port: 0 };
@@ -109,15 +128,7 @@ fn attempt(
     let listening = listen(&endpoint, bound, tcp, master_tcp, &mut info);
     let (is_advertised, profile, max_payload) =
         (config.advertise.is_some(), config.profile, config.max_payload);
-    let own = Join { rank, world_size, info, is_advertised, cores, profile, max_payload };
-    let (mut sessions, mut control) = (Sessions::new(config, rank, &endpoint, process, started), None);
-    form(&mut sessions, &own, placement.bootstrap, listening, &mut control).inspect_err(|error| {
-        *must_widen = sessions.must_restart;
-        sessions.abort(error);
-        // As a goodbye, so that the neighbours wait for the cause and do not take this for it.
-        control.inspect(|control| control.close(std::time::Duration::ZERO));
-        endpoint.stop();
-    })
+    Ok((endpoint, Join { rank, world_size, info, is_advertised, cores, profile, max_payload }, listening))
 }
 
 /// `control` gets the control plane as soon as it runs, since it has to be stopped after a failure.
@@ -138,27 +149,23 @@ fn form(
     master_port.inspect(|&port| endpoint.tcp.close_port(port));
     let sharers = Vec::from_iter((0..infos.len()).filter(|&rank| infos[rank].would_share_with(&own.info)));
     let table = PeerTable::new(own.rank, job.key.as_bytes());
-    infos.into_iter().for_each(|info| table.push(info));
+    infos
+        .into_iter()
+        .enumerate()
+        .for_each(|(rank, info)| table.insert(rank, Peer { info, ..Peer::default() }));
     let has_no_link =
         |&rank: &usize| table.shares_memory(rank) == Some(false) && table.socket_links(rank).is_empty();
-    if let Some(rank) = (0..table.len()).filter(|&rank| rank != own.rank).find(has_no_link) {
+    if let Some(rank) = (0..own.world_size).filter(|&rank| rank != own.rank).find(has_no_link) {
         return Err(failed(no_common_link(&table, rank)));
     }
 
     let cannot_share = |error| refused(format_args!("rank {} cannot share memory", own.rank), &error);
     let domain = find_domain(&table, &sharers).map_err(cannot_share)?;
-    let local = local.filter(|_| sharers.len() > 1);
-    let memory = local.map(|local| Ok((Arc::new(Memory::new(sharers.len() - 1, job.max_payload)?), local)));
-    let memory = memory.transpose().map_err(cannot_share)?;
-    let doorbell = memory.as_ref().map_or_else(Doorbell::new, |(memory, _)| memory.doorbell());
-    let shm_sizes = memory.as_ref().map(|(memory, _)| memory.link_sizes()).unwrap_or_default();
-    endpoint.reactor.doorbell.get_or_init(|| doorbell.clone());
-    let (liveness, is_udp_closed) =
-        (sessions.config.liveness.unwrap_or(DEFAULT_LIVENESS), sessions.has_member_over_tls());
-    let settings = Settings { endpoint: endpoint.clone(), memory, liveness, is_udp_closed };
-    let cores = sessions.config.cores.unwrap_or_else(|| table.own_cores());
-    let control =
-        control.insert(ControlPlane::start(table, settings, cores, job.max_payload).map_err(cannot_share)?);
+    let local = local.filter(|_| sharers.len() > 1).map(|local| (local, sharers.len() - 1));
+    let is_udp_closed = sessions.has_member_over_tls();
+    let world = World::start(sessions.config, endpoint.clone(), table, local, job.max_payload, is_udp_closed)
+        .map_err(cannot_share)?;
+    let control = control.insert(world.control.clone());
 
     while let Some((peer, attempts)) = control.unconnected().map_err(failed)? {
         if let Some(within) = sessions.expired() {
@@ -175,15 +182,40 @@ fn form(
     }
     let layout = match role {
         Role::Root(root) => root.finish(sessions)?,
-        Role::Joiner(joiner) => joiner.finish(sessions, domain, own.world_size)?,
+        Role::Joiner(joiner) => joiner.finish(sessions, domain as u64, own.world_size)?,
     };
-    let sites = sites(&control.table, &layout);
+    enter_layout(&control.table, &layout);
     if layout.domains.iter().all(|&domain| domain == 0) {
         // All share memory, so nobody will dial it.
         endpoint.tcp.stop();
     }
     control.start_ticking();
-    Ok(World { control: control.clone(), endpoint, doorbell, sites, shm_sizes, shrunk_to: job.max_payload })
+    Ok(world)
+}
+
+impl World {
+    /// Starts the control plane. `local` is the socket for shared memory, with the number of peers to
+    /// size its rings for.
+    pub fn start(
+        config: &Config,
+        endpoint: Arc<Endpoint>,
+        table: PeerTable,
+        local: Option<(Acceptor, usize)>,
+        shrunk_to: Option<usize>,
+        is_udp_closed: bool,
+    ) -> io::Result<Self> {
+        let memory =
+            local.map(|(local, peers)| Memory::new(peers, shrunk_to).map(|it| (Arc::new(it), local)));
+        let memory = memory.transpose()?;
+        let doorbell = memory.as_ref().map_or_else(Doorbell::new, |(memory, _)| memory.doorbell());
+        let shm_sizes = memory.as_ref().map(|(memory, _)| memory.link_sizes()).unwrap_or_default();
+        endpoint.reactor.doorbell.get_or_init(|| doorbell.clone());
+        let liveness = config.liveness.unwrap_or(DEFAULT_LIVENESS);
+        let settings = Settings { endpoint: endpoint.clone(), memory, liveness, is_udp_closed };
+        let cores = config.cores.unwrap_or_else(|| table.own_cores());
+        let control = ControlPlane::start(table, settings, cores, shrunk_to)?;
+        Ok(Self { control, endpoint, doorbell, shm_sizes, shrunk_to })
+    }
 }
 
 /// Listens for the links that `info` lists, and strikes out those that cannot work if others remain.
@@ -240,8 +272,8 @@ fn find_domain(table: &PeerTable, sharers: &[usize]) -> io::Result<usize> {
     Ok(table.rank)
 }
 
-/// Enters the domains in the table, and tells the planner where each rank runs.
-fn sites(table: &PeerTable, &Layout { ref domains, round_trip }: &Layout) -> Vec<Site> {
+/// Enters each rank's domain and site in the table.
+fn enter_layout(table: &PeerTable, &Layout { ref domains, round_trip }: &Layout) {
     let (peers, mut hosts) = (table.all(), HashMap::new());
     for (peer, &domain) in peers.iter().zip(domains) {
         peer.domain.get_or_init(|| domain);
@@ -250,7 +282,7 @@ fn sites(table: &PeerTable, &Layout { ref domains, round_trip }: &Layout) -> Vec
     }
     let site =
         |info: &PeerInfo| Site { cores: info.cores, round_trip, ..Site::new(info.host, hosts[&info.host].1) };
-    peers.iter().map(|peer| site(&peer.info)).collect()
+    peers.iter().for_each(|peer| _ = peer.site.set(site(&peer.info)));
 }
 
 /// Why this rank and `rank` have no link.
@@ -277,17 +309,17 @@ fn list_ranks(mut ranks: impl Iterator<Item = usize>) -> String {
     }
 }
 
-fn random_id() -> Result<ProtocolId> {
+pub(crate) fn random_id() -> Result<ProtocolId> {
     getrandom::u64()
         .map(ProtocolId)
         .map_err(|error| failed(format!("the system gives no random numbers: {error}")))
 }
 
-fn random_secret() -> Result<String> {
+pub(crate) fn random_secret() -> Result<String> {
     (0..4).map(|_| Ok(format!("{:016x}", random_id()?.0))).collect()
 }
 
 /// The error for ranks that could not meet.
-fn failed(message: impl Into<String>) -> TransportError {
+pub(crate) fn failed(message: impl Into<String>) -> TransportError {
     TransportError::new(TransportErrorKind::Setup, message)
 }

@@ -15,7 +15,8 @@ use super::{
     failed, list_ranks,
     message::{JobInfo, Join, Layout, Message, Posting},
     random_id, random_secret,
-    sessions::{Input, Sessions},
+    session::Input,
+    sessions::Sessions,
     store_entry::StoreEntry,
 };
 use crate::{
@@ -25,7 +26,7 @@ use crate::{
 };
 
 /// Few enough that their addresses fit one message.
-const PEERS_PER_MESSAGE: usize = 128;
+pub(crate) const PEERS_PER_MESSAGE: usize = 128;
 
 /// How often, at most, rank 0 tells the others whom it waits for. More ranks make it rarer.
 const ABSENT_INTERVAL: Duration = Duration::from_millis(40);
@@ -36,7 +37,7 @@ pub(super) struct Root {
     joins: BTreeMap<usize, Join>,
     ranks: HashMap<Token, usize>,
     /// What each rank has said in its `Ready`.
-    domains: BTreeMap<usize, usize>,
+    domains: BTreeMap<usize, u64>,
 }
 
 impl Root {
@@ -191,7 +192,7 @@ impl Root {
 
 /// The address from which rank 0 hears a rank works from at least one other host, even if a router
 /// made it up.
-fn add_seen_address(join: &mut Join, seen: SocketAddr) {
+pub(crate) fn add_seen_address(join: &mut Join, seen: SocketAddr) {
     let addresses = &mut join.info.contact.addresses;
     if !join.is_advertised && !seen.ip().is_loopback() {
         addresses.retain(|&address| address != seen);

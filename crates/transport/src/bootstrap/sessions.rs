@@ -11,35 +11,23 @@ use mio::Token;
 
 use super::{
     failed,
-    message::{Message, Version},
+    message::Message,
+    session::{Input, Session},
 };
 use crate::{
     Config, DEFAULT_LIVENESS, Result, TransportError,
-    control::{
-        check_interval,
-        heartbeat::{Heartbeat, Verdict},
-        host::Process,
-        peers::MAX_ADDRESSES,
-    },
-    sockets::{Connection, End, Endpoint, Protocol, ProtocolId},
+    control::{check_interval, host::Process, peers::MAX_ADDRESSES},
+    sockets::{Connection, Endpoint, Protocol, ProtocolId},
 };
 
 /// The longest wait between two looks at the interrupt.
-const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
+pub(crate) const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 
 /// How long a failed rank stays to pass on the cause.
 const ABORT_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// How many of its dials over TCP a rank keeps waiting. The system would never give one up.
 const MAX_TCP_DIALS: usize = 2 * MAX_ADDRESSES;
-
-pub(super) enum Input {
-    /// The peer has proved that it holds the secret, and speaks this version.
-    Greeted,
-    Message(Message),
-    /// A connection has ended on which no rank had introduced itself.
-    Ended(Protocol, End),
-}
 
 pub(super) struct Sessions<'a> {
     pub config: &'a Config,
@@ -56,17 +44,6 @@ pub(super) struct Sessions<'a> {
     inputs: VecDeque<(Token, Input)>,
     /// The rank that ended set-up and its reason, if it was another.
     abort: Option<(usize, String)>,
-}
-
-struct Session {
-    connection: Connection,
-    /// Known once it is authenticated.
-    address: Option<SocketAddr>,
-    has_version: bool,
-    has_ended: bool,
-    /// The rank that has introduced itself, by name.
-    member: Option<(String, Process)>,
-    heartbeat: Heartbeat,
 }
 
 impl<'a> Sessions<'a> {
@@ -107,9 +84,7 @@ impl<'a> Sessions<'a> {
         {
             self.open.remove(&oldest);
         }
-        let (address, has_version, has_ended, member, heartbeat) = Default::default();
-        let session = Session { connection, address, has_version, has_ended, member, heartbeat };
-        self.open.insert(session.connection.token, session);
+        self.open.insert(connection.token, Session::new(connection));
     }
 
     /// Hangs up on the connections that fail `keep`, and ignores what they have said.
@@ -242,7 +217,10 @@ impl<'a> Sessions<'a> {
                 // Its last words may be a cause.
                 self.endpoint.quic.catch_up();
             }
-            while let Some(input) = session.read(self.rank)?.or(end.clone().map(|end| session.ended(end))) {
+            while let Some(input) = session
+                .read(format_args!("rank {}", self.rank))?
+                .or(end.clone().map(|end| session.ended(end)))
+            {
                 session.has_ended = matches!(input, Input::Ended(..));
                 self.inputs.push_back((token, input));
                 if session.has_ended {
@@ -252,65 +230,4 @@ impl<'a> Sessions<'a> {
         }
         Ok(())
     }
-}
-
-impl Session {
-    fn read(&mut self, rank: usize) -> Result<Option<Input>> {
-        if self.address.is_none() {
-            match (self.connection.handshake(), self.connection.remote_address()) {
-                (Ok(false), _) => return Ok(None),
-                (Ok(true), Some(address)) => self.address = Some(address),
-                (ended, _) => return Ok(Some(self.ended(ended.err().unwrap_or(End::HungUp)))),
-            }
-            self.connection.send(&Version::ours());
-        }
-        if let Some(address) = self.address.filter(|_| !self.has_version) {
-            match self.connection.receive() {
-                Ok(Some(theirs)) => check_version(rank, address, &theirs)?,
-                Ok(None) => return Ok(None),
-                Err(end) => return Ok(Some(self.ended(end))),
-            }
-            self.has_version = true;
-            return Ok(Some(Input::Greeted));
-        }
-        loop {
-            match self.connection.receive() {
-                Ok(Some(Message::Ping)) => self.connection.send(&Message::Pong),
-                Ok(Some(Message::Pong)) => {}
-                Ok(next) => return Ok(next.map(Input::Message)),
-                Err(end) => return Ok(Some(self.ended(end))),
-            }
-        }
-    }
-
-    fn ended(&self, end: End) -> Input {
-        Input::Ended(self.connection.protocol(), end)
-    }
-
-    /// How the member has ended, if it has.
-    fn check(&mut self, own: &Process, elapsed: Duration, liveness: Duration) -> Option<End> {
-        if own.has_seen_exit_of(&self.member.as_ref()?.1) {
-            return Some(End::Exited);
-        }
-        match self.heartbeat.check(self.connection.heard(), elapsed, liveness) {
-            Verdict::Silent => return Some(End::Silent(liveness)),
-            Verdict::Quiet => match self.connection.quic() {
-                Some(quic) => quic.ping(),
-                None => self.connection.send(&Message::Ping),
-            },
-            Verdict::Alive => {}
-        }
-        None
-    }
-}
-
-fn check_version(rank: usize, address: SocketAddr, theirs: &Version) -> Result<()> {
-    let show = |version: &Version| format!("allfold {:.40} (wire version {})", version.release, version.wire);
-    if theirs.wire == Version::ours().wire {
-        return Ok(());
-    }
-    let (ours, theirs) = (show(&Version::ours()), show(theirs));
-    Err(failed(format!(
-        "incompatible versions: rank {rank} runs {ours} but the rank at {address} runs {theirs}"
-    )))
 }

@@ -31,6 +31,8 @@ impl Variables<'_> {
         fill(&mut config.advertise, || self.text("ALLFOLD_ADVERTISE"))?;
         fill(&mut config.interface, || self.text("ALLFOLD_INTERFACE"))?;
         fill(&mut config.host, || self.text("ALLFOLD_HOST"))?;
+        config.waiting_file =
+            (self.0)("ALLFOLD_WAITING_FILE").filter(|path| !path.is_empty()).map(Into::into);
         config.validate().map(drop)
     }
 

@@ -80,7 +80,8 @@ pub(super) fn fill(variables: &Variables, config: &mut Config) -> Result<()> {
         if config.rank.is_some() && config.world_size.is_none() {
             let missing =
                 || invalid(format!("{} is set but {} is not", launcher.rank, launcher.world_size[0]));
-            config.world_size = Some(first_count(variables, launcher.world_size)?.ok_or_else(missing)?);
+            let size = first_count(variables, launcher.world_size)?.or(config.growth.is_some().then_some(1));
+            config.world_size = Some(size.ok_or_else(missing)?);
         }
     }
     let (Some(rank), Some(world_size)) = (config.rank, config.world_size) else { return Ok(()) };

@@ -24,7 +24,15 @@ pub(super) struct Candidate {
 
 impl Candidate {
     pub fn new(connection: Connection, peer: Option<usize>, data: Option<DataId>) -> Self {
-        Self { connection, peer, data, ring: None, peer_memory: None, has_sent_hello: false, has_hello: false }
+        Self {
+            connection,
+            peer,
+            data,
+            ring: None,
+            peer_memory: None,
+            has_sent_hello: false,
+            has_hello: false,
+        }
     }
 
     /// Says `Hello` if this rank dialed, and gives the next message. The outer error is a want of
@@ -49,7 +57,8 @@ impl Candidate {
                 unfinished => return Ok(unfinished.map(|_| None)),
             }
         }
-        if let (Carrier::Unix(socket), None, Some(memory)) = (&self.connection.carrier, &self.peer_memory, memory)
+        if let (Carrier::Unix(socket), None, Some(memory)) =
+            (&self.connection.carrier, &self.peer_memory, memory)
         {
             match memory.receive(socket) {
                 Ok(Some(theirs)) => self.peer_memory = Some(theirs),

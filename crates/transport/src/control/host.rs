@@ -4,7 +4,7 @@ use aws_lc_rs::digest;
 use serde::{Deserialize, Serialize};
 
 /// A process, as a peer needs to know it to notice its exit.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Process {
     pub pid: u32,
     /// Equal for processes that see each other's ids.
@@ -72,6 +72,21 @@ pub(crate) fn id(label: Option<&str>) -> u64 {
     let first = interfaces.iter().filter(|interface| !interface.is_loopback() && !interface.is_link_local());
     let first = first.min_by_key(|interface| (interface.ip().is_ipv6(), interface.index));
     hash(&format!("{:?} {:?}", namespace("net"), first.map(if_addrs::Interface::ip)))
+}
+
+/// Equal for processes of one `host` that can reach each other's Unix sockets, as one user.
+pub(crate) fn memory_domain(host: u64) -> u64 {
+    hash(&format!("{host} {:?} {:?} {}", namespace("net"), namespace("user"), user()))
+}
+
+#[cfg(target_os = "linux")]
+pub(crate) fn user() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn user() -> u32 {
+    0
 }
 
 /// Identifies this thread's Linux namespace of one `kind`, among those of all machines.

@@ -75,7 +75,8 @@ pub trait Connections {
 /// One rank's view of the job.
 pub struct Membership {
     rank: usize,
-    size: usize,
+    /// The ranks of the job, in order. They form a ring.
+    ranks: Vec<usize>,
     liveness: Duration,
     /// The ranks that are connected, or being dialed.
     peers: BTreeMap<usize, Peer>,
@@ -86,8 +87,8 @@ pub struct Membership {
     unspread: Vec<usize>,
     /// Those of them that the listener has not been told of.
     unreported: Vec<usize>,
-    /// Another rank has given up on this one, whose verdicts then count for nothing.
-    is_expelled: bool,
+    /// The first rank to give up on this one, whose verdicts then count for nothing.
+    expelled_by: Option<usize>,
     /// What is left of [`QUIET_TICKS`].
     quiet_ticks: u8,
 }
@@ -109,24 +110,63 @@ struct Peer {
 }
 
 impl Membership {
-    /// The view of `rank` among `size`, which loses a peer that is silent for `liveness`.
-    pub fn new(rank: usize, size: usize, liveness: Duration) -> Self {
-        let (peers, lost, left, unspread, unreported, is_expelled, quiet_ticks) = Default::default();
-        Self { rank, size, liveness, peers, lost, left, unspread, unreported, is_expelled, quiet_ticks }
+    /// The view of `rank` among the sorted `ranks`, which loses a peer that is silent for `liveness`.
+    pub fn new(rank: usize, ranks: Vec<usize>, liveness: Duration) -> Self {
+        let (peers, lost, left, unspread, unreported, expelled_by, quiet_ticks) = Default::default();
+        Self { rank, ranks, liveness, peers, lost, left, unspread, unreported, expelled_by, quiet_ticks }
     }
 
     /// Connects to the neighbours. Of each pair the higher rank dials, so the last need accept no one.
     ///
     /// Of those that are `on_this_host` only the nearest are watched: no network can fail between.
     pub fn join(&mut self, io: &mut impl Connections, on_this_host: impl Fn(usize) -> bool) {
-        for rank in neighbours(self.rank, self.size) {
-            let is_watched = self.distance(self.rank, rank) == 1 || !on_this_host(rank);
-            self.peers
-                .insert(rank, Peer { is_neighbour: true, is_watched, is_needed: true, ..Peer::default() });
-            if rank < self.rank {
-                io.dial(rank);
+        for rank in self.neighbours() {
+            if rank > self.rank {
+                self.peers.entry(rank).or_default();
+            }
+            self.add_neighbour(io, rank, on_this_host(rank));
+        }
+    }
+
+    /// Makes the sorted `ranks` the job. It expels and forgets every other, and connects to new neighbours.
+    pub fn regroup(
+        &mut self,
+        io: &mut impl Connections,
+        ranks: Vec<usize>,
+        on_this_host: impl Fn(usize) -> bool,
+    ) {
+        for rank in mem::replace(&mut self.ranks, ranks) {
+            if !self.has(rank) {
+                let error = loss(rank, format!("{} {}", io.name(rank), End::LeftOut));
+                io.hang_up(rank, Some(error.clone()), Some(&Message::Lost(rank, End::LeftOut)));
+                self.peers.remove(&rank);
+                self.left.remove(&rank);
+                self.unreported.retain(|&other| other != rank);
+                if self.lost.remove(&rank).is_none() {
+                    io.report(Event::Lost(rank, error));
+                }
             }
         }
+        // Both dial, so that a newcomer that has died is found soon.
+        self.neighbours().into_iter().for_each(|rank| self.add_neighbour(io, rank, on_this_host(rank)));
+    }
+
+    fn add_neighbour(&mut self, io: &mut impl Connections, rank: usize, is_on_this_host: bool) {
+        let is_watched = self.distance(self.rank, rank) == 1 || !is_on_this_host;
+        if let Some(peer) = self.dial(io, rank) {
+            (peer.is_neighbour, peer.is_needed) = (true, true);
+            peer.is_watched |= is_watched;
+        }
+    }
+
+    /// See [`Admission::has_ended`](crate::Admission::has_ended).
+    pub fn has_ended(&self, rank: usize) -> bool {
+        self.left.contains(&rank) || self.lost.get(&rank) == Some(&End::Exited)
+    }
+
+    /// See [`Admission::expelled_by`](crate::Admission::expelled_by).
+    pub fn expelled_by(&self) -> Option<usize> {
+        self.expelled_by
     }
 
     /// The ranks that are awaited, but not yet connected.
@@ -170,7 +210,7 @@ impl Membership {
     pub fn connected(&mut self, io: &mut impl Connections, rank: usize) {
         let peer = self.peers.entry(rank).or_default();
         (peer.is_connected, peer.is_asked, peer.heartbeat) = (true, false, Heartbeat::default());
-        let losses = self.lost.iter().filter(|_| !self.is_expelled);
+        let losses = self.lost.iter().filter(|_| self.expelled_by.is_none());
         let losses = losses.map(|(&lost, end)| Message::Lost(lost, end.clone()));
         for message in mem::take(&mut peer.queue).into_iter().chain(losses) {
             peer.send(io, rank, &message);
@@ -187,12 +227,14 @@ impl Membership {
             Message::Pong => drop(self.peers.entry(sender).and_modify(|peer| peer.is_asked = false)),
             Message::Watch => drop(self.peers.entry(sender).and_modify(|peer| peer.is_watched = true)),
             Message::Lost(rank, end) if rank == self.rank => self.expel(io, sender, &end),
-            Message::Lost(rank, end) if rank < self.size => self.lose(io, rank, end),
+            Message::Lost(rank, end) if self.has(rank) => self.lose(io, rank, end),
             Message::Left(ranks) => ranks.into_iter().for_each(|rank| self.note_goodbye(rank)),
-            Message::DialBack { from, to } if to == self.rank && from < self.size => {
+            Message::DialBack { from, to } if to == self.rank => {
                 self.dial(io, from);
             }
-            Message::DialBack { from, to } if to < self.size => self.pass_on(io, from, to),
+            Message::DialBack { from, to } if self.has(to) => self.pass_on(io, from, to),
+            // About a rank that this one has forgotten, or has yet to admit.
+            Message::Lost(..) | Message::DialBack { .. } => {}
             Message::Gone => self.said_goodbye(io, sender),
             _ => self.lose(io, sender, End::Broke("it sent a message out of turn".into())),
         }
@@ -234,8 +276,9 @@ impl Membership {
             (loss(rank, format!("{} {end}", io.name(rank))), Message::Lost(rank, end.clone()));
         self.lost.insert(rank, end);
         self.peers.remove(&rank);
-        io.hang_up(rank, Some(error.clone()), Some(&message).filter(|_| !self.is_expelled));
-        for (&other, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.is_connected && !self.is_expelled)
+        io.hang_up(rank, Some(error.clone()), Some(&message).filter(|_| self.expelled_by.is_none()));
+        for (&other, peer) in
+            self.peers.iter_mut().filter(|(_, peer)| peer.is_connected && self.expelled_by.is_none())
         {
             peer.send(io, other, &message);
         }
@@ -279,7 +322,10 @@ impl Membership {
 
     /// The entry of `rank`, which is dialed if it is new. `None` if the rank is gone.
     fn dial(&mut self, io: &mut impl Connections, rank: usize) -> Option<&mut Peer> {
-        let is_gone = rank == self.rank || self.lost.contains_key(&rank) || self.left.contains(&rank);
+        let is_gone = rank == self.rank
+            || !self.has(rank)
+            || self.lost.contains_key(&rank)
+            || self.left.contains(&rank);
         if !is_gone && !self.peers.contains_key(&rank) {
             self.peers.insert(rank, Peer::default());
             io.dial(rank);
@@ -327,7 +373,7 @@ impl Membership {
     }
 
     fn note_goodbye(&mut self, rank: usize) {
-        if rank < self.size && rank != self.rank && self.left.insert(rank) {
+        if self.has(rank) && rank != self.rank && self.left.insert(rank) {
             self.unspread.push(rank);
             self.unreported.push(rank);
         }
@@ -346,7 +392,7 @@ impl Membership {
             other => other.to_string(),
         };
         let error = loss(sender, format!("{} gave up on this rank, which {reason}", io.name(sender)));
-        (self.is_expelled, self.quiet_ticks) = (true, QUIET_TICKS);
+        (self.expelled_by, self.quiet_ticks) = (self.expelled_by.or(Some(sender)), QUIET_TICKS);
         if self.lost.insert(sender, End::HungUp).is_none() {
             self.peers.remove(&sender);
             io.hang_up(sender, Some(error.clone()), None);
@@ -354,8 +400,21 @@ impl Membership {
         }
     }
 
+    fn has(&self, rank: usize) -> bool {
+        self.ranks.binary_search(&rank).is_ok()
+    }
+
+    fn position(&self, rank: usize) -> usize {
+        self.ranks.partition_point(|&other| other < rank)
+    }
+
+    fn neighbours(&self) -> Vec<usize> {
+        neighbours(self.position(self.rank), self.ranks.len()).into_iter().map(|at| self.ranks[at]).collect()
+    }
+
     fn distance(&self, a: usize, b: usize) -> usize {
-        a.abs_diff(b).min(self.size - a.abs_diff(b))
+        let steps = self.position(a).abs_diff(self.position(b));
+        steps.min(self.ranks.len() - steps)
     }
 }
 

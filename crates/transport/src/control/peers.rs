@@ -1,6 +1,7 @@
 //! The peer table: who the ranks are, how to reach them, and the state of each one's link.
 
 use std::{
+    collections::BTreeMap,
     net::SocketAddr,
     sync::{Arc, OnceLock},
 };
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{host::Process, message::HelloToken};
 use crate::{
+    Site, TransportError, TransportErrorKind,
     links::{LinkKind, TerminalError, deferred::Slot},
     sockets::ProtocolId,
 };
@@ -19,7 +21,7 @@ use crate::{
 pub(crate) const MAX_ADDRESSES: usize = 16;
 
 /// How to dial a rank.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Contact {
     pub id: ProtocolId,
     /// The likeliest first.
@@ -27,7 +29,7 @@ pub(crate) struct Contact {
 }
 
 /// What every rank knows of another.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct PeerInfo {
     pub contact: Contact,
     pub host: u64,
@@ -53,20 +55,22 @@ impl PeerInfo {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Peer {
     pub info: PeerInfo,
-    /// The lowest rank with which it shares memory, which may be itself. Set-up ends by telling it.
-    pub domain: OnceLock<usize>,
+    /// Equal for ranks that share memory. Set-up ends by telling this, and the site.
+    pub domain: OnceLock<u64>,
+    pub site: OnceLock<Site>,
     /// Set once it has connected.
     pub link_kind: OnceLock<LinkKind>,
     pub link: Arc<Slot>,
     pub error: TerminalError,
 }
 
-/// The ranks of the job. It only grows, so a number is never used twice.
+/// The ranks of the job. A number is never used twice.
 pub(crate) struct PeerTable {
     pub rank: usize,
-    peers: RwLock<Vec<Arc<Peer>>>,
+    peers: RwLock<BTreeMap<usize, Arc<Peer>>>,
     key: hmac::Key,
 }
 
@@ -76,23 +80,36 @@ impl PeerTable {
         Self { rank, peers: RwLock::default(), key: hmac::Key::new(hmac::HMAC_SHA256, key) }
     }
 
-    /// Adds a peer, as the next rank.
-    pub fn push(&self, info: PeerInfo) {
-        let (domain, link_kind, link, error) = Default::default();
-        self.peers.write().push(Arc::new(Peer { info, domain, link_kind, link, error }));
+    pub fn insert(&self, rank: usize, peer: Peer) {
+        self.peers.write().insert(rank, Arc::new(peer));
     }
 
-    pub fn len(&self) -> usize {
-        self.peers.read().len()
+    /// Forgets all but the sorted `ranks`.
+    pub fn retain(&self, ranks: &[usize]) {
+        self.peers.write().retain(|rank, _| ranks.binary_search(rank).is_ok());
     }
 
-    /// The entry of a rank that is below [`PeerTable::len`].
+    pub fn has(&self, rank: usize) -> bool {
+        self.peers.read().contains_key(&rank)
+    }
+
+    /// In order.
+    pub fn ranks(&self) -> Vec<usize> {
+        self.peers.read().keys().copied().collect()
+    }
+
+    /// The entry of `rank`. That of a forgotten rank holds only an error.
     pub fn get(&self, rank: usize) -> Arc<Peer> {
-        self.peers.read()[rank].clone()
+        self.peers.read().get(&rank).cloned().unwrap_or_else(|| {
+            let error =
+                TransportError::new(TransportErrorKind::Lost(rank), format!("rank {rank} is out of the job"));
+            Arc::new(Peer { error: Arc::new(error.into()), ..Peer::default() })
+        })
     }
 
+    /// In the order of their ranks.
     pub fn all(&self) -> Vec<Arc<Peer>> {
-        self.peers.read().clone()
+        self.peers.read().values().cloned().collect()
     }
 
     /// Whether this rank and `rank` share memory; `None` if only trying can tell as yet.
@@ -122,18 +139,20 @@ impl PeerTable {
 
     /// What `from` shows to `to`, since a job may have no secret.
     pub fn token(&self, from: usize, to: usize) -> HelloToken {
-        let tag = hmac::sign(&self.key, format!("{from} {to}").as_bytes());
+        // The two sides of a cut network may give one number to different newcomers.
+        let [from_id, to_id] = [from, to].map(|rank| self.get(rank).info.contact.id.0);
+        let tag = hmac::sign(&self.key, format!("{from} {from_id} {to} {to_id}").as_bytes());
         *tag.as_ref().first_chunk().expect("a tag has 32 bytes")
     }
 
     /// Whether `token` shows this rank that it comes from `rank`.
     pub fn is_proof(&self, rank: usize, token: &HelloToken) -> bool {
-        rank < self.len() && verify_slices_are_equal(token, &self.token(rank, self.rank)).is_ok()
+        self.has(rank) && verify_slices_are_equal(token, &self.token(rank, self.rank)).is_ok()
     }
 
     /// How many cores this rank has to itself, if its host's are shared out evenly.
     pub fn own_cores(&self) -> usize {
         let own = &self.get(self.rank).info;
-        own.cores.unwrap_or(1) / self.peers.read().iter().filter(|peer| peer.info.host == own.host).count()
+        own.cores.unwrap_or(1) / self.peers.read().values().filter(|peer| peer.info.host == own.host).count()
     }
 }

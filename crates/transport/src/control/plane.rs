@@ -58,7 +58,7 @@ impl ControlPlane {
         let (table, endpoint, liveness) = (Arc::new(table), settings.endpoint.clone(), settings.liveness);
         let mut sessions =
             Sessions::new(Connector::new(table.clone(), settings)?, table.clone(), cores, shrunk_to);
-        let mut membership = Membership::new(table.rank, table.len(), liveness);
+        let mut membership = Membership::new(table.rank, table.ranks(), liveness);
         let (host, reactor) = (table.get(table.rank).info.host, endpoint.reactor.clone());
         membership.join(&mut sessions, |rank| table.get(rank).info.host == host);
         let state = Mutex::new(Some(State { membership, sessions, endpoint, last_tick: None }));
@@ -104,6 +104,21 @@ impl ControlPlane {
 
     pub fn watch(&self, peer: usize) {
         self.with(|membership, sessions| membership.watch(sessions, peer));
+    }
+
+    /// Makes the sorted `ranks`, which are all in the table, the job.
+    pub fn regroup(&self, ranks: &[usize]) {
+        let host = |rank| self.table.get(rank).info.host;
+        self.with(|membership, sessions| {
+            membership.regroup(sessions, ranks.to_vec(), |rank| host(rank) == host(self.table.rank));
+            self.table.retain(ranks);
+        });
+        self.reactor.wake();
+    }
+
+    /// What `look` finds in the membership, unless the plane has stopped.
+    pub fn membership<R>(&self, look: impl FnOnce(&Membership) -> R) -> Option<R> {
+        self.with(|membership, _| look(membership))
     }
 
     pub fn listen(&self, listener: Listener) {

@@ -27,6 +27,8 @@ pub enum End {
     Severed(String),
     /// No connection could be made. The text says by whom, and what was tried.
     Unreachable(String),
+    /// The job has gone on in a group without it.
+    LeftOut,
 }
 
 impl fmt::Display for End {
@@ -42,6 +44,7 @@ impl fmt::Display for End {
             Self::Failed(reason) => write!(f, "lost its connection: {reason}"),
             Self::Severed(reason) => write!(f, "can no longer be reached over TCP: {reason}"),
             Self::Unreachable(attempt) => write!(f, "could not be reached {attempt}"),
+            Self::LeftOut => f.write_str("was left out of the job's new group"),
         }
     }
 }

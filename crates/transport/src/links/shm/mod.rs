@@ -20,9 +20,9 @@ use std::{
     sync::{Arc, atomic},
 };
 
-use self::{layout::Layout, segment::FRONT_BYTES};
 #[cfg(test)]
 pub(crate) use self::tests::pinned_layout;
+use self::{layout::Layout, segment::FRONT_BYTES};
 pub(crate) use self::{
     segment::Segment,
     socket::{accept, connect, listen},
@@ -70,7 +70,9 @@ impl Memory {
 
     /// Maps what comes first on `socket`, once it has come.
     pub fn receive(&self, socket: &SystemSocket) -> io::Result<Option<PeerMemory>> {
-        socket::receive_files(socket.descriptor())?.map(|[doorbell, ring]| self.map(&doorbell, &ring)).transpose()
+        socket::receive_files(socket.descriptor())?
+            .map(|[doorbell, ring]| self.map(&doorbell, &ring))
+            .transpose()
     }
 
     fn map(&self, doorbell: &OwnedFd, ring: &OwnedFd) -> io::Result<PeerMemory> {

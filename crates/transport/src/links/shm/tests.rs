@@ -185,7 +185,9 @@ fn links_outlive_their_ranks() {
 #[test]
 fn an_impossible_length_loses_the_peer() {
     let (ranks, _from, mut to) = pair(MINIMAL);
-    RingMemory::new(ranks[1].inbound(), ranks[1].memory.layout).stamp(0).store(1 << 32 | 65, Ordering::Release);
+    RingMemory::new(ranks[1].inbound(), ranks[1].memory.layout)
+        .stamp(0)
+        .store(1 << 32 | 65, Ordering::Release);
     let error = to.receiver.poll().unwrap_err();
     assert_eq!(error.kind(), TransportErrorKind::Lost(0));
     assert!(error.to_string().contains("65 bytes"), "{error}");

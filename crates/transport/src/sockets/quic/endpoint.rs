@@ -93,6 +93,10 @@ impl Endpoint {
         Ok(endpoint)
     }
 
+    pub fn address(&self) -> SocketAddr {
+        self.udp.address()
+    }
+
     /// Accepts later connections with `tls`.
     pub fn set_config(&self, tls: Arc<rustls::ServerConfig>) -> Result<(), rustls::Error> {
         let tls =

@@ -27,7 +27,21 @@ pub(crate) struct Udp {
 impl Udp {
     /// Binds `address`. The unspecified IPv6 address serves IPv4 as well.
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        Self::bind_socket(address, false)
+    }
+
+    /// Binds `address` in such a way that another socket can take its packets over, or `takes_over` itself.
+    pub fn bind_replaceable(address: SocketAddr, takes_over: bool) -> io::Result<Self> {
+        let udp = Self::bind_socket(address, takes_over)?;
+        // Set this late, it does not let this socket share a port. Linux delivers to the last that was bound.
+        #[cfg(target_os = "linux")]
+        socket2::SockRef::from(&udp.udp).set_reuse_address(true)?;
+        Ok(udp)
+    }
+
+    fn bind_socket(address: SocketAddr, takes_over: bool) -> io::Result<Self> {
         let socket = socket2::Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+        socket.set_reuse_address(takes_over && cfg!(target_os = "linux"))?;
         if address.is_ipv6() && address.ip().is_unspecified() {
             socket.set_only_v6(false)?;
         }

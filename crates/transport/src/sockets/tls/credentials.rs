@@ -38,7 +38,7 @@ const SALT: &[u8] = b"allfold identity";
 /// Tells one endpoint from any other that may answer at the same address: another rank of the job,
 /// or a later owner of the port. It is the handshake's protocol name, so whoever dials the wrong one
 /// is refused before keys are compared. It is no secret.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct ProtocolId(pub u64);
 
 impl ProtocolId {

@@ -1,4 +1,4 @@
-//! How the survivors of a failed group agree on who they are.
+//! How the survivors of a group agree on who they are, and on whom they admit.
 //!
 //! Each rank tells the members that it is connected to whom it *suspects*: those that it would go
 //! on without. It adds every suspect that it hears of, and stops listening to its own. It then runs
@@ -8,43 +8,66 @@
 //! Suspects are only ever added, so two ranks decide differently only if one of them suspects the
 //! other. That one tells the other that it has left the other's group, unless their link is lost.
 //! There is no leader, so it does not matter who dies, or when.
+//!
+//! Newcomers are added and agreed on just as suspects are, so a death cannot leave one half admitted.
 
-use std::{collections::BTreeMap, future::poll_fn, sync::atomic::Ordering, task::Poll};
+use std::{
+    collections::BTreeMap,
+    future::poll_fn,
+    sync::atomic::Ordering,
+    task::{Poll, ready},
+};
+
+use allfold_transport::{Admission, Requests};
 
 use crate::{
-    control::{Ballot, ControlMessage, Departure, GroupEvent, Suspects},
+    control::{Ballot, Change, ControlMessage, Departure, GroupEvent, Suspects},
     describe,
     digest::digest,
     error::{Cause, Error, ErrorKind, Result},
     fault::GRACE,
     group::Group,
     health::{Votes, neighbours_among},
+    quorum::Quorum,
     wait::Deadline,
 };
 
-/// The group that follows a failed one.
+/// The group that follows another.
 pub(crate) struct Successor {
     pub id: u64,
     /// Ranks of the world, in their old order.
     pub members: Vec<usize>,
+    /// Those who come after them.
+    pub newcomers: Requests,
 }
 
 impl Group {
     /// Fails this group, if nothing else has, and agrees with its other survivors on the next.
-    pub(crate) fn shrink(&self, min_ranks: usize) -> Result<Successor> {
+    ///
+    /// `admission` is given if the group is a whole job that can grow, and `offered` if this rank grows it.
+    pub(crate) fn regroup(
+        &self,
+        quorum: &mut Quorum,
+        admission: Option<&dyn Admission>,
+        offered: Option<Requests>,
+    ) -> Result<Successor> {
         let (health, rank) = (&self.health, self.health.own_rank());
         if self.has_shrunk.swap(true, Ordering::Relaxed) {
             return Err(Error::invalid(format!("group {:?} has been shrunk already", health.name)));
         }
         let aborts = self.aborts.load(Ordering::Relaxed);
         // This rank makes no more calls, so nobody may wait for it in one.
-        self.fail_now(Cause::new(ErrorKind::Aborted, format!("rank {rank} is shrinking it"), [rank]));
+        let (kind, verb) =
+            if offered.is_some() { (ErrorKind::Left, "growing") } else { (ErrorKind::Aborted, "shrinking") };
+        self.fail_now(Cause::new(kind, format!("rank {rank} is {verb} it"), [rank]));
         let timeout =
             health.failure().map(|failure| failure.cause).filter(|cause| cause.kind == ErrorKind::Timeout);
         let settings = &self.engine.settings;
         let mut election = Election {
             group: self,
-            min_ranks,
+            quorum,
+            admission,
+            offered: Change { newcomers: offered.unwrap_or_default(), ..Change::default() },
             aborts,
             proposals: Vec::new(),
             barrier: None,
@@ -52,33 +75,43 @@ impl Group {
             missed: Suspects::new(),
             stragglers: timeout.map_or(Vec::new(), |cause| cause.ranks),
             stragglers_deadline: Deadline::new(settings.liveness),
+            majority_deadline: Deadline::new(settings.liveness),
             entry_deadline: Deadline::new(settings.timeout),
             deadline: Deadline::new(settings.timeout.saturating_add(settings.liveness)),
         };
         let outcome = self.block_on(poll_fn(|_| election.poll()));
         election.announce(outcome.as_ref().ok());
-        let context = format_args!("shrinking group {:?}", health.name);
+        let context = format_args!("{verb} group {:?}", health.name);
         match outcome {
-            Ok(suspects) => Ok(self.without(&suspects)),
+            Ok(change) => Ok(self.after(&change)),
             Err(cause) => Err(Error::after(cause.within(context), health.recent_calls())),
         }
     }
 
-    fn without(&self, suspects: &Suspects) -> Successor {
+    fn after(&self, Change { suspects, newcomers }: &Change) -> Successor {
         let members: Vec<_> =
             self.health.members.iter().copied().filter(|rank| !suspects.contains(rank)).collect();
         let words = members.iter().map(|&rank| rank as u64);
-        Successor { id: digest(self.health.id, [2].into_iter().chain(words)), members }
+        let words =
+            words.chain(newcomers.iter().map(|request| digest(0, request.iter().map(|&byte| byte.into()))));
+        Successor {
+            id: digest(self.health.id, [2].into_iter().chain(words)),
+            members,
+            newcomers: newcomers.clone(),
+        }
     }
 }
 
 struct Election<'a> {
     group: &'a Group,
-    min_ranks: usize,
+    quorum: &'a mut Quorum,
+    admission: Option<&'a dyn Admission>,
+    /// The newcomers that wait at this rank.
+    offered: Change,
     /// How often this rank had aborted the group before.
     aborts: u64,
-    /// All that this rank has proposed, each with more suspects than the last.
-    proposals: Vec<Suspects>,
+    /// All that this rank has proposed, each with more in it than the last.
+    proposals: Vec<Change>,
     /// The barrier for the last of them.
     barrier: Option<Barrier>,
     /// This rank's neighbours in the groups that it has proposed, each with its time to send a ballot.
@@ -88,50 +121,57 @@ struct Election<'a> {
     /// The ranks that made the group time out, and so have had a whole deadline already.
     stragglers: Vec<usize>,
     stragglers_deadline: Deadline,
+    /// Until then, ranks that are missing from a majority may yet turn out to have ended.
+    majority_deadline: Deadline,
     /// When a member that has not called `shrink` is left behind.
     entry_deadline: Deadline,
     deadline: Deadline,
 }
 
 impl Election<'_> {
-    fn poll(&mut self) -> Poll<Result<Suspects, Cause>> {
+    fn poll(&mut self) -> Poll<Result<Change, Cause>> {
         let (health, engine) = (&self.group.health, &self.group.engine);
         let rank = health.own_rank();
         if self.group.aborts.load(Ordering::Relaxed) != self.aborts {
             return Poll::Ready(Err(Cause::new(ErrorKind::Aborted, format!("rank {rank} aborted"), [rank])));
         }
+        if let Some(peer) = self.admission.and_then(Admission::expelled_by) {
+            return Poll::Ready(Err(self.left_behind_by(peer)));
+        }
         let (gone, Votes { ballots, agreed }) = health.votes();
-        let mut suspects = self.proposals.last().cloned().unwrap_or_default();
-        if let Some(outcome) = self.follow(&ballots, &suspects) {
+        let mut change = self.proposals.last().cloned().unwrap_or_default();
+        if let Some(outcome) = self.follow(&ballots, &change.suspects) {
             return Poll::Ready(outcome);
         }
 
-        suspects.extend(gone);
-        suspects.extend(self.overdue().into_iter().filter(|peer| !ballots.contains_key(peer)));
+        change.merge(&self.offered);
+        change.suspects.extend(gone);
+        change.suspects.extend(self.overdue().into_iter().filter(|peer| !ballots.contains_key(peer)));
         for (&peer, ballot) in &ballots {
             match ballot {
-                _ if suspects.contains(&peer) => {}
-                Ballot::Proposal(theirs) if theirs.contains(&rank) => {
+                _ if change.suspects.contains(&peer) => {}
+                Ballot::Proposal(theirs) if theirs.suspects.contains(&rank) => {
                     return Poll::Ready(Err(self.left_behind_by(peer)));
                 }
-                Ballot::Proposal(theirs) => suspects.extend(theirs),
-                Ballot::Withdrawal(_) => _ = suspects.insert(peer),
+                Ballot::Proposal(theirs) => change.merge(theirs),
+                Ballot::Withdrawal(_) => _ = change.suspects.insert(peer),
                 Ballot::Decision(_) => {}
             }
         }
-        if self.proposals.last() != Some(&suspects) {
-            self.check_quorum(&suspects, &ballots)?;
-            self.propose(&suspects);
+        if self.proposals.last() != Some(&change) {
+            self.check_quorum(&change.suspects, &ballots)?;
+            ready!(self.check_majority(&change.suspects))?;
+            self.propose(&change);
         }
 
         let barrier = self.barrier.as_mut().expect("a proposal was made");
-        let Some(awaited) = barrier.advance(self.group, &agreed) else { return Poll::Ready(Ok(suspects)) };
+        let Some(awaited) = barrier.advance(self.group, &agreed) else { return Poll::Ready(Ok(change)) };
         if !self.deadline.has_ended(&engine.waiter) {
             return Poll::Pending;
         }
         // A rank in the barrier may only be waiting for another, so one that disagrees is the better guess.
         let agrees =
-            |peer: &usize| matches!(ballots.get(peer), Some(Ballot::Proposal(theirs)) if *theirs == suspects);
+            |peer: &usize| matches!(ballots.get(peer), Some(Ballot::Proposal(theirs)) if *theirs == change);
         let mut late = neighbours_among(&barrier.group.members, rank);
         late.retain(|peer| !agrees(peer));
         late.extend(late.is_empty().then_some(awaited));
@@ -139,10 +179,10 @@ impl Election<'_> {
         Poll::Ready(Err(Cause::new(ErrorKind::Timeout, message, late)))
     }
 
-    fn propose(&mut self, suspects: &Suspects) {
-        let (Group { health, engine, .. }, group) = (self.group, self.group.without(suspects));
-        self.proposals.push(suspects.clone());
-        health.cast(&*engine.transport, Ballot::Proposal(suspects.clone()));
+    fn propose(&mut self, change: &Change) {
+        let (Group { health, engine, .. }, group) = (self.group, self.group.after(change));
+        self.proposals.push(change.clone());
+        health.cast(&*engine.transport, Ballot::Proposal(change.clone()));
         for peer in neighbours_among(&group.members, health.own_rank()) {
             // A new connection brings each end the other's ballot.
             engine.transport.watch(peer);
@@ -158,10 +198,10 @@ impl Election<'_> {
         &self,
         ballots: &BTreeMap<usize, Ballot>,
         suspects: &Suspects,
-    ) -> Option<Result<Suspects, Cause>> {
+    ) -> Option<Result<Change, Cause>> {
         let health = &self.group.health;
         ballots.iter().find_map(|(&peer, ballot)| match ballot {
-            Ballot::Decision(theirs) if theirs.contains(&health.own_rank()) => {
+            Ballot::Decision(theirs) if theirs.suspects.contains(&health.own_rank()) => {
                 Some(Err(self.left_behind_by(peer)))
             }
             Ballot::Decision(theirs) if !suspects.contains(&peer) => Some(Ok(theirs.clone())),
@@ -184,8 +224,9 @@ impl Election<'_> {
     }
 
     fn check_quorum(&mut self, suspects: &Suspects, ballots: &BTreeMap<usize, Ballot>) -> Result<(), Cause> {
-        let (group, needed) = (self.group, self.min_ranks);
-        let left_without = |ranks: &Suspects| group.without(ranks).members.len();
+        let (group, needed) = (self.group, self.quorum.min_ranks);
+        let left_without =
+            |ranks: &Suspects| group.members().iter().filter(|rank| !ranks.contains(rank)).count();
         if left_without(suspects) >= needed {
             return Ok(());
         }
@@ -204,25 +245,44 @@ impl Election<'_> {
         Err(Cause::new(ErrorKind::Lost, message, missing))
     }
 
+    /// Pending for as long as it is not known whether those who stay are a majority.
+    fn check_majority(&mut self, suspects: &Suspects) -> Poll<Result<(), Cause>> {
+        let stays = |rank| self.group.health.has_member(rank) && !suspects.contains(&rank);
+        let has_ended = |rank| self.admission.is_some_and(|job| job.has_ended(rank));
+        let Some(missing) = self.quorum.missing_majority(stays, has_ended) else {
+            return Poll::Ready(Ok(()));
+        };
+        if !self.majority_deadline.has_ended(&self.group.engine.waiter) {
+            return Poll::Pending;
+        }
+        let message = format!(
+            "those left are no majority, and {} may be going on beyond a cut in the network",
+            describe::ranks(&missing)
+        );
+        Poll::Ready(Err(Cause::new(ErrorKind::Lost, message, missing)))
+    }
+
     fn left_behind_by(&self, peer: usize) -> Cause {
         let rank = self.group.health.own_rank();
         Cause::new(ErrorKind::Lost, format!("rank {peer} has gone on without rank {rank}"), [rank])
     }
 
     /// Tells the members how this rank ended, and leaves any group that some may have formed with it.
-    fn announce(&self, decision: Option<&Suspects>) {
+    fn announce(&self, decision: Option<&Change>) {
         let (health, transport) = (&self.group.health, &*self.group.engine.transport);
         let ballot =
             decision.cloned().map_or_else(|| Ballot::Withdrawal(self.missed.clone()), Ballot::Decision);
         health.cast(transport, ballot);
-        let stays_with = |peer: &usize| decision.is_some_and(|suspects| !suspects.contains(peer));
+        let stays_with = |peer: &usize| decision.is_some_and(|change| !change.suspects.contains(peer));
         let others = Vec::from_iter(health.connected(transport).filter(|peer| !stays_with(peer)));
-        for proposal in
-            self.proposals.iter().filter(|proposal| others.iter().any(|peer| !proposal.contains(peer)))
+        for proposal in self
+            .proposals
+            .iter()
+            .filter(|proposal| others.iter().any(|peer| !proposal.suspects.contains(peer)))
         {
             let event = GroupEvent::Left(Departure { calls: 0, messages: 0, panicked: false });
-            let members = others.iter().copied().filter(|peer| !proposal.contains(peer));
-            ControlMessage { group: self.group.without(proposal).id, event }.send(transport, members);
+            let members = others.iter().copied().filter(|peer| !proposal.suspects.contains(peer));
+            ControlMessage { group: self.group.after(proposal).id, event }.send(transport, members);
         }
     }
 }
@@ -239,7 +299,7 @@ struct Barrier {
 impl Barrier {
     /// Runs the rounds that `agreed` allows, and gives the rank that the next one waits for.
     fn advance(&mut self, old: &Group, agreed: &BTreeMap<usize, u64>) -> Option<usize> {
-        let Successor { id, members } = &self.group;
+        let Successor { id, members, .. } = &self.group;
         let size = members.len();
         while self.distance < size {
             if !std::mem::replace(&mut self.has_sent, true) {
