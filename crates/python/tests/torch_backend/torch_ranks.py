@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -94,11 +94,11 @@ def _be_rank(
         dist.destroy_process_group()
 
 
-def python(*arguments: object) -> str:
-    """Runs a new interpreter, which must succeed, and returns what it printed."""
+def python(*arguments: object, within: Sequence[str] = ()) -> str:
+    """Runs a new interpreter, which must succeed, and returns what it printed. `within` starts it."""
     path = os.pathsep.join([*_entry_point_folders(), *filter(None, [os.environ.get("PYTHONPATH")])])
     with subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        [*within, sys.executable, *map(str, arguments)],
         env=os.environ | SETTINGS | {"PYTHONPATH": path},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -38,6 +38,13 @@ def _torch_version() -> tuple[int, ...]:
 
 
 def _create(group: object, options: object) -> Any:
+    _prepare_torch()
+    from allfold.torch._setup import create
+
+    return create(group)
+
+
+def _prepare_torch() -> None:
     import torch
 
     if _torch_version() < _OLDEST_TORCH:
@@ -47,9 +54,7 @@ def _create(group: object, options: object) -> Any:
         )
 
     from allfold.torch._futures import order_callbacks
-    from allfold.torch._setup import create
     from allfold.torch._work_queries import forward_work_queries
 
     order_callbacks()
     forward_work_queries(_torch_version())
-    return create(group)

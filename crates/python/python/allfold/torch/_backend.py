@@ -3,18 +3,20 @@
 Torch fixes the methods' names, and passes their arguments by position.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
 from math import prod
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Backend as TorchBackend
-from torch.distributed import Store
+from torch.distributed import ProcessGroup, Store
 
-from allfold import Communicator, InvalidArgumentError, UnsupportedError
+from allfold import Communicator, Error, InvalidArgumentError, UnsupportedError
 from allfold.torch import _calls
 from allfold.torch._group import Group
 from allfold.torch._names import GroupNames
@@ -27,18 +29,30 @@ _Started = TypeVar("_Started", bound=Work | None)
 class Backend(TorchBackend):
     """One rank's membership of a process group."""
 
-    supports_splitting = True
+    supports_splitting = supports_shrinking = True
     # Torch 2.14 recurses without end on any of these that is left out.
-    supports_coalescing = supports_shrinking = supports_reconfigure = supports_window = False
+    supports_coalescing = supports_reconfigure = supports_window = False
     supports_time_estimate = _supports_time_estimate = False
 
-    def __init__(self, communicator: Communicator, timeout: timedelta, global_ranks: list[int]) -> None:
+    def __init__(
+        self,
+        communicator: Communicator,
+        timeout: timedelta,
+        global_ranks: list[int],
+        parent: "Backend | None" = None,
+    ) -> None:
         super().__init__(communicator.rank, communicator.world_size)
         self._rank, self._size = communicator.rank, communicator.world_size
-        self._group = Group(communicator, timeout, self)
-        self._run = self._group.run
         self._options = TorchBackend.Options("allfold", timeout)
         self._options.global_ranks_in_group = global_ranks
+        # The groups that share this one's links.
+        self._family: WeakSet[Group] = parent._family if parent else WeakSet()
+        self._use(communicator)
+
+    def _use(self, communicator: Communicator) -> None:
+        self._group = Group(communicator, self._options._timeout, self)
+        self._family.add(self._group)
+        self._run = self._group.run
         self._coalesced: list[Work] | None = None
         self._subgroup_names = GroupNames()
 
@@ -46,9 +60,21 @@ class Backend(TorchBackend):
     def is_open(self) -> bool:
         return self._group.is_open
 
-    def subgroup(self, ranks: list[int]) -> Communicator:
-        """A group of these ranks, on the same links."""
-        return self._group.communicator.group(self._subgroup_names.next(ranks), ranks)
+    @property
+    def error(self) -> Exception | None:
+        return self._group.error
+
+    def subgroup(self, ranks: list[int], timeout: timedelta) -> "Backend":
+        """A group of these ranks, on the same links. It sends nothing, so this group may have failed."""
+        communicator = self._group.communicator.group(self._subgroup_names.next(ranks), ranks)
+        parents = self._options.global_ranks_in_group or range(self._size)
+        return Backend(communicator, timeout, [parents[rank] for rank in ranks], self)
+
+    def serve(self, group: ProcessGroup) -> None:
+        """Become `group`'s backend, for every type of device."""
+        group._set_default_backend(ProcessGroup.BackendType.CUSTOM)
+        for device in ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]:
+            group._register_backend(torch.device(device), ProcessGroup.BackendType.CUSTOM, self)
 
     def getBackendName(self) -> str:
         return "allfold"
@@ -76,11 +102,26 @@ class Backend(TorchBackend):
         self._group.close()
 
     def split(self, store: Store, ranks: list[int], options: TorchBackend.Options) -> "Backend | None":
-        if self._rank not in ranks:
-            return None
-        parents = self._options.global_ranks_in_group or range(self._size)
-        communicator = self.subgroup(ranks)
-        return Backend(communicator, options._timeout, [parents[rank] for rank in ranks])
+        return self.subgroup(ranks, options._timeout) if self._rank in ranks else None
+
+    def shrink(
+        self, excluded: list[int], flags: int = 0, options: TorchBackend.Options | None = None
+    ) -> "Backend":
+        """The caller says who is left, so there is nothing to agree on. Torch then ends this group."""
+        from allfold.torch._shrink import correct_shrunk_groups  # It imports this module.
+
+        correct_shrunk_groups()
+        ranks = sorted(set(range(self._size)) - set(excluded))
+        shrunk = self.subgroup(ranks, (options or self._options)._timeout)
+        if flags != torch.distributed.distributed_c10d.SHRINK_ABORT:
+            # Torch is about to abort subgroups, whose last calls may not have ended on every rank.
+            # An error is left for the first call, or only some survivors might move to the new group.
+            with contextlib.suppress(Error):
+                shrunk._group.calls.options(label="shrink_group").barrier()
+        return shrunk
+
+    def get_reconfigure_handle(self) -> str:
+        raise UnsupportedError("reconfiguring needs init_process_group(..., enable_reconfigure=True)")
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Ranks outside a new group have no part in making it."""

@@ -41,6 +41,8 @@ class Group:
         self.transfer_callbacks = Worker(overtake_after=1.0)
         self.is_open = True
         self.calls_made = 0
+        # That of the first asynchronous call that failed.
+        self.error: Exception | None = None
         self._queue = CallQueue(communicator.abort)
         self._in_flight: set[Work] = set()
         self.set_timeout(timeout)
@@ -73,6 +75,7 @@ class Group:
 
         def job() -> None:
             error = attempt(call, *arguments)
+            self.error = self.error or error
             self._in_flight.discard(work)
             work.end(error)
 

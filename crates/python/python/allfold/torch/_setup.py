@@ -10,6 +10,7 @@ from torch.distributed.distributed_c10d import _get_default_store
 from allfold._native import join_for_torch
 from allfold.torch._backend import Backend
 from allfold.torch._names import GroupNames
+from allfold.torch._reconfigure import ReconfigurableBackend, ReconfigurableGroup
 
 # The default process group, whose links the others share.
 _world: Backend | None = None
@@ -17,22 +18,32 @@ _world: Backend | None = None
 _names: weakref.WeakKeyDictionary[Any, GroupNames] = weakref.WeakKeyDictionary()
 
 
-def create(group: Any) -> Backend:
+def create(group: Any) -> Backend | ReconfigurableGroup:
     global _world
+    if getattr(group, "enable_reconfigure", False):
+        _world = ReconfigurableBackend(
+            group.group_rank, group.group_size, group.timeout, host_of(group.store)
+        )
+        return ReconfigurableGroup(group.store, _world)
     ranks = list(group.global_ranks_in_group)
     if ranks and _world is not None and _world.is_open:
-        return Backend(_world.subgroup(ranks), group.timeout, ranks)
+        return _world.subgroup(ranks, group.timeout)
     store = group.store
     if ranks and dist.is_initialized():
         # The group's own store is prefixed by torch's name for it.
         name = _names.setdefault(dist.group.WORLD, GroupNames()).next(ranks)
         store = PrefixStore(f"allfold {name}/", _get_default_store())
     seconds = group.timeout.total_seconds()
-    communicator = join_for_torch(group.group_rank, group.group_size, _Store(store), _host_of(store), seconds)
+    communicator = join_for_torch(group.group_rank, group.group_size, _Store(store), host_of(store), seconds)
     backend = Backend(communicator, group.timeout, ranks)
     if not ranks:
         _world = backend
     return backend
+
+
+def set_world(backend: Backend) -> None:
+    global _world
+    _world = backend
 
 
 class _Store:
@@ -48,7 +59,7 @@ class _Store:
         return self._store.get(key) if self._store.check([key]) else None
 
 
-def _host_of(store: Store) -> str | None:
+def host_of(store: Store) -> str | None:
     """Where the store is. If that is loopback, the ranks need listen nowhere else."""
     while isinstance(store, PrefixStore):
         store = store.underlying_store
