@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use tempfile::TempDir;
 
 use super::{
@@ -110,6 +110,15 @@ impl Job {
         command.env(NUMBER, number).stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
         let started = command.spawn();
         self.processes.push(started.unwrap_or_else(|error| panic!("{:?}: {error}", command.get_program())));
+    }
+
+    /// Sends `signal` to the process that was started as `number`. It may die of that.
+    pub fn signal(&mut self, number: usize, signal: Signal) {
+        kill_process(Pid::from_child(&self.processes[number]), signal).unwrap();
+        if signal == Signal::KILL {
+            self.notes.post(&died_on_purpose(&number.to_string()));
+            self.processes[number].wait().unwrap();
+        }
     }
 
     /// Waits until every process has passed, or has died on purpose. Panics if one fails.

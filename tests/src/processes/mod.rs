@@ -7,12 +7,14 @@
 mod job;
 mod notes;
 mod scenario;
+mod training;
 mod usage;
 
 use allfold::{Communicator, Error, ErrorKind, Host, ReduceOp};
 pub use job::{Job, TooSlow, as_rank, as_role, retry_if_slow};
 pub use notes::Notes;
 pub use scenario::Scenario;
+pub use training::{Model, train};
 pub use usage::{Usage, cpu_time};
 
 /// Sums `count` values that differ by rank and position, and checks the result if there is one.

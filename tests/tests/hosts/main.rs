@@ -4,6 +4,7 @@
 
 mod addresses;
 mod containers;
+mod elastic;
 mod firewalls;
 mod host;
 mod launchers;
