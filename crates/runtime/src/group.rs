@@ -61,8 +61,9 @@ impl Group {
         name: &str,
         members: Vec<usize>,
         position: usize,
+        also_needs: Arc<[usize]>,
     ) -> Self {
-        let health = Arc::new(Health::new(id, name.to_owned(), members, position));
+        let health = Arc::new(Health::new(id, name.to_owned(), members, position, also_needs));
         engine.registry.add(&*engine.transport, &health);
         Self {
             health,

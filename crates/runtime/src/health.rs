@@ -7,7 +7,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use allfold_transport::{Transport, control::neighbours};
@@ -34,6 +37,8 @@ pub(crate) struct Health {
     pub members: Vec<usize>,
     pub position: usize,
     is_sorted: bool,
+    /// The sorted ranks whose loss fails it though they are no members.
+    pub also_needs: Arc<[usize]>,
     /// The first collective that a failure or a departure rules out.
     ruled_out_from: AtomicU64,
     state: Mutex<State>,
@@ -74,10 +79,25 @@ pub(crate) struct Votes {
 }
 
 impl Health {
-    pub(crate) fn new(id: u64, name: String, members: Vec<usize>, position: usize) -> Self {
+    pub(crate) fn new(
+        id: u64,
+        name: String,
+        members: Vec<usize>,
+        position: usize,
+        also_needs: Arc<[usize]>,
+    ) -> Self {
         let state = Mutex::new(State { history: VecDeque::with_capacity(HISTORY), ..State::default() });
         let is_sorted = members.is_sorted();
-        Self { id, name, members, position, is_sorted, ruled_out_from: AtomicU64::new(u64::MAX), state }
+        Self {
+            id,
+            name,
+            members,
+            position,
+            is_sorted,
+            also_needs,
+            ruled_out_from: AtomicU64::new(u64::MAX),
+            state,
+        }
     }
 
     /// This rank's number in the world.
@@ -228,7 +248,11 @@ impl Health {
     /// Takes in that `rank` is lost, which is no matter once either has left. [`Health::react`] has to follow.
     pub(crate) fn record_loss(&self, rank: usize, cause: &Cause) {
         let state = &mut *self.state.lock();
-        let is_new = self.has_member(rank) && state.lost.insert(rank);
+        let is_new = if self.has_member(rank) {
+            state.lost.insert(rank)
+        } else {
+            self.also_needs.binary_search(&rank).is_ok()
+        };
         if is_new && state.own_departure.is_none() && !state.departures.contains_key(&rank) {
             let cause = cause.clone().within(format_args!("group {:?}", self.name));
             self.record_failure(state, Failure { cause, from_call: 0 });

@@ -62,13 +62,21 @@ impl Member {
 
     fn of_job(connection: Arc<Connection>, roster: Roster, rank: usize) -> Self {
         let position = roster.members.partition_point(|&other| other < rank);
-        let mut member = Self::new(connection, roster.group, "world", roster.members, position);
+        let mut member =
+            Self::new(connection, roster.group, "world", roster.members, position, Arc::default());
         member.newcomers = Some(roster.newcomers);
         member
     }
 
-    fn new(connection: Arc<Connection>, id: u64, name: &str, members: Vec<usize>, position: usize) -> Self {
-        let group = Arc::new(Group::new(connection.engine.clone(), id, name, members, position));
+    fn new(
+        connection: Arc<Connection>,
+        id: u64,
+        name: &str,
+        members: Vec<usize>,
+        position: usize,
+        also_needs: Arc<[usize]>,
+    ) -> Self {
+        let group = Arc::new(Group::new(connection.engine.clone(), id, name, members, position, also_needs));
         Self { group, groups_made: Mutex::default(), connection, newcomers: None }
     }
 
@@ -128,7 +136,11 @@ impl Member {
             )));
         };
         let members = ranks.iter().map(|&rank| self.group.members()[rank]).collect();
-        Ok(Self::new(self.connection.clone(), id, name, members, position))
+        // All of a job that can grow regroups after a loss, so no rank may go on waiting in a part of it.
+        let also_needs = self
+            .admission()
+            .map_or_else(|| self.group.health.also_needs.clone(), |_| self.group.members().into());
+        Ok(Self::new(self.connection.clone(), id, name, members, position, also_needs))
     }
 
     /// A group of this one's survivors, if there are `min_ranks` or more.
@@ -170,7 +182,7 @@ impl Member {
         }
         let position =
             next.members.iter().position(|&rank| rank == own_rank).expect("a survivor is a member");
-        Ok(Self::new(connection, next.id, self.group.name(), next.members, position))
+        Ok(Self::new(connection, next.id, self.group.name(), next.members, position, Arc::default()))
     }
 }
 

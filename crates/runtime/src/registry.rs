@@ -115,7 +115,10 @@ impl Registry {
             },
             Event::Left(rank) => entries.close(rank, false),
             Event::Lost(rank, error) => {
-                let (cause, groups) = (Error::from(error).into_cause(), entries.groups_with(rank));
+                let (cause, groups) = (
+                    Error::from(error).into_cause(),
+                    Vec::from_iter(entries.groups.values().flatten().cloned()),
+                );
                 groups.iter().for_each(|health| health.record_loss(rank, &cause));
                 entries.lost.push((rank, cause));
                 groups

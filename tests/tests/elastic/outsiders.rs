@@ -44,3 +44,21 @@ fn each_is_told_why_it_is_refused_and_the_job_goes_on() {
     await_group(&job, &[0, 1, 2, 8]);
     finish(job);
 }
+
+#[test]
+fn a_newcomer_that_never_takes_a_step_is_left_behind() {
+    as_rank(|notes| member(notes, 2).unwrap());
+    as_role("idler", |notes| {
+        let _job = Elastic::connect(builder(notes), 2).unwrap();
+        notes.post("admitted");
+        notes.wait("finish");
+    });
+    let (mut job, variables) = (Job::default(), [("ALLFOLD_TIMEOUT", "5"), ("ALLFOLD_LIVENESS", "2")]);
+    (0..3).for_each(|rank| start(&mut job, rank, |it| it.envs(variables)));
+    await_group(&job, &[0, 1, 2]);
+    start(&mut job, 0, |it| it.env("ALLFOLD_TEST_ROLE", "idler"));
+    job.notes.wait("admitted");
+    start(&mut job, 0, |it| it);
+    await_group(&job, &[0, 1, 2, 4]);
+    finish(job);
+}

@@ -96,3 +96,37 @@ fn a_frozen_member_is_replaced_and_disturbs_nothing_when_it_wakes() {
         finish(job);
     }
 }
+
+#[test]
+fn a_member_that_is_stopped_and_then_killed_counts_as_dead() {
+    as_rank(|notes| member(notes, 2).unwrap());
+    let mut job = Job::default();
+    let start = |job: &mut Job, rank| job.start(job.rank(rank, 2, &[]).env("ALLFOLD_LIVENESS", "3"));
+    (0..2).for_each(|rank| start(&mut job, rank));
+    await_group(&job, &[0, 1]);
+    job.signal(0, Signal::STOP);
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    job.signal(0, Signal::KILL);
+    start(&mut job, 0);
+    await_group(&job, &[1, 2]);
+    finish(job);
+}
+
+#[test]
+fn a_loss_ends_the_wait_in_a_group_that_the_lost_rank_is_not_in() {
+    as_rank(|notes| {
+        let world = builder(notes).growable(true).connect().unwrap();
+        world.barrier().unwrap();
+        notes.barrier("connected", &world);
+        let error = match world.rank() {
+            0 => world.group("pair", &[0, 1]).unwrap().barrier().unwrap_err(),
+            1 => world.barrier().unwrap_err(),
+            _ => notes.die(Some(Signal::KILL)),
+        };
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::Lost, &[2][..]));
+        assert_eq!(world.grow(2).unwrap().global_ranks(), [0, 1]);
+    });
+    let mut job = Job::default();
+    (0..3).for_each(|rank| start(&mut job, rank, |it| it));
+    job.finish().unwrap();
+}

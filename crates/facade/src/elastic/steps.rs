@@ -125,9 +125,18 @@ impl Steps {
                 && !is_own
                 && world.0.group.is_disturbed()
         };
-        self.stage = Stage::Failed;
-        self.stage =
-            next.or_else(|error| if is_loss(&error) { Ok(Stage::MustRegroup) } else { Err(error) })?;
+        // The regrouping leaves out a newcomer that is busy with something else.
+        let is_late_newcomer = |error: &Error| {
+            let (members, newcomers) = world.global_ranks().split_at(world.world_size() - world.newcomers());
+            let names_only_newcomers =
+                !error.ranks().is_empty() && error.ranks().iter().all(|rank| newcomers.contains(rank));
+            error.kind() == ErrorKind::Timeout && world.rank() < members.len() && names_only_newcomers
+        };
+        let was_syncing = std::mem::replace(&mut self.stage, Stage::Failed) == Stage::MustSync;
+        self.stage = match next {
+            Err(error) if is_loss(&error) || (was_syncing && is_late_newcomer(&error)) => Stage::MustRegroup,
+            next => next?,
+        };
         Ok(())
     }
 

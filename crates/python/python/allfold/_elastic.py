@@ -20,7 +20,7 @@ class Elastic:
     def __init__(self, state: Mapping[str, Any], min_ranks: int | None = None, **settings: Any) -> None:
         self._state = State(state)
         Steps.check(min_ranks)
-        self._world = Communicator(**(settings | {"growable": True}))
+        self._world = Communicator(**settings, growable=True)
         self._steps = Steps(self._world, min_ranks)
 
     @property

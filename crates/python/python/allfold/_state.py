@@ -1,11 +1,12 @@
 """The state of an elastic job, as the runs of bytes that travel.
 
-An object travels as a pickle of its `state_dict` without the arrays, and then each array. A receiver
-fills the arrays that it has already, so that no second copy is made.
+An object travels as a pickle of its `state_dict` without the arrays, and then each array. A module
+or an optimiser fills the arrays that it has already, so that no second copy is made.
 """
 
 import io
 import pickle
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -62,7 +63,8 @@ def _find_arrays(tree: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 def _distinct_arrays(tree: object) -> dict[Path, Any]:
     """Each array by its first path, and tied weights once."""
     first: dict[object, tuple[Path, Any]] = {}
-    for path, array in _find_arrays(tree):
+    # Senders share the work, and their dictionaries need not be in one order.
+    for path, array in sorted(_find_arrays(tree), key=lambda found: repr(found[0])):
         first.setdefault(arrays.identity(array), (path, array))
     return dict(first.values())
 
@@ -84,7 +86,11 @@ def _send(part: Any) -> Parts:
 
 
 def _receive(part: Any) -> Parts:
-    pickled, own = bytearray(), _distinct_arrays(part.state_dict())
+    torch = sys.modules.get("torch")
+    is_optimiser = torch is not None and isinstance(part, torch.optim.Optimizer)
+    # Another object's arrays may be some other part's too, at least until its first step.
+    owns_arrays = is_optimiser or (torch is not None and isinstance(part, torch.nn.Module))
+    pickled, own = bytearray(), _distinct_arrays(part.state_dict()) if owns_arrays else {}
     yield pickled
     stream = io.BytesIO(pickled)
     received = [layout.reuse_or_make(own.get(path)) for path, layout in pickle.load(stream)]
@@ -95,4 +101,17 @@ def _receive(part: Any) -> Parts:
         def persistent_load(self, number: int) -> object:
             return received[number]
 
-    part.load_state_dict(Unpickler(stream).load())
+    tree = Unpickler(stream).load()
+    part.load_state_dict(tree)
+    if is_optimiser:
+        _restore_types(part, tree)
+
+
+def _restore_types(optimiser: Any, tree: Any) -> None:
+    """Undo torch's cast of a loaded state to its parameter's type, which the senders never had."""
+    for group, loaded in zip(optimiser.param_groups, tree.get("param_groups", []), strict=False):
+        for parameter, key in zip(group["params"], loaded["params"], strict=True):
+            for name, value in tree["state"].get(key, {}).items():
+                cast = optimiser.state[parameter].get(name)
+                if arrays.is_array(value) and arrays.is_array(cast) and cast.dtype != value.dtype:
+                    optimiser.state[parameter][name] = value

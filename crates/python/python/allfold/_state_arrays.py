@@ -48,9 +48,10 @@ def check(name: str, array: Any) -> None:
 
 def describe(array: Any) -> str:
     """Return the shape and the type, which ranks compare."""
-    view = array if is_array(array) else memoryview(array)
-    dtype = str(view.dtype).removeprefix("torch.") if is_array(array) else view.format
-    return f"{dtype}{list(view.shape)}"
+    if not is_array(array):
+        view = memoryview(array)
+        return f"{view.format}[{view.nbytes // view.itemsize}]"
+    return f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
 
 
 def identity(array: Any) -> object:
@@ -91,7 +92,9 @@ def _is_numpy(value: Any) -> bool:
 
 def _can_be_filled(array: Any) -> bool:
     if _is_tensor(array):
-        return all(stride != 0 or length < 2 for length, stride in zip(array.shape, array.stride(), strict=True))
+        return all(
+            stride != 0 or length < 2 for length, stride in zip(array.shape, array.stride(), strict=True)
+        )
     if _is_numpy(array):
         return bool(array.flags.writeable)
     view = memoryview(array)

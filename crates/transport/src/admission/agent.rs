@@ -52,8 +52,8 @@ pub(super) enum Status {
 
 pub(super) struct Peer {
     session: Session,
-    /// When this process dialed it, if it did.
-    pub dialed: Option<Instant>,
+    pub is_dialed: bool,
+    since: Instant,
     /// Its request, until that is answered.
     pub request: Option<Request>,
     pub has_met_job: bool,
@@ -82,7 +82,7 @@ impl Agent {
 
     /// The connection that this process has dialed, once it is answered.
     pub fn answer(&self) -> Option<&Peer> {
-        self.peers.values().find(|peer| peer.dialed.is_some() && peer.is_open())
+        self.peers.values().find(|peer| peer.is_dialed && peer.is_open())
     }
 
     /// Starts to dial the server anew, every `pause` until it answers.
@@ -100,7 +100,7 @@ impl Agent {
     /// Ends the connection to the server, and the attempts at one.
     pub fn hang_up(&mut self) {
         self.dialer = None;
-        self.peers.retain(|_, peer| peer.dialed.is_none());
+        self.peers.retain(|_, peer| !peer.is_dialed);
     }
 
     /// [`Server::bind`], unless a new endpoint would end a connection. Tells whether this took the port.
@@ -152,16 +152,18 @@ impl Agent {
 
     fn redial(&mut self) {
         let is_answered = self.answer().is_some();
-        let is_stale = |since: Instant| is_answered || since.elapsed() > DIAL_LIMIT;
-        self.peers.retain(|_, peer| peer.is_open() || !peer.dialed.is_some_and(is_stale));
+        self.peers.retain(|_, peer| match (peer.process(), peer.is_dialed && !peer.is_open()) {
+            (Some(_), _) => true,
+            (None, true) => !is_answered && peer.since.elapsed() < DIAL_LIMIT,
+            // Heartbeats begin only with the introduction.
+            (None, false) => peer.since.elapsed() < self.liveness.max(DIAL_LIMIT),
+        });
         let (Some(dialer), Some(target), false) = (&mut self.dialer, &self.server.target, is_answered) else {
             return;
         };
         let Some((protocol, address)) = dialer.next(Instant::now()) else { return };
         match self.server.endpoint.dial(protocol, address, target.id, false) {
-            Ok(connection) => {
-                self.peers.extend(connection.map(|it| (it.token, Peer::new(it, Some(Instant::now())))))
-            }
+            Ok(connection) => self.peers.extend(connection.map(|it| (it.token, Peer::new(it, true)))),
             Err(error) => dialer.failed(protocol, End::Failed(explain(&error))),
         }
     }
@@ -169,13 +171,14 @@ impl Agent {
     /// Tells whether anything has come.
     fn read_all(&mut self) -> bool {
         self.peers
-            .extend(self.server.endpoint.accept().into_iter().map(|it| (it.token, Peer::new(it, None))));
+            .extend(self.server.endpoint.accept().into_iter().map(|it| (it.token, Peer::new(it, false))));
         let elapsed =
             Some(self.last_check.elapsed()).filter(|elapsed| *elapsed >= check_interval(self.liveness));
         if elapsed.is_some() {
             self.last_check = Instant::now();
         }
-        let (Self { peers, own, status, liveness, dialer, refusal, .. }, mut has_news) = (self, false);
+        let (Self { peers, server, own, status, liveness, dialer, refusal, .. }, mut has_news) =
+            (self, false);
         peers.retain(|_, peer| {
             let ending =
                 elapsed.and_then(|elapsed| peer.session.check(&own.join.info.process, elapsed, *liveness));
@@ -197,19 +200,19 @@ impl Agent {
                         continue;
                     }
                     Ok(Some(Input::Message(_))) => None,
-                    Ok(Some(Input::Ended(_, End::WrongSecret))) => Some(failed(
+                    Ok(Some(Input::Ended(_, End::WrongSecret))) if !server.is_secret_posted => Some(failed(
                         "wrong secret: ALLFOLD_SECRET is not that of the process at the job's address",
                     )),
                     Ok(Some(Input::Ended(protocol, end))) => {
                         dialer
                             .iter_mut()
-                            .filter(|_| peer.dialed.is_some())
+                            .filter(|_| peer.is_dialed)
                             .for_each(|it| it.failed(protocol, end.clone()));
                         None
                     }
                     Err(other_version) => Some(other_version),
                 };
-                *refusal = refusal.take().or(error.filter(|_| peer.dialed.is_some()));
+                *refusal = refusal.take().or(error.filter(|_| peer.is_dialed));
                 return false;
             }
         });
@@ -218,9 +221,17 @@ impl Agent {
 }
 
 impl Peer {
-    fn new(connection: Connection, dialed: Option<Instant>) -> Self {
+    fn new(connection: Connection, is_dialed: bool) -> Self {
         let (request, has_met_job, member, welcome) = Default::default();
-        Self { session: Session::new(connection), dialed, request, has_met_job, member, welcome }
+        Self {
+            session: Session::new(connection),
+            is_dialed,
+            since: Instant::now(),
+            request,
+            has_met_job,
+            member,
+            welcome,
+        }
     }
 
     /// Whether both ends have proved that they hold the secret.

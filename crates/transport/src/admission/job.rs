@@ -32,6 +32,9 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 /// The members after this many look less often, so that a large job does not swamp a server or a store.
 const KEEN_MEMBERS: usize = 4;
 
+/// How long the port of a server that is gone may give no answer. A frozen process keeps it, or a forked child.
+const TAKE_OVER_AFTER: Duration = Duration::from_secs(2);
+
 pub(crate) struct GrowingJob {
     shared: Arc<Shared>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -53,9 +56,10 @@ struct Shared {
 #[derive(Clone, Copy)]
 struct KnownServer {
     id: ProtocolId,
-    process: Process,
     /// `None` unless it is in this rank's job.
     host: Option<u64>,
+    /// The last time that it was present, or that anybody answered.
+    answered: Instant,
 }
 
 impl GrowingJob {
@@ -158,7 +162,12 @@ impl Admission for GrowingJob {
     }
 
     fn has_ended(&self, rank: usize) -> bool {
-        self.shared.control.membership(|membership| membership.has_ended(rank)) == Some(true)
+        let control = &self.shared.control;
+        let (own, peer) = (control.table.get(control.table.rank), control.table.get(rank));
+        // Beside this rank no network can be cut. Its last words have been read by the time that it is lost.
+        let is_lost_here = peer.error.get().is_some() && peer.domain == own.domain;
+        control.membership(|membership| membership.has_ended(rank)) == Some(true)
+            || (is_lost_here && own.info.process.has_seen_exit_of(&peer.info.process))
     }
 
     fn expelled_by(&self) -> Option<usize> {
@@ -178,28 +187,32 @@ impl Shared {
 
     /// Runs until this rank leaves the job, or is expelled from it.
     fn serve(&self, mut agent: Agent) {
-        let (mut server, mut next_look) = (None, Instant::now());
+        let (mut server, mut next_look) = (None::<KnownServer>, Instant::now());
         while !self.is_stopped.load(SeqCst) {
             let welcome = self.welcome.lock().clone();
             agent.send_welcome(&welcome, |rank| self.is_present(rank));
             agent.refuse_misfits();
             *self.requests.lock() =
                 agent.peers.values().filter_map(|peer| peer.request.clone().zip(peer.process())).collect();
-            if let Some((id, process)) = agent.answer().and_then(|peer| peer.member.zip(peer.process())) {
-                let entry = welcome.entries.iter().find(|entry| entry.info.contact.id == id);
-                server = Some(KnownServer { id, process, host: entry.map(|entry| entry.info.host) });
+            if let Some(id) = agent.answer().and_then(|peer| peer.member) {
+                let host =
+                    welcome.entries.iter().find(|entry| entry.info.contact.id == id).map(|it| it.info.host);
+                if server
+                    .replace(KnownServer { id, host, answered: Instant::now() })
+                    .is_none_or(|last| last.host != host)
+                {
+                    next_look = next_look.min(Instant::now() + LOOK_INTERVAL);
+                }
                 agent.hang_up();
             }
             if Instant::now() >= next_look {
                 if self.control.membership(|membership| membership.expelled_by()) != Some(None) {
                     break;
                 }
-                let position = welcome.roster.members.partition_point(|&rank| rank < self.control.table.rank);
-                let pause = LOOK_INTERVAL * (1 + position / KEEN_MEMBERS).pow(2).min(150) as u32;
-                next_look = Instant::now() + pause;
-                if let Err(error) = self.look(&mut agent, &welcome, &mut server, pause) {
-                    tracing::warn!("newcomers may not find the job: {error}");
-                }
+                let pause = self.look(&mut agent, &welcome, &mut server);
+                let pause =
+                    pause.inspect_err(|error| tracing::warn!("newcomers may not find the job: {error}"));
+                next_look = Instant::now() + pause.unwrap_or(TAKE_OVER_AFTER);
             }
             *self.bell.lock() = agent.server.endpoint.reactor.has_run.clone();
             let left = next_look.saturating_duration_since(Instant::now());
@@ -209,36 +222,43 @@ impl Shared {
         self.requests.lock().clear();
     }
 
-    /// Sees to it that newcomers find the job.
+    /// Sees to it that newcomers find the job, and tells when to look again.
     fn look(
         &self,
         agent: &mut Agent,
         welcome: &Welcome,
         server: &mut Option<KnownServer>,
-        pause: Duration,
-    ) -> Result<()> {
+    ) -> Result<Duration> {
+        let (own_rank, own_host) = (self.control.table.rank, agent.own.join.info.host);
         let is_present = |id| welcome.rank_of(id).is_some_and(|rank| self.is_present(rank));
+        let earlier =
+            welcome.roster.members.iter().zip(&welcome.entries).take_while(|(rank, _)| **rank < own_rank);
+        let earlier =
+            Vec::from_iter(earlier.filter(|(rank, _)| self.is_present(**rank)).map(|(_, it)| it.info.host));
+        let mut pause = LOOK_INTERVAL * (1 + earlier.len() / KEEN_MEMBERS).pow(2).min(150) as u32;
         if agent.server.is_in_store() {
             agent.hang_up();
-            let is_served = agent.server.posting()?.is_some_and(|posting| is_present(posting.contact.id));
-            return if is_served { Ok(()) } else { agent.server.post() };
+            if !agent.server.posting()?.is_some_and(|posting| is_present(posting.contact.id)) {
+                agent.server.post()?;
+            }
+            return Ok(pause);
         }
-        let (own, host) = (&agent.own.join.info, server.and_then(|server| server.host));
-        let is_served = server.is_some_and(|server| is_present(server.id));
-        // A frozen process keeps its port. One that has taken it since would have answered by now.
-        let is_frozen = server.is_some_and(|server| !own.process.has_seen_exit_of(&server.process))
-            && !is_served
-            && host == Some(own.host);
-        if agent.bind(is_frozen && agent.dialer.is_some() && agent.answer().is_none())? {
+        let (is_served, host) = server.map_or((false, None), |server| (is_present(server.id), server.host));
+        if let Some(server) = server.as_mut().filter(|_| agent.dialer.is_none() || agent.answer().is_some()) {
+            server.answered = Instant::now();
+        }
+        let is_unanswered = server.is_some_and(|server| server.answered.elapsed() > TAKE_OVER_AFTER);
+        if agent.bind(!is_served && host == Some(own_host) && is_unanswered)? {
             *server = None;
         }
-        // From afar, a server's death shows only after the liveness timeout, so one member keeps asking.
-        let first_afar = welcome.entries.iter().find(|entry| Some(entry.info.host) != host);
-        if agent.dialer.is_none()
-            && (!is_served || first_afar.is_some_and(|it| it.info.contact.id == agent.own.id()))
-        {
+        // From afar, a server's death shows only after the liveness timeout, so the first member there keeps asking.
+        let is_first_afar = host != Some(own_host) && earlier.iter().all(|&other| Some(other) == host);
+        if is_first_afar {
+            pause = LOOK_INTERVAL;
+        }
+        if agent.dialer.is_none() && (!is_served || is_first_afar) {
             agent.dial(pause);
         }
-        Ok(())
+        Ok(pause)
     }
 }

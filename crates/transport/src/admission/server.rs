@@ -35,6 +35,8 @@ pub(super) struct Server {
     pub target: Option<Contact>,
     /// With a store and no given secret, it is the last that was posted.
     pub secret: String,
+    /// Such a secret may be replaced by a later one at any moment.
+    pub is_secret_posted: bool,
     place: Place,
     listen: Vec<IpAddr>,
     /// Whether TCP is wanted, and not yet served.
@@ -87,7 +89,8 @@ impl Server {
         };
         let (endpoint, secret) =
             (Endpoint::start(udp, None).map_err(cannot_listen)?, config.secret.clone().unwrap_or(secret));
-        let server = Self { endpoint, target, secret, place, listen, lacks_tcp: needs_tcp };
+        let server =
+            Self { endpoint, target, secret, is_secret_posted: false, place, listen, lacks_tcp: needs_tcp };
         tcp.map(|tcp| server.endpoint.tcp.listen(tcp)).transpose().map_err(cannot_listen)?;
         server.set_identity().map(|()| server)
     }
@@ -143,7 +146,9 @@ impl Server {
     pub fn follow_posting(&mut self) -> Result<bool> {
         let posting = self.posting()?.filter(|posting| Some(&posting.contact) != self.target.as_ref());
         let Some(Posting { contact, secret }) = posting else { return Ok(false) };
-        if let (Some(secret), Place::Store { is_secret_given: false, .. }) = (secret, &self.place) {
+        let secret = secret.filter(|_| matches!(self.place, Place::Store { is_secret_given: false, .. }));
+        self.is_secret_posted = secret.is_some();
+        if let Some(secret) = secret {
             self.secret = secret;
             self.set_identity()?;
         }

@@ -97,7 +97,7 @@ fn take_welcome(agent: &mut Agent) -> Option<Admitted> {
 
 /// Those who have dialed this process and would start a job, each once, in the order of `RANK`.
 fn first_members(agent: &Agent) -> Vec<&Request> {
-    let callers = agent.peers.values().filter(|peer| peer.dialed.is_none() && !peer.has_met_job);
+    let callers = agent.peers.values().filter(|peer| !peer.is_dialed && !peer.has_met_job);
     let mut requests = Vec::from_iter(callers.filter_map(|peer| peer.request.as_ref()));
     requests.sort_by_key(|request| (request.join.rank, request.id().0));
     requests.dedup_by_key(|request| request.id());

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup, Store, Work
 from torch.futures import Future
-from torchft.process_group import ProcessGroupWrapper  # type: ignore[import-untyped]
+from torchft.process_group import ProcessGroupWrapper
 
 from allfold import AbortedError, Error
 from allfold.torch import _prepare_torch
