@@ -1,6 +1,6 @@
 """How long an elastic job's survivors stall, beside torchft on Gloo, and what a step costs.
 
-torchft listens everywhere, so run it as `unshare -rnu python benchmarks/elastic_stalls.py`.
+torchft listens everywhere, so run it as `RUST_LOG=error unshare -rnu python benchmarks/elastic_stalls.py`.
 """
 
 import ctypes
@@ -27,6 +27,8 @@ from torchft.coordination import LighthouseServer
 import allfold
 
 RANKS, ROUNDS = 3, 7
+TURN = 64
+"""The steps that each kind of loop takes at a time."""
 NEAR, FAR = "192.0.2.1", "192.0.2.2"
 SECRET = "the secret of a benchmark, long enough"
 SILENCE = 2.0
@@ -42,7 +44,7 @@ class Model:
         torch.set_num_threads(1)
         self.layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
         self.sgd = torch.optim.SGD(self.layers.parameters(), lr=1e-3, momentum=0.9)
-        self.inputs, self.gradient = torch.randn(320, 256), torch.zeros(4 * 257 * 256)
+        self.inputs, self.gradient = torch.randn(208, 256), torch.zeros(4 * 257 * 256)
         parts = self.gradient.split([parameter.numel() for parameter in self.layers.parameters()])
         for parameter, part in zip(self.layers.parameters(), parts, strict=True):
             parameter.grad = part.view_as(parameter)
@@ -89,6 +91,7 @@ def over_torchft(rank: int, port: int) -> Iterator[int]:
         world_size=1,
         store_addr=socket.gethostname(),
         store_port=store.port,
+        hostname=socket.gethostname(),
         lighthouse_addr=f"http://{NEAR}:{port}",
     )
     while True:
@@ -100,7 +103,7 @@ def over_torchft(rank: int, port: int) -> Iterator[int]:
 
 
 def lighthouse(port: int) -> None:
-    # Its default would wait five times as long for a replica's heartbeat.
+    # Its defaults would look a tenth as often, and wait five times as long for a heartbeat.
     _server = LighthouseServer(
         f"{NEAR}:{port}", 2, join_timeout_ms=100, quorum_tick_ms=10, heartbeat_timeout_ms=1000
     )
@@ -157,7 +160,7 @@ class Job:
 
 
 def stalls(contender: Callable[[int, int], Iterator[int]], port: int) -> dict[str, list[float]]:
-    job, found = Job(contender, port), {"kill": list[float](), "join": [], "vanish": []}
+    job, found = Job(contender, port), {"nothing": list[float](), "kill": [], "join": [], "vanish": []}
     server = CONTEXT.Process(
         target=lighthouse if contender is over_torchft else int, args=(port,), daemon=True
     )
@@ -166,6 +169,7 @@ def stalls(contender: Callable[[int, int], Iterator[int]], port: int) -> dict[st
         job.start(rank)
     job.stall(1, RANKS)
     for victim in [0, 2] * (ROUNDS // 2) + [2]:
+        found["nothing"].append(job.stall(1, RANKS))
         job.kill(victim)
         found["kill"].append(job.stall(1, RANKS - 1))
         job.start(victim)
@@ -191,16 +195,16 @@ def step_cost(rank: int) -> None:
     world = allfold.Communicator(
         rank=rank, world_size=RANKS, master_addr=NEAR, master_port=29401, secret=SECRET
     )
-    for turn in range(1, 42):
+    for turn in range(1, 82):
         start = time.monotonic()
-        for step in job.steps(50 * turn):
+        for step in job.steps(TURN * turn):
             with step as members:
                 model.step_over(members)
         middle = time.monotonic()
-        for _ in range(50):
+        for _ in range(TURN):
             model.step_over(world)
         world.barrier()
-        pairs.append(((middle - start) / 50, (time.monotonic() - middle) / 50))
+        pairs.append(((middle - start) / TURN, (time.monotonic() - middle) / TURN))
     low, median, high = statistics.quantiles(100 * (elastic / plain - 1) for elastic, plain in pairs[1:])
     if rank == 0:
         plain = 1000 * statistics.median(plain for _, plain in pairs)

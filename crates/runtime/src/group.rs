@@ -233,6 +233,11 @@ impl Group {
         self.health.is_disturbed()
     }
 
+    /// The time on the rank's clock.
+    pub fn now(&self) -> Duration {
+        self.engine.waiter.tick()
+    }
+
     /// Waits for `span` on the rank's clock, or until the group is disturbed.
     pub fn pause(&self, span: Duration) {
         let mut deadline = Deadline::new(span);

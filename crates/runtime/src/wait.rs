@@ -260,7 +260,7 @@ impl Waiter {
     }
 
     /// Reads the clock, and rings the alarm if it is due.
-    fn tick(&self) -> Duration {
+    pub fn tick(&self) -> Duration {
         let now = self.clock.as_ref().map_or_else(|| self.epoch.elapsed(), |clock| clock.now());
         self.now.fetch_max(nanos(now), Relaxed);
         if nanos(now) >= self.alarm.load(SeqCst) {

@@ -55,7 +55,9 @@ enum Ending {
     NotAdmitted,
 }
 
-/// Every different model with which a living process has begun each step, or has finished.
+/// Every different model from which a living process has completed each step, or with which it has finished.
+///
+/// A step that completes shows that all of its group had begun it, so that no later group can lack its model.
 type Models = Mutex<BTreeMap<u64, Vec<Model>>>;
 
 /// A model that notes whether its process has died while it was being filled.
@@ -136,17 +138,24 @@ impl Story {
             if is_dead() {
                 return Ok(());
             }
-            let mut seen = models.lock().unwrap();
-            let seen_here = seen.entry(step.unwrap_or(STEPS as u64)).or_default();
-            seen_here.extend(Some(model.clone()).filter(|model| !seen_here.contains(model)));
-            drop(seen);
-            let Some(step) = step else { return Ok(()) };
+            let record = |step: u64, model: &Model| {
+                let mut seen = models.lock().unwrap();
+                let seen = seen.entry(step).or_default();
+                seen.extend(Some(model.clone()).filter(|model| !seen.contains(model)));
+            };
+            let Some(step) = step else {
+                record(STEPS as u64, model);
+                return Ok(());
+            };
             assert!(world.world_size() >= self.min_ranks, "a step with too few ranks");
             let rank = world.global_ranks()[world.rank()];
             control.scheduler.stall(rank, control.scheduler.delay(1, STEP_TIME));
             let mut makers = [1u64 << rank; 20];
             let outcome = world.on(&Host).all_reduce(&mut makers, ReduceOp::Sum).map(|_| {
                 assert_eq!(makers, [world.global_ranks().iter().map(|rank| 1 << rank).sum(); 20]);
+                if !is_dead() {
+                    record(step, model);
+                }
                 model.counts[step as usize] += 1;
                 model.makers[step as usize + 1] = makers[0];
             });

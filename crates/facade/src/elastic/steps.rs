@@ -1,6 +1,6 @@
 //! What the members of an elastic job do between steps. Rust and Python both run this.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use allfold_runtime::Quorum;
 
@@ -14,6 +14,10 @@ use crate::{Communicator, Error, ErrorKind, Host, ReduceOp, Result};
 /// How often a job that has too few ranks looks for newcomers.
 const WAIT_INTERVAL: Duration = Duration::from_millis(20);
 
+/// Agreeing makes every rank wait for the slowest, so members with quick steps agree on several at once.
+const AGREED_TIME: Duration = Duration::from_millis(100);
+const MAX_AGREED_STEPS: u128 = 16;
+
 /// An [`Elastic`](crate::Elastic) without its communicator, which bindings hold in their own way.
 pub struct Steps {
     min_ranks: usize,
@@ -23,6 +27,8 @@ pub struct Steps {
     stage: Stage,
     /// How long the job has had too few ranks.
     waited: Duration,
+    /// The steps that the members last agreed to take, and when.
+    agreed: (Range<u64>, Duration),
 }
 
 /// What the caller of [`Steps::next`] is to do.
@@ -41,7 +47,7 @@ enum Stage {
     MustRegroup,
     /// The members' states may differ.
     MustSync,
-    /// The members have yet to agree that they take the next step.
+    /// The members may have yet to agree that they take the next step.
     MustAgree,
     /// They have agreed that all of them are done.
     Done,
@@ -74,6 +80,7 @@ impl Steps {
             progress: if world.newcomers() == 0 { Progress::Initial } else { Progress::Nothing },
             stage: Stage::MustSync,
             waited: Duration::ZERO,
+            agreed: Default::default(),
         };
         steps.enter_group(world);
         Ok(steps)
@@ -102,7 +109,13 @@ impl Steps {
                     return Ok(Next::Group(next));
                 }
                 (Stage::MustSync, _) => self.sync(world, state),
-                (Stage::MustAgree | Stage::Done, _) => self.agree(world, is_done),
+                (Stage::MustAgree, Progress::Steps(done)) if !is_done && self.agreed.0.contains(&done) => {
+                    Ok(Stage::Ready)
+                }
+                (Stage::MustAgree | Stage::Done, Progress::Steps(done)) => self.agree(world, done, count),
+                (_, Progress::Nothing | Progress::Initial) => {
+                    unreachable!("a sync ends with the job's state")
+                }
             };
             self.go_on(world, outcome)?;
         }
@@ -141,7 +154,7 @@ impl Steps {
     }
 
     fn enter_group(&mut self, world: &Communicator) {
-        self.stage = Stage::MustSync;
+        (self.stage, self.agreed) = (Stage::MustSync, Default::default());
         if self.needs_majority {
             self.quorum.add_group(world.global_ranks());
         }
@@ -157,15 +170,24 @@ impl Steps {
     }
 
     /// What all members do next. At the end, this keeps a rank from leaving before all have the last state.
-    fn agree(&mut self, world: &Communicator, is_done: bool) -> Result<Stage> {
+    fn agree(&mut self, world: &Communicator, done: u64, count: u64) -> Result<Stage> {
         let (group, size) = (&world.0.group, world.world_size());
         let has_requests = world.0.admission().is_some_and(|admission| !admission.requests().is_empty());
-        let mut flags = [!is_done, has_requests, self.waited >= group.timeout()];
-        world.on(&Host).label("between steps").all_reduce(&mut flags, ReduceOp::Max)?;
-        match flags {
+        let (last, since) = std::mem::take(&mut self.agreed);
+        let taken = u128::from(last.end.min(done) - last.start);
+        let steps = AGREED_TIME.as_nanos() * taken / (group.now() - since).as_nanos().max(1);
+        let end = count.min(done + steps.clamp(1, MAX_AGREED_STEPS) as u64);
+        // The maximum of the complements gives the earliest end.
+        let mut words =
+            [(done < count).into(), has_requests.into(), (self.waited >= group.timeout()).into(), !end];
+        world.on(&Host).label("between steps").all_reduce(&mut words, ReduceOp::Max)?;
+        match [0, 1, 2].map(|flag| words[flag] != 0) {
             [false, ..] => Ok(Stage::Done),
             [_, true, _] => Ok(Stage::MustRegroup),
-            _ if size >= self.min_ranks => Ok(Stage::Ready),
+            _ if size >= self.min_ranks => {
+                self.agreed = (done..done.max(!words[3]), group.now());
+                Ok(Stage::Ready)
+            }
             [.., true] => {
                 let (needed, seconds) = (self.min_ranks, group.timeout().as_secs_f64());
                 let fault = format!(
