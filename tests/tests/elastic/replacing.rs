@@ -41,7 +41,10 @@ fn a_lone_survivor_waits_for_newcomers() {
     let mut job = Job::default();
     (0..3).for_each(|rank| start(&mut job, rank, |it| it));
     await_group(&job, &[0, 1, 2]);
-    (0..2).for_each(|number| job.signal(number, Signal::KILL));
+    // Stopped first, so that the second does not die while it passes its state on.
+    for signal in [Signal::STOP, Signal::KILL] {
+        (0..2).for_each(|number| job.signal(number, signal));
+    }
     // As many as would start a job of their own.
     (0..3).for_each(|rank| start(&mut job, rank, |it| it));
     await_group(&job, &[2, 3, 4, 5]);

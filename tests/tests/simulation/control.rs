@@ -81,6 +81,8 @@ struct Wires {
     paths: BTreeMap<(usize, usize), Path>,
     listeners: Vec<Option<Listener>>,
     closed: BTreeSet<usize>,
+    /// Those of them that said no goodbye.
+    dead: BTreeSet<usize>,
     /// The ranks that each has in its job. A process that waits to join has none.
     members: Vec<Arc<[usize]>>,
     /// Each with the steps that it has counted.
@@ -109,6 +111,7 @@ impl Control {
             listeners: vec![None; size + spares],
             members: [vec![(0..size).collect(); size], vec![Arc::default(); spares]].concat(),
             closed: BTreeSet::new(),
+            dead: BTreeSet::new(),
             cuts: cuts.iter().map(|cut| (cut.clone(), 0)).collect(),
             counts: Counts::default(),
         };
@@ -146,6 +149,10 @@ impl Control {
 
     pub fn membership<R>(&self, rank: usize, look: impl FnOnce(&Membership) -> R) -> R {
         look(&self.lock().0[rank])
+    }
+
+    pub fn has_died(&self, rank: usize) -> bool {
+        self.lock().1.dead.contains(&rank)
     }
 
     pub fn has_ended(&self, rank: usize) -> bool {
@@ -274,6 +281,7 @@ impl Io<'_> {
             .for_each(|peer| self.post(peer, Packet::Exit));
         self.wires.listeners[self.rank] = None;
         self.wires.closed.insert(self.rank);
+        self.wires.dead.insert(self.rank);
     }
 
     /// Sends `packet` behind those sent before.

@@ -111,10 +111,12 @@ impl Story {
             return Ending::NotAdmitted;
         }
         let mut job = Elastic::over(connect(port), Some(self.min_ranks)).unwrap();
-        let is_dead = || control.has_ended(rank);
+        let is_dead = || control.has_died(rank);
         let mut model =
             Watched(Model { counts: [0; STEPS], makers: [1 << rank; STEPS + 1] }, &is_dead, false);
         let outcome = self.train(&mut job, &mut model, &control, models);
+        // It may yet die in its goodbye.
+        drop(job);
         match outcome {
             _ if is_dead() => Ending::Died {
                 while_filled: model.2,
