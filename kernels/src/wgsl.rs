@@ -1,9 +1,13 @@
-//! WGSL fragments, which the wgpu device joins into one shader for each type.
+//! WGSL fragments, which the wgpu device joins into shaders.
 //!
-//! A shader is [`FOLD`], a format that says how elements are stored, and an arithmetic.
+//! A shader is [`STEP`], an entry point, a format that says how elements are stored, and an arithmetic.
 
-/// The entry point, and the layout of the step that it reads.
-pub const FOLD: &str = include_str!("../wgsl/fold.wgsl");
+/// The layout of the step that a dispatch reads.
+pub const STEP: &str = include_str!("../wgsl/step.wgsl");
+/// The entry point that takes any step, a word at a time.
+pub const WORDS: &str = include_str!("../wgsl/words.wgsl");
+/// The entry point that takes one kind of step, 16 bytes at a time.
+pub const VECTORS: &str = include_str!("../wgsl/vectors.wgsl");
 
 /// The built-in operations on integers and `bool`.
 pub const INTEGER: &str = include_str!("../wgsl/integer.wgsl");

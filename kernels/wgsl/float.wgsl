@@ -136,10 +136,10 @@ fn order(value: Value) -> Value {
 }
 
 fn operate(left: Value, right: Value) -> Value {
-    switch job.operation {
+    switch operation() {
         case PRODUCT: { return multiply(left, right); }
         case MINIMUM, MAXIMUM: {
-            let chosen = select(left, right, (order(right) < order(left)) == (job.operation == MINIMUM));
+            let chosen = select(left, right, (order(right) < order(left)) == (operation() == MINIMUM));
             return select(chosen, NAN, (left & MAGNITUDE) > INFINITY || (right & MAGNITUDE) > INFINITY);
         }
         default: { return add(left, right); }
@@ -148,12 +148,12 @@ fn operate(left: Value, right: Value) -> Value {
 
 fn finish(value: Value) -> Value {
     var number = from_words(job.number_low, job.number_high);
-    switch job.ending {
+    switch ending() {
         case KEEP: { return value; }
         case DIVIDE: { return divide(value, number); }
         default: {
-            if job.ending == MULTIPLY_BY_ELEMENT {
-                number = element(load(job.operands + job.destinations, 0u), 0u);
+            if ending() == MULTIPLY_BY_ELEMENT {
+                number = bound_factor();
             }
             return multiply(value, number);
         }

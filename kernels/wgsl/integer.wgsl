@@ -1,7 +1,7 @@
 // The built-in operations on integers, which wrap, and on bools as 0 and 1.
 
 fn operate(left: Value, right: Value) -> Value {
-    switch job.operation {
+    switch operation() {
         case PRODUCT: { return left * right; }
         case MINIMUM: { return select(left, right, right < left); }
         case MAXIMUM: { return select(left, right, right > left); }

@@ -34,6 +34,6 @@ fn narrow(value: Value) -> Bits {
     let shift = min(EXTRA_BITS + normal - exponent, 25u);
     let rounded = (significand + (1u << (shift - 1u)) - 1u + ((significand >> shift) & 1u)) >> shift;
     // A finite average stays finite.
-    let limit = select(HALF_INFINITY, HALF_INFINITY - 1u, job.ending == DIVIDE && magnitude < SINGLE_INFINITY);
+    let limit = select(HALF_INFINITY, HALF_INFINITY - 1u, ending() == DIVIDE && magnitude < SINGLE_INFINITY);
     return Bits(((value >> 16u) & 0x8000u) | min(((normal - REBIAS - 1u) << 10u) + rounded, limit));
 }

@@ -8,7 +8,8 @@ use wgpu::BufferUsages;
 use super::{
     errors::catch_panic,
     pool::{Pool, create_buffer},
-    shader::{Shader, WORKGROUP_SIZE},
+    shader::Shader,
+    source::{ShaderSource, VECTOR_BYTES, WORKGROUP_SIZE},
 };
 use crate::{
     DType, Result,
@@ -74,7 +75,7 @@ impl Limits {
         }
         Ok(Self {
             slots: (bindings - 1).min(MAX_SLOTS),
-            alignment: limits.min_storage_buffer_offset_alignment.into(),
+            alignment: VECTOR_BYTES.max(limits.min_storage_buffer_offset_alignment.into()),
             window_bytes,
             // A destination that starts within a word takes one more invocation.
             dispatch_bytes: (4 * (u64::from(workgroups).pow(2) * u64::from(WORKGROUP_SIZE) - 1))
@@ -108,7 +109,8 @@ impl Context {
 
     /// The shader of the built-in operations on `dtype`.
     pub fn shader(&self, dtype: DType) -> Arc<Shader> {
-        self.shaders.lock().entry(dtype).or_insert_with(|| Arc::new(Shader::builtin(dtype))).clone()
+        let new = || Arc::new(Shader::new(ShaderSource::builtin(dtype)));
+        self.shaders.lock().entry(dtype).or_insert_with(new).clone()
     }
 
     /// Fails unless the device has the `features` that reducing `what` needs.

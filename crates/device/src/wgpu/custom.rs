@@ -1,6 +1,6 @@
 //! A user's own reduction, in WGSL.
 
-use std::{fmt, marker::PhantomData};
+use std::{fmt, marker::PhantomData, sync::Arc};
 
 use wgpu::{
     Features,
@@ -10,7 +10,8 @@ use wgpu::{
 use super::{
     context::{CALL_SLOTS, Context},
     device::Wgpu,
-    shader::{Pipeline, Shader, format_of},
+    shader::Shader,
+    source::{ShaderSource, Variant, format_of},
 };
 use crate::{
     DType, Element, ElementType, Result,
@@ -21,7 +22,7 @@ use crate::{
 pub struct WgpuKernel<T> {
     device: wgpu::Device,
     element: ElementType,
-    shader: Shader,
+    shader: Arc<Shader>,
     typed: PhantomData<fn(T) -> T>,
 }
 
@@ -38,42 +39,25 @@ impl<T: Element> WgpuKernel<T> {
     ///
     /// Each result is wrapped or rounded to `T`. An error holds the compiler's text.
     pub fn new(gpu: &Wgpu, source: &str) -> Result<Self> {
-        // On the first line, so that the compiler's line numbers stay right.
-        let directive = if T::TYPE == DType::F64.into() { "enable wgpu_f64; " } else { "" };
-        let source = format!("{directive}{source}");
-        let module = naga::front::wgsl::parse_str(&source).map_err(|error| {
-            invalid(format!("the kernel does not compile: {}", error.emit_to_string(&source)))
-        })?;
-        let argument = argument_type(&module)?;
-        let (format, glue, features) = match T::TYPE {
-            ElementType::Builtin(dtype) => {
-                let (glue, features) = builtin_glue(&module.types[argument].inner, dtype)?;
-                (format_of(dtype), glue, features)
-            }
-            ElementType::Plain(bytes) => {
-                let (glue, features) = struct_glue(&module, argument, bytes)?;
-                ("", glue, features)
-            }
-        };
+        let (source, features) = join(T::TYPE, source)?;
         gpu.context.require(features, format_args!("{} with a kernel", T::TYPE))?;
-        let finish = "fn finish(value: Value) -> Value { return value; }";
-        let shader = Shader::new(size_of::<T>(), &[format, finish], format!("{source}\n{glue}"));
+        let shader = Arc::new(Shader::new(source));
         shader
-            .pipeline(gpu.device(), CALL_SLOTS)
+            .pipeline(gpu.device(), Variant::Words { slots: CALL_SLOTS })
             .map_err(|error| invalid(format!("the kernel does not compile: {error}")))?;
         Ok(Self { device: gpu.device().clone(), element: T::TYPE, shader, typed: PhantomData })
     }
 }
 
 impl<T> WgpuKernel<T> {
-    pub(super) fn pipeline(&self, context: &Context, element: ElementType, slots: usize) -> Result<Pipeline> {
+    pub(super) fn shader(&self, context: &Context, element: ElementType) -> Result<Arc<Shader>> {
         if self.device != context.device {
             return Err(invalid("the kernel was compiled for another wgpu device"));
         }
         if self.element != element {
             return Err(invalid(format!("the kernel reduces {}, not {element}", self.element)));
         }
-        self.shader.pipeline(&self.device, slots)
+        Ok(self.shader.clone())
     }
 }
 
@@ -81,6 +65,25 @@ impl<T> fmt::Debug for WgpuKernel<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "WgpuKernel<{}>", self.element)
     }
+}
+
+/// Joins a user's `source` to the fragments for `element`, and tells which features that needs.
+pub(super) fn join(element: ElementType, source: &str) -> Result<(ShaderSource, Features)> {
+    // On the first line, so that the compiler's line numbers stay right.
+    let directive = if element == DType::F64.into() { "enable wgpu_f64; " } else { "" };
+    let source = format!("{directive}{source}");
+    let module = naga::front::wgsl::parse_str(&source).map_err(|error| {
+        invalid(format!("the kernel does not compile: {}", error.emit_to_string(&source)))
+    })?;
+    let argument = argument_type(&module)?;
+    let (format, (glue, features)) = match element {
+        ElementType::Builtin(dtype) => {
+            (format_of(dtype), builtin_glue(&module.types[argument].inner, dtype)?)
+        }
+        ElementType::Plain(bytes) => ("", struct_glue(&module, argument, bytes)?),
+    };
+    let finish = "fn finish(value: Value) -> Value { return value; }";
+    Ok((ShaderSource::new(element.size(), &[format, finish], format!("{source}\n{glue}")), features))
 }
 
 /// The `E` of `fn combine(a: E, b: E) -> E`.

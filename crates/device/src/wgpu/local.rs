@@ -95,7 +95,7 @@ impl<'a> Local<'a> {
 
     /// Folds every buffer into `to`, which are on the root's device.
     fn reduce(&mut self, reducer: &Reducer, to: &[Place<'_>], epilogue: Epilogue<'_>) -> Result<()> {
-        let (total, unit) = (self.root.len, reducer.pipeline.unit_bytes);
+        let (total, unit) = (self.root.len, reducer.unit_bytes());
         let chunk_bytes = if self.other_streams.is_empty() {
             total
         } else {
@@ -151,11 +151,7 @@ impl<'a> Local<'a> {
     fn copy_on_root_device(&mut self) -> Result<()> {
         let mut to = self.places_on(ROOT_DEVICE);
         to.retain(|place| *place != self.root.start());
-        if to.is_empty() {
-            Ok(())
-        } else {
-            self.root_stream.copy(&to, Source::Device(self.root.start()), self.root.len)
-        }
+        self.root_stream.copy(&to, Source::Device(self.root.start()), self.root.len)
     }
 
     fn copy_to_other_devices(&mut self) -> Result<()> {

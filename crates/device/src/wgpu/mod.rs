@@ -1,8 +1,8 @@
 //! The device for buffers on any GPU that wgpu drives.
 //!
-//! All work is one of two things: a copy between buffers, or a dispatch of the one shader, which
-//! folds operands into destinations at any byte offsets. `step` turns a request into those, `batch`
-//! gathers them into one submission, and `stream` follows the submissions of a call.
+//! All work is one of two things: a copy between buffers, or a dispatch of a shader, which folds
+//! operands into destinations at any byte offsets. `split` cuts a request into those, `step` lays out
+//! a dispatch, `batch` gathers them into one submission, and `stream` follows the submissions of a call.
 
 mod adapters;
 mod batch;
@@ -17,6 +17,8 @@ mod queue;
 mod reducer;
 mod region;
 mod shader;
+mod source;
+mod split;
 mod step;
 mod stream;
 

@@ -94,7 +94,7 @@ impl<'a> WgpuQueue<'a> {
         let reducer = reducer.transpose()?;
         let mut stream = Stream::new(context);
         if regions().next().is_some() {
-            Reducer::copier(context, CALL_SLOTS)?;
+            Reducer::copier(context)?;
         } else {
             // A barrier: an empty batch completes when all earlier work has.
             stream.batch(0)?;

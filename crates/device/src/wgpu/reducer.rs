@@ -1,14 +1,26 @@
 //! What a dispatch computes: the shader and the operation of a call, and how each result ends.
 
+use std::sync::Arc;
+
 use wgpu::Features;
 
-use super::{context::Context, custom::WgpuKernel, region::Region, shader::Pipeline};
+use super::{
+    context::{CALL_SLOTS, Context},
+    custom::WgpuKernel,
+    region::Region,
+    shader::{Pipeline, Shader},
+    source::Variant,
+};
 use crate::{Combine, DType, ElementType, ReduceOp, Result, error::invalid};
 
 /// A compiled reduction.
 pub struct Reducer {
-    pub pipeline: Pipeline,
-    /// The shader's `Step.operation`.
+    pub shader: Arc<Shader>,
+    /// The variant that takes any step.
+    pub words: Pipeline,
+    /// A step may be cut at any multiple of this.
+    pub element_bytes: u64,
+    /// The shader's `operation()`.
     pub operation: u32,
     /// The type, if the reduction is a built-in one on floats.
     float: Option<DType>,
@@ -27,7 +39,7 @@ pub enum Epilogue<'a> {
 }
 
 impl Epilogue<'_> {
-    /// The shader's `Step.ending`, and its number.
+    /// The shader's `ending()`, and its number.
     pub fn encode(self) -> (u32, u64) {
         match self {
             Self::Keep => (0, 0),
@@ -48,16 +60,24 @@ impl Reducer {
     ) -> Result<Self> {
         match *combine {
             Combine::Op(op) => Self::builtin(context, element, op, slots),
-            Combine::Kernel(kernel) => {
-                let pipeline = kernel.pipeline(context, element, slots)?;
-                Ok(Self { pipeline, operation: 0, float: None, saturates: false })
-            }
+            Combine::Kernel(kernel) => Self::of(context, kernel.shader(context, element)?, slots),
         }
     }
 
-    /// Moves any bytes, when it is given one operand.
-    pub fn copier(context: &Context, slots: usize) -> Result<Self> {
-        Self::builtin(context, DType::U32.into(), ReduceOp::Bor, slots)
+    /// Moves any bytes, when it is given one operand and one destination.
+    pub fn copier(context: &Context) -> Result<Self> {
+        Ok(Self { element_bytes: 1, ..Self::of(context, context.shader(DType::U32), CALL_SLOTS)? })
+    }
+
+    /// What an invocation of `words` writes: a word, or an element if that is longer.
+    pub fn unit_bytes(&self) -> u64 {
+        self.element_bytes.max(4)
+    }
+
+    fn of(context: &Context, shader: Arc<Shader>, slots: usize) -> Result<Self> {
+        let words = shader.pipeline(&context.device, Variant::Words { slots })?;
+        let element_bytes = shader.source.element_bytes as u64;
+        Ok(Self { shader, words, element_bytes, operation: 0, float: None, saturates: false })
     }
 
     fn builtin(context: &Context, element: ElementType, op: ReduceOp, slots: usize) -> Result<Self> {
@@ -76,10 +96,10 @@ impl Reducer {
             ReduceOp::Bxor => 6,
         };
         Ok(Self {
-            pipeline: context.shader(dtype).pipeline(&context.device, slots)?,
             operation,
             float: Some(dtype).filter(|dtype| dtype.is_float()),
             saturates: (dtype, op) == (DType::F16, ReduceOp::Avg),
+            ..Self::of(context, context.shader(dtype), slots)?
         })
     }
 
