@@ -6,7 +6,7 @@ use crate::{Result, Span};
 ///
 /// A sender copies into its *pool* and, once that has completed, tells the receiver where. The
 /// spans of pools lie in outputs beyond the call's own, and work on them is enqueued as usual.
-/// Large calls among such devices also run in larger segments.
+/// Large calls among such devices also run in larger segments, even if one has no pool to show.
 pub trait Sharing {
     /// Makes the call's scratch at least this large. No work has been enqueued yet.
     fn grow_scratch(&mut self, bytes: usize);

@@ -5,6 +5,7 @@
 //! a dispatch, `batch` gathers them into one submission, and `stream` follows the submissions of a call.
 
 mod adapters;
+mod areas;
 mod batch;
 mod buffer;
 mod context;

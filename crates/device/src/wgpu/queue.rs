@@ -3,19 +3,21 @@
 use smallvec::SmallVec;
 
 use super::{
+    areas::Areas,
     buffer::WgpuBuffer,
     context::{CALL_SLOTS, Context},
     custom::WgpuKernel,
-    pool::STORAGE,
     reducer::Reducer,
-    region::{Place, Region},
-    step::Source,
+    region::Region,
     stream::Stream,
 };
 use crate::{
-    Area, Bindings, Combine, DType, Download, Element, ElementType, Operand, Operands, Queue, Result, Span,
-    error::invalid,
+    Bindings, Combine, DType, Download, Element, ElementType, Operand, Operands, Queue, Result, Sharing,
+    Span, error::invalid,
 };
+
+/// Large segments need more scratch. A device with less than wgpu's default limit keeps the small ones.
+const LARGE_SCRATCH_BYTES: u64 = 256 << 20;
 
 /// The work of one call on [`Wgpu`](super::Wgpu), submitted in batches.
 pub struct WgpuQueue<'a> {
@@ -25,43 +27,6 @@ pub struct WgpuQueue<'a> {
     reducer: Option<Reducer>,
     factor: Option<&'a Region>,
     is_exact: bool,
-}
-
-struct Areas<'a> {
-    input: Option<&'a Region>,
-    outputs: SmallVec<[&'a Region; 1]>,
-    scratch: Option<wgpu::Buffer>,
-}
-
-impl Areas<'_> {
-    fn place(&self, span: Span) -> Result<Place<'_>> {
-        let area = match span.area {
-            Area::Input => self.input.map(|region| (region.start(), region.len)),
-            Area::Output(index) => self.outputs.get(index).map(|region| (region.start(), region.len)),
-            Area::Scratch => self.scratch.as_ref().map(|buffer| (Place { buffer, offset: 0 }, buffer.size())),
-        };
-        match area {
-            Some((start, len)) if span.offset.saturating_add(span.len) as u64 <= len => {
-                Ok(start.skip(span.offset as u64))
-            }
-            _ => Err(invalid(format!("{span:?} is outside the call's buffers"))),
-        }
-    }
-
-    fn destination(&self, span: Span) -> Result<Place<'_>> {
-        if span.area == Area::Input { Err(invalid("the input cannot be written")) } else { self.place(span) }
-    }
-
-    fn source<'s>(&'s self, operand: Operand<'s>, to: Span) -> Result<Source<'s>> {
-        let (source, len) = match operand {
-            Operand::Local(span) => (Source::Device(self.place(span)?), span.len),
-            Operand::Remote(bytes) => (Source::Host(bytes), bytes.len()),
-        };
-        if len != to.len {
-            return Err(invalid(format!("{len} bytes do not match a destination of {} bytes", to.len)));
-        }
-        Ok(source)
-    }
 }
 
 impl<'a> WgpuQueue<'a> {
@@ -99,11 +64,9 @@ impl<'a> WgpuQueue<'a> {
             // A barrier: an empty batch completes when all earlier work has.
             stream.batch(0)?;
         }
-        let scratch = (bindings.scratch_bytes > 0)
-            .then(|| context.borrow_buffer(STORAGE, bindings.scratch_bytes as u64));
         Ok(Self {
             stream,
-            areas: Areas { input, outputs, scratch: scratch.transpose()? },
+            areas: Areas::new(context, input, outputs, bindings.scratch_bytes)?,
             element,
             reducer,
             factor,
@@ -180,12 +143,9 @@ impl Queue for WgpuQueue<'_> {
     fn is_finished(&mut self) -> Result<bool> {
         self.stream.is_finished()
     }
-}
 
-impl Drop for WgpuQueue<'_> {
-    fn drop(&mut self) {
-        if let Some(scratch) = self.areas.scratch.take() {
-            self.stream.context.pool.give(scratch, None);
-        }
+    fn sharing(&mut self) -> Option<&mut dyn Sharing> {
+        let has_room = self.stream.context.limits.buffer_bytes >= LARGE_SCRATCH_BYTES;
+        if has_room { Some(&mut self.areas) } else { None }
     }
 }
