@@ -5,6 +5,7 @@ mod conformance;
 mod kernels;
 mod local;
 mod own_device;
+mod queue;
 
 use std::sync::LazyLock;
 

@@ -8,7 +8,7 @@ use super::{
     region::{Place, Region},
     step::Source,
 };
-use crate::{Area, Operand, Result, Sharing, Span, error::invalid};
+use crate::{Area, Operand, Result, Sharing, Span, check, error::invalid};
 
 pub struct Areas<'a> {
     context: &'a Context,
@@ -42,23 +42,15 @@ impl<'a> Areas<'a> {
             Some((start, len)) if span.offset.saturating_add(span.len) as u64 <= len => {
                 Ok(start.skip(span.offset as u64))
             }
-            _ => Err(invalid(format!("{span:?} is outside the call's buffers"))),
+            _ => Err(check::outside(span)),
         }
     }
 
-    pub fn destination(&self, span: Span) -> Result<Place<'_>> {
-        if span.area == Area::Input { Err(invalid("the input cannot be written")) } else { self.place(span) }
-    }
-
-    pub fn source<'s>(&'s self, operand: Operand<'s>, to: Span) -> Result<Source<'s>> {
-        let (source, len) = match operand {
-            Operand::Local(span) => (Source::Device(self.place(span)?), span.len),
-            Operand::Remote(bytes) => (Source::Host(bytes), bytes.len()),
-        };
-        if len != to.len {
-            return Err(invalid(format!("{len} bytes do not match a destination of {} bytes", to.len)));
+    pub fn source<'s>(&'s self, operand: Operand<'s>) -> Result<Source<'s>> {
+        match operand {
+            Operand::Local(span) => self.place(span).map(Source::Device),
+            Operand::Remote(bytes) => Ok(Source::Host(bytes)),
         }
-        Ok(source)
     }
 
     fn scratch(&self) -> Result<Option<Place<'_>>> {

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Bindings, Combine, DType, Download, Element, ElementType, Operand, Operands, Queue, Result, Sharing,
-    Span, error::invalid,
+    Span, check, error::invalid,
 };
 
 /// Large segments need more scratch. A device with less than wgpu's default limit keeps the small ones.
@@ -81,6 +81,7 @@ fn reducer(reducer: &Option<Reducer>) -> Result<&Reducer> {
 
 impl Queue for WgpuQueue<'_> {
     fn copy(&mut self, to: Span, from: Operand<'_>) -> Result<()> {
+        check::copy(to, from)?;
         if let Operand::Remote(bytes) = from
             && self.element == DType::Bool.into()
             && bytes.iter().any(|&byte| byte > 1)
@@ -88,30 +89,26 @@ impl Queue for WgpuQueue<'_> {
             let valid: Vec<u8> = bytes.iter().map(|&byte| byte.min(1)).collect();
             return self.copy(to, Operand::Remote(&valid));
         }
-        self.stream.copy(&[self.areas.destination(to)?], self.areas.source(from, to)?, to.len as u64)
+        self.stream.copy(&[self.areas.place(to)?], self.areas.source(from)?, to.len as u64)
     }
 
     fn reduce(&mut self, to: Span, operands: Operands<'_>, divisor: Option<f64>) -> Result<()> {
+        check::reduce(self.element, to, operands)?;
         let reducer = reducer(&self.reducer)?;
         let from: SmallVec<[_; 4]> =
-            operands.iter().map(|operand| self.areas.source(operand, to)).collect::<Result<_>>()?;
-        self.stream.fold(
-            reducer,
-            &[self.areas.destination(to)?],
-            &from,
-            to.len as u64,
-            reducer.dividing(divisor)?,
-        )
+            operands.iter().map(|operand| self.areas.source(operand)).collect::<Result<_>>()?;
+        self.stream.fold(reducer, &[self.areas.place(to)?], &from, to.len as u64, reducer.dividing(divisor)?)
     }
 
     fn scale(&mut self, to: Span, from: Span, factor: Option<f64>) -> Result<()> {
+        check::scale(self.element, to, from)?;
         let reducer = reducer(&self.reducer)?;
         let epilogue = match factor {
             Some(factor) => reducer.multiplying(factor)?,
             None => reducer.multiplying_by(self.factor)?,
         };
-        let from = self.areas.source(Operand::Local(from), to)?;
-        self.stream.fold(reducer, &[self.areas.destination(to)?], &[from], to.len as u64, epilogue)
+        let from = self.areas.source(Operand::Local(from))?;
+        self.stream.fold(reducer, &[self.areas.place(to)?], &[from], to.len as u64, epilogue)
     }
 
     fn is_staged(&self) -> bool {
