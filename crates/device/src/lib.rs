@@ -4,7 +4,7 @@
 //! of bytes, so that the executor above it compiles once. A queue is shaped for a GPU: its work is
 //! enqueued and completes later, and its memory is reached through staging buffers.
 
-#[cfg(feature = "wgpu")]
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod check;
 #[cfg(feature = "cuda")]
 mod cuda;

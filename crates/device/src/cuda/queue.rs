@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Area, Bindings, Combine, DType, Download, Element, ElementType, Operand, Operands, Queue, ReduceOp,
-    Result, Sharing, Span, error::invalid,
+    Result, Sharing, Span, check, error::invalid,
 };
 
 /// The work of one call on [`Cuda`].
@@ -107,14 +107,7 @@ impl<'a> CudaQueue<'a> {
             (Area::Scratch, bytes) => Some(self.workspace()?.scratch(bytes)?),
         };
         let region = area.and_then(|area| area.part(span.offset, span.len));
-        region.ok_or_else(|| invalid(format!("{span:?} is outside the call's buffers")))
-    }
-
-    fn destination(&mut self, span: Span) -> Result<Region> {
-        if span.area == Area::Input {
-            return Err(invalid("the input cannot be written"));
-        }
-        self.region(span)
+        region.ok_or_else(|| check::outside(span))
     }
 
     fn source(&mut self, operand: Operand<'_>, to: Region) -> Result<Region> {
@@ -122,12 +115,7 @@ impl<'a> CudaQueue<'a> {
             Operand::Local(span) => self.region(span)?,
             Operand::Remote(bytes) => self.workspace()?.stage(bytes, to)?,
         };
-        if from.len != to.len {
-            return Err(invalid(format!(
-                "{} bytes do not match a destination of {} bytes",
-                from.len, to.len
-            )));
-        }
+        // Raw pointers can make two of a call's buffers overlap.
         if from != to && from.overlaps(to) {
             return Err(invalid("an operand overlaps part of its destination"));
         }
@@ -141,7 +129,7 @@ impl<'a> CudaQueue<'a> {
         operands: impl IntoIterator<Item = Operand<'o>>,
         epilogue: Epilogue,
     ) -> Result<()> {
-        let to = self.destination(to)?;
+        let to = self.region(to)?;
         let mut addresses = SmallVec::<[u64; 64]>::new();
         for operand in operands {
             addresses.push(self.source(operand, to)?.address);
@@ -166,10 +154,11 @@ impl<'a> CudaQueue<'a> {
 
 impl Queue for CudaQueue<'_> {
     fn copy(&mut self, to: Span, from: Operand<'_>) -> Result<()> {
+        check::copy(to, from)?;
         if self.element == DType::Bool.into() {
             return self.fold(Fold::copy(self.device.gpu, self.element), to, [from], Epilogue::Keep);
         }
-        let to = self.destination(to)?;
+        let to = self.region(to)?;
         match self.source(from, to)? {
             from if from == to => Ok(()),
             from => self.workspace()?.write(to, |work| driver::copy(work.enqueue(), to, from)),
@@ -178,13 +167,12 @@ impl Queue for CudaQueue<'_> {
 
     fn reduce(&mut self, to: Span, operands: Operands<'_>, divisor: Option<f64>) -> Result<()> {
         let reducer = self.reducer.ok_or_else(|| invalid("the call was begun with no reduction"))?;
-        match operands.iter().len() {
-            count @ ..2 => Err(invalid(format!("a reduction needs two operands or more, not {count}"))),
-            _ => self.fold(reducer, to, operands.iter(), divisor.map_or(Epilogue::Keep, Epilogue::Divide)),
-        }
+        check::reduce(self.element, to, operands)?;
+        self.fold(reducer, to, operands.iter(), divisor.map_or(Epilogue::Keep, Epilogue::Divide))
     }
 
     fn scale(&mut self, to: Span, from: Span, factor: Option<f64>) -> Result<()> {
+        check::scale(self.element, to, from)?;
         let epilogue = factor.map(Epilogue::Multiply).or(self.factor.map(Epilogue::MultiplyBy));
         let epilogue = epilogue.ok_or_else(|| invalid("the call was begun with no factor"))?;
         let product = Fold::builtin(self.device.gpu, self.element, ReduceOp::Prod)?;
