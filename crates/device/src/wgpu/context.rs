@@ -19,7 +19,7 @@ use crate::{
 /// The buffers that a call's own shaders bind: its input, an output and its scratch.
 pub const CALL_SLOTS: usize = 3;
 /// Each further slot is one more case in every read and write of the shader.
-const MAX_SLOTS: usize = 16;
+pub const MAX_SLOTS: usize = 16;
 /// The bytes that a batch usually uploads at most: several frames, and a short wait for the first.
 const BATCH_BYTES: u64 = 1 << 20;
 /// Keeps a shader's addresses within 32 bits.

@@ -22,6 +22,8 @@ mod source;
 mod split;
 mod step;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 pub use buffer::WgpuBuffer;
 pub use custom::WgpuKernel;
