@@ -1,6 +1,6 @@
 //! Inputs that meet wgpu's limits on sizes, alignment and empty bindings.
 
-use allfold::{Host, ReduceOp, f16};
+use allfold::{Host, ReduceOp, f16, wgpu};
 use allfold_tests::{Links, TypedDevice};
 
 use crate::{GPU, own_device, part};
@@ -88,4 +88,25 @@ fn bytes_from_a_peer_become_valid_bools() {
         world.on(&*GPU).as_type(allfold::DType::Bool).broadcast(&mut bytes, 0).unwrap();
         assert!(world.rank() == 0 || GPU.get(&bytes) == [0, 1, 1, 1, 1]);
     });
+}
+
+#[test]
+fn large_segments_need_every_rank_to_have_room_for_them() {
+    let small = own_device(wgpu::Limits { max_buffer_size: 64 << 20, ..Default::default() });
+    // A rank reduces 512 KiB, in the link's frames of 128 KiB or in the host's segments of 64 KiB.
+    for (other, launches) in [(Some(&*GPU), 4), (Some(&small), 8), (None, 8)] {
+        Links::Shm.run(2, |world| {
+            let row = |times: u32| (0..1 << 18).map(move |at| at * times);
+            let mut values: Vec<u32> = row(world.rank() as u32 + 1).collect();
+            if let Some(gpu) = [Some(&*GPU), other][world.rank()] {
+                let mut buffer = gpu.put(&values);
+                let stats = world.on(gpu).all_reduce(&mut buffer, ReduceOp::Sum).unwrap();
+                assert_eq!(stats.kernel_launches, launches);
+                values = gpu.get(&buffer);
+            } else {
+                world.on(&Host).all_reduce(&mut values, ReduceOp::Sum).unwrap();
+            }
+            assert!(values.into_iter().eq(row(3)));
+        });
+    }
 }

@@ -39,6 +39,14 @@ fn views_conform() {
 }
 
 #[test]
+fn long_calls_conform_in_large_segments() {
+    // Blocks exceed the host's segment, so the scratch has to grow.
+    let suite = Suite { types: vec![DType::I32], long_count: 60_003, seed: 3, ..Suite::default() };
+    let cases = suite.algorithm_cases(3);
+    Links::Shm.run(3, |world| suite.check_all(world, &Fenced(GPU.clone()), &cases).unwrap());
+}
+
+#[test]
 fn host_and_wgpu_ranks_conform_in_one_group() {
     let suite = Suite { segment_bytes: Some(200), long_count: 301, seed: 1, ..Suite::default() };
     Links::Mixed.run(4, |world| {

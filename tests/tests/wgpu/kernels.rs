@@ -1,7 +1,5 @@
 //! Users' own reductions, in WGSL.
 
-use std::fmt::Debug;
-
 use allfold::{
     Collective, Element, ErrorKind, Host, HostKernel, Local, PlainData, Reduction, WgpuKernel, bf16,
 };
@@ -73,11 +71,14 @@ fn in_reproducible_mode_a_kernel_is_applied_in_rank_order() {
 }
 
 #[track_caller]
-fn assert_combines<T: Element + PartialEq + Debug>(source: &str, [a, b, result]: [&[T]; 3]) {
+fn assert_combines<T: Element + PartialEq>(source: &str, [a, b, result]: [&[T]; 3]) {
     let kernel = Reduction::kernel(WgpuKernel::new(&GPU, source).unwrap());
-    let (mut a, mut b) = (GPU.put(a), GPU.put(b));
-    Local::new([(&*GPU, &mut a), (&*GPU, &mut b)]).all_reduce(kernel).unwrap();
-    assert_eq!([GPU.get(&a), GPU.get(&b)], [result; 2]);
+    // Long buffers have a shader of their own.
+    for times in [1, 6001] {
+        let (mut a, mut b) = (GPU.put(&a.repeat(times)), GPU.put(&b.repeat(times)));
+        Local::new([(&*GPU, &mut a), (&*GPU, &mut b)]).all_reduce(&kernel).unwrap();
+        assert!([GPU.get(&a), GPU.get(&b)].iter().all(|ours| *ours == result.repeat(times)), "{source}");
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]

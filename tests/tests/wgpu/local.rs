@@ -26,7 +26,7 @@ fn buffers_on_several_devices() {
 
 #[test]
 fn views_of_one_buffer_at_every_byte() {
-    for len in [1, 2, 3, 4, 5, 301] {
+    for len in [1, 2, 3, 4, 5, 301, 17_001, 17_008] {
         let bytes: Vec<u8> = (0..4 * len + 2).map(|at| (at * 7 + 1) as u8).collect();
         let whole = GPU.put(&bytes);
         let mut views: Vec<_> = (0..4).map(|n| part(&GPU, &whole, 1 + n * len..1 + (n + 1) * len)).collect();
