@@ -74,9 +74,11 @@ pub mod cuda {
     pub fn with<T>(ordinal: usize, stream: usize, call: impl FnOnce(&Cuda) -> Result<T>) -> Result<T> {
         static GPUS: Mutex<BTreeMap<usize, Cuda>> = Mutex::new(BTreeMap::new());
         let known = GPUS.lock().get(&ordinal).cloned();
-        // SAFETY: it only tries to load the driver's library.
-        let has_driver = known.is_some() || unsafe { sys::is_culib_present() };
-        let _restore = has_driver.then(CurrentContext::save);
+        if known.is_none() {
+            // With no driver, cudarc would panic below.
+            Cuda::count()?;
+        }
+        let _restore = CurrentContext::save();
         let gpu = match known {
             Some(gpu) => gpu,
             None => {

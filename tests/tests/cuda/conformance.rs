@@ -56,8 +56,8 @@ fn snippets_reduce_or_show_the_compilers_text() {
 #[test]
 #[ignore = "needs NVRTC on the library path, which `kernels/cuda/build_ptx.py --library-path` prints"]
 fn the_real_nvrtc_compiles_snippets() {
-    in_processes(1, &[], |_| {
-        stand_in::load_library("libcuda.so");
+    in_processes(1, &[("STAND_IN_VERSION", "13000")], |_| {
+        stand_in::load_driver();
         cuda_checks::snippets_compile(&Cuda::new(0).unwrap());
     });
 }

@@ -3,27 +3,12 @@
 use std::time::Duration;
 
 use allfold::{Cuda, CudaKernel, ErrorKind, Host, ReduceOp, Reduction, cudarc::driver::CudaContext};
-use allfold_tests::{Links, TypedDevice, cuda_checks::ramp, processes};
+use allfold_tests::{Links, TypedDevice, cuda_checks::ramp};
 
 use crate::{
-    LONG, checked_sum, in_processes,
+    LONG, assert_says, checked_sum, in_processes,
     stand_in::{self, Hold, gpu},
 };
-
-#[track_caller]
-fn assert_says<T>(outcome: Result<T, impl ToString>, text: &str) {
-    let message = outcome.err().expect("an error").to_string();
-    assert!(message.contains(text), "{message}");
-}
-
-/// The variable hides the GPUs of a machine that has a driver.
-#[test]
-fn with_no_driver_the_error_says_so_and_host_calls_work() {
-    in_processes(2, &[("CUDA_VISIBLE_DEVICES", "")], |world| {
-        assert_says(Cuda::new(0), "CUDA driver");
-        processes::checked_sum(world, LONG).unwrap();
-    });
-}
 
 #[test]
 fn a_bad_setting_is_named() {

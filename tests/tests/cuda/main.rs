@@ -4,6 +4,7 @@
 mod conformance;
 mod direct;
 mod failures;
+mod libraries;
 mod local;
 mod ordering;
 mod stand_in;
@@ -17,6 +18,12 @@ use allfold_tests::{
 
 /// A call of this many `u32` is long enough to go from device to device.
 const LONG: usize = 100_003;
+
+#[track_caller]
+fn assert_says<T>(outcome: Result<T, impl ToString>, text: &str) {
+    let message = outcome.err().expect("an error").to_string();
+    assert!(message.contains(text), "{message}");
+}
 
 /// Checks a sum, and tells what it asked of the driver.
 fn checked_sum(world: &Communicator, cuda: &Cuda, len: usize) -> stand_in::Counts {

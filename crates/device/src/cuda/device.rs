@@ -7,7 +7,7 @@ use std::{
 
 use cudarc::driver::{CudaContext, CudaStream};
 
-use super::{driver, gpu::Gpu};
+use super::{gpu::Gpu, library::Driver};
 use crate::{Result, error::invalid};
 
 /// The driver's handle for the calling thread's own default stream.
@@ -39,7 +39,7 @@ pub struct Cuda {
 impl Cuda {
     /// How many GPUs the driver shows. With no driver the error says so, where cudarc would panic.
     pub fn count() -> Result<usize> {
-        driver::start()?;
+        Driver::get()?;
         Ok(CudaContext::device_count()? as usize)
     }
 
@@ -56,7 +56,7 @@ impl Cuda {
     ///
     /// For a stream from outside cudarc, see [`CudaContext::wrap_borrowed_stream`].
     pub fn on_stream(stream: Arc<CudaStream>) -> Result<Self> {
-        driver::start()?;
+        Driver::get()?;
         if stream.cu_stream().addr() == PER_THREAD_STREAM {
             return Err(invalid("a per-thread default stream cannot order calls that run on another thread"));
         }

@@ -8,19 +8,14 @@ use std::{
     ffi::{CStr, c_void},
     ptr::NonNull,
     slice,
-    sync::{Arc, OnceLock},
+    sync::Arc,
 };
 
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError, result, sys};
 
 use super::parameters::Pass;
-use crate::{
-    DeviceError, Result,
-    error::{failed, unsupported},
-};
+use crate::{DeviceError, Result, error::failed};
 
-/// CUDA 12.0, whose compiler made the built-in kernels.
-const OLDEST_DRIVER: i32 = 12_000;
 /// Beyond the range of every GPU, so the driver takes its most urgent.
 const URGENT: i32 = -100;
 
@@ -30,41 +25,6 @@ impl From<DriverError> for DeviceError {
         let reason = error.error_string().map_or("unknown error".into(), |text| text.to_string_lossy());
         failed(format!("CUDA failed: {reason} ({:?})", error.0))
     }
-}
-
-/// Loads the driver, which cudarc would panic without.
-pub fn start() -> Result<()> {
-    static OUTCOME: OnceLock<Result<()>> = OnceLock::new();
-    let start = || {
-        // SAFETY: this only loads NVIDIA's library, as any use of CUDA does.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(unsupported(
-                "no CUDA driver was found (libcuda.so.1, or nvcuda.dll on Windows): install NVIDIA's driver, \
-                 and in a container pass the GPU in",
-            ));
-        }
-        result::init()
-            .map_err(|error| unsupported(format!("the CUDA driver cannot start: {:?}", error.0)))?;
-        let mut version = 0;
-        // SAFETY: it writes one integer.
-        unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
-        if version < OLDEST_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
-            return Err(unsupported(format!(
-                "the driver is for CUDA {major}.{minor}; 12.0 or later is needed"
-            )));
-        }
-        Ok(())
-    };
-    OUTCOME.get_or_init(start).clone()
-}
-
-/// A number that no other context of this process ever has.
-pub fn context_id(context: &CudaContext) -> Result<u64> {
-    let mut id = 0;
-    // SAFETY: the context is alive, and it writes one integer.
-    unsafe { sys::cuCtxGetId(context.cu_ctx(), &mut id) }.result()?;
-    Ok(id)
 }
 
 /// Lets kernels of `context` read the plain allocations of `peer`, and tells whether they now can.

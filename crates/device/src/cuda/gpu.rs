@@ -6,7 +6,8 @@ use cudarc::driver::CudaContext;
 use parking_lot::Mutex;
 
 use super::{
-    driver::{self, Function, Module},
+    driver::{Function, Module},
+    library::Driver,
     pool::{Exports, Imports},
     workspace::Workspace,
 };
@@ -35,7 +36,7 @@ pub struct Gpu {
 impl Gpu {
     pub fn of(context: &Arc<CudaContext>) -> Result<&'static Self> {
         static ALL: Mutex<Vec<(u64, &Gpu)>> = Mutex::new(Vec::new());
-        let id = driver::context_id(context)?;
+        let id = Driver::get()?.context_id(context)?;
         let mut all = ALL.lock();
         if let Some((_, gpu)) = all.iter().find(|(known, _)| *known == id) {
             return Ok(gpu);

@@ -9,6 +9,7 @@ mod driver;
 mod gpu;
 mod kernel;
 mod launch;
+mod library;
 mod local;
 mod nvrtc;
 mod parameters;

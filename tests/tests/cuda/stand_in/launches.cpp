@@ -53,7 +53,7 @@ Status cuModuleLoadData(Module** module, const char* image) {
     // The real NVRTC's machine code loads, but cannot run.
     if (strncmp(image, "\177ELF", 4) == 0) return *module = new Module{current}, SUCCESS;
     bool is_ptx = strstr(image, ".target sm_");
-    void* library = is_ptx ? dlopen("libcuda.so", RTLD_NOW | RTLD_NOLOAD) : dlopen(image, RTLD_NOW);
+    void* library = is_ptx ? dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD) : dlopen(image, RTLD_NOW);
     return *module = new Module{current, is_ptx ? image : "", library}, library ? SUCCESS : INVALID_IMAGE;
 }
 

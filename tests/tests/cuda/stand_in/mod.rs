@@ -37,23 +37,29 @@ fn build() -> PathBuf {
     let lock = File::create(folder.join("lock")).unwrap();
     lock.lock().unwrap();
 
-    let compile = |name: &str, arguments: &[&str]| {
-        if !folder.join(name).exists() {
+    let compile = |file: &str, name: &str, arguments: &[&str]| {
+        if !folder.join(file).exists() {
             let (mut words, draft) = (COMPILE.split_whitespace(), folder.join("draft"));
             let mut command = Command::new(words.next().unwrap());
             command.current_dir(SOURCES).args(words).args(arguments).arg(format!("-Wl,-soname,{name}"));
             let output = command.arg("-o").arg(&draft).output().expect("these tests need g++ 12 or later");
             assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-            fs::rename(draft, folder.join(name)).unwrap();
+            fs::rename(draft, folder.join(file)).unwrap();
         }
     };
-    compile("libcuda.so", &["-I", KERNELS, "streams.cpp", "memory.cpp", "launches.cpp"]);
+    let driver = "libcuda.so.1";
+    compile(driver, driver, &["-I", KERNELS, "streams.cpp", "memory.cpp", "launches.cpp"]);
+    // cudarc tries this name first, so it must lead here even on a machine that has a driver.
+    compile("libcuda.so", "libcuda.so", &["-Wl,--no-as-needed", folder.join(driver).to_str().unwrap()]);
+    compile("stub.so", "libcuda.so", &["stub.cpp"]);
     let command = format!("-DCOMPILE=\"{COMPILE} -include '{SOURCES}/on_cpu.h'\"");
-    compile("libnvrtc.so", &[&command, &format!("-DFOLDER={folder:?}"), "nvrtc.cpp"]);
+    for nvrtc in ["libnvrtc.so.12", "libnvrtc.so.13"] {
+        compile(nvrtc, nvrtc, &[&command, &format!("-DFOLDER={folder:?}"), "nvrtc.cpp"]);
+    }
     folder
 }
 
-/// cudarc asks for a library by `name`, and the system hands it one that is already loaded under it.
+/// Whoever asks for a library by its name is then handed this one.
 pub fn load_library(name: &str) {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(build);
     let path = CString::new(FOLDER.join(name).to_str().unwrap()).unwrap();
@@ -61,9 +67,14 @@ pub fn load_library(name: &str) {
     assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null(), "{path:?} does not load");
 }
 
+pub fn load_driver() {
+    ["libcuda.so.1", "libcuda.so"].into_iter().for_each(load_library);
+}
+
 /// Makes the stand-ins this process's driver and compiler.
 pub fn load() {
-    ["libcuda.so", "libnvrtc.so"].into_iter().for_each(load_library);
+    load_driver();
+    load_library("libnvrtc.so.12");
 }
 
 /// A GPU of the stand-in, on a new stream.

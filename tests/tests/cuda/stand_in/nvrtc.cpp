@@ -45,5 +45,7 @@ Status nvrtcGetProgramLogSize(Program* program, size_t* size) { return *size = p
 Status nvrtcGetProgramLog(Program* program, char* log) { return copy(log, program->log); }
 Status nvrtcGetCUBINSize(Program* program, size_t* size) { return *size = program->library.size() + 1, SUCCESS; }
 Status nvrtcGetCUBIN(Program* program, char* cubin) { return copy(cubin, program->library); }
+Status nvrtcGetPTXSize(Program*, size_t* size) { return *size = 0, SUCCESS; }
+Status nvrtcGetPTX(Program*, char*) { return SUCCESS; }
 Status nvrtcDestroyProgram(Program** program) { return delete *program, SUCCESS; }
 }

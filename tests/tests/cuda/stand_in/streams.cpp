@@ -86,8 +86,12 @@ void standInFail() {
     has_failed = true;
 }
 
+Status cuDriverGetVersion(int* version) {
+    const char* chosen = getenv("STAND_IN_VERSION");
+    return *version = chosen ? atoi(chosen) : 12000, SUCCESS;
+}
+
 Status cuInit(unsigned) { return SUCCESS; }
-Status cuDriverGetVersion(int* version) { return *version = 12000, SUCCESS; }
 Status cuDeviceGetCount(int* count) { return *count = DEVICES, SUCCESS; }
 Status cuDeviceGet(int* device, int ordinal) { return *device = ordinal, ordinal < DEVICES ? SUCCESS : INVALID_DEVICE; }
 Status cuDeviceGetName(char* name, int len, int) { return snprintf(name, len, "NOT A GPU: a stand-in"), SUCCESS; }
