@@ -32,7 +32,24 @@ pub trait RankDevice<T: Element>: Send + Sync {
     ///
     /// Nothing has been sent yet, so this is the place to refuse a type or an operation.
     fn begin<'a>(&'a self, bindings: Bindings<'a, Self::Buffer, Self::Kernel>) -> Result<Self::Queue<'a>>;
+
+    /// [`RankDevice::begin`] for allfold's own calls, which can leave it to the queue's `Drop` to keep
+    /// work from outliving the buffers.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn begin_scoped<'a>(
+        &'a self,
+        bindings: Bindings<'a, Self::Buffer, Self::Kernel>,
+        _: Scoped,
+    ) -> Result<Self::Queue<'a>> {
+        self.begin(bindings)
+    }
 }
+
+/// The promise never to forget a queue. The facade does not export it, so users can neither call nor
+/// override what takes it.
+#[doc(hidden)]
+pub struct Scoped;
 
 /// The buffers and the reduction of one call.
 #[non_exhaustive]

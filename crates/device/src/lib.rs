@@ -21,7 +21,7 @@ mod wgpu;
 
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaBuffer, CudaKernel, CudaPointer, CudaQueue};
-pub use device::{Bindings, Combine, Outputs, RankDevice};
+pub use device::{Bindings, Combine, Outputs, RankDevice, Scoped};
 pub use element::{DType, Element, ElementType, PlainData};
 pub use error::{DeviceError, DeviceErrorKind, Result};
 pub use host::{BULK_BYTES, Host, HostKernel, HostQueue, copy_bytes};

@@ -37,7 +37,7 @@ pub struct LocalCall<'a, T: Element, D: RankDevice<T>> {
     /// One buffer or more, each with the device that it is on. They are equally long, and not empty.
     /// A reduction of only one has a factor.
     pub buffers: Vec<(&'a D, &'a mut D::Buffer)>,
-    /// The index of the root's buffer. Its device does the reducing, in an all-reduce too.
+    /// The index of the root's buffer. A user's kernel is for its device, in an all-reduce too.
     pub root: usize,
     /// The reduction, unless this is a broadcast. Average and pre-multiplied sum are sums.
     pub combine: Option<Combine<'a, D::Kernel>>,

@@ -169,6 +169,11 @@ fn a_repeated_call_neither_allocates_nor_blocks() {
         let counts = checked_sum(world, &cuda, 20 * LONG);
         assert_eq!((counts.allocations, counts.waits), (0, 0));
 
+        checked_sum(world, &cuda, 1);
+        let counts = checked_sum(world, &cuda, 1);
+        assert_eq!((counts.allocations, counts.waits, counts.launches), (0, 0, 1));
+        assert!(counts.calls <= 20 && counts.copies <= 2, "{counts:?}");
+
         // Staging grows to the most blocks that are in flight at once, however many frames pass.
         let counts = checked_sum(world, &cuda.direct(false), 80 * LONG);
         assert!(counts.launches > 100 && counts.allocations < 24 && counts.waits == 0, "{counts:?}");

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold::{Cuda, CudaKernel, ErrorKind, Host, ReduceOp, Reduction, cudarc::driver::CudaContext};
+use allfold::{Cuda, CudaKernel, ErrorKind, Host, Local, ReduceOp, Reduction, cudarc::driver::CudaContext};
 use allfold_tests::{Links, TypedDevice, cuda_checks::ramp};
 
 use crate::{
@@ -80,5 +80,53 @@ fn a_pool_that_a_failed_call_has_lent_is_not_written_again() {
         drop(hold);
         // On a very busy machine the call may have ended before any work was enqueued.
         assert!([5, world.rank() + 5].map(|times| ramp(LONG, times)).contains(&side.get(&buffer)));
+    });
+}
+
+/// Memory runs out at each allocation in turn, since each round finds what the one before has left.
+#[test]
+fn a_call_that_runs_out_of_memory_fails_only_its_group() {
+    for is_direct in [false, true] {
+        in_processes(2, &[("ALLFOLD_CUDA_DIRECT", &is_direct.to_string())], |world| {
+            let (cuda, mut failures) = (gpu(0), 0);
+            for round in 0..64 {
+                let doomed = world.group(&format!("round {round}"), &[0, 1]).unwrap();
+                let mut buffer = cuda.put(&ramp(LONG, world.rank() + 1));
+                let allowed = if world.rank() == 0 { 1 + round / 8 } else { u64::MAX };
+                let sum = || doomed.on(&cuda).all_reduce(&mut buffer, ReduceOp::Sum);
+                match stand_in::with_allocations(allowed, sum).0 {
+                    Ok(_) => assert!(cuda.get(&buffer) == ramp(LONG, 3)),
+                    error => {
+                        failures += 1;
+                        assert_says(error, "CUDA_ERROR_OUT_OF_MEMORY");
+                    }
+                }
+            }
+            assert!(failures > 0 || world.rank() == 1);
+            checked_sum(world, &cuda, LONG);
+        });
+    }
+}
+
+/// The buffers are freed at once, and the stand-in ends the process if work outlives them.
+#[test]
+fn a_local_call_that_runs_out_of_memory_leaves_no_work_behind() {
+    in_processes(1, &[], |_| {
+        let (devices, len) = ([0, 1, 0].map(gpu), 600_001);
+        let has_enough = |allowed| {
+            let mut buffers = [0, 1, 2].map(|index| devices[index].put(&ramp(len, index + 1)));
+            let mut local = Local::<u32, Cuda>::new(devices.iter().zip(&mut buffers));
+            let (outcome, is_used_up) =
+                stand_in::with_allocations(allowed, || local.all_reduce(ReduceOp::Sum));
+            drop(local);
+            match outcome {
+                Ok(()) => assert!(devices[1].get(&buffers[1]) == ramp(len, 6)),
+                error => assert_says(error, "CUDA_ERROR_OUT_OF_MEMORY"),
+            }
+            drop(buffers);
+            devices.iter().rev().for_each(|device| device.stream().synchronize().unwrap());
+            !is_used_up
+        };
+        assert!(!has_enough(0) && (1..30).any(has_enough));
     });
 }

@@ -2,13 +2,19 @@
 
 use std::time::Duration;
 
-use allfold::{Cuda, DType, Local, ReduceOp};
+use allfold::{Cuda, CudaKernel, DType, Local, ReduceOp, Reduction};
 use allfold_tests::{
     Links, TypedDevice, check_local,
     cuda_checks::{self, ramp},
 };
 
-use crate::stand_in::{self, Hold, ISOLATED, PLAIN, gpu};
+use crate::{
+    in_processes,
+    stand_in::{self, Hold, ISOLATED, PLAIN, gpu},
+};
+
+/// This many `u32` give each of four GPUs a shard.
+const SHARDED: usize = (1 << 20) + 3;
 
 #[test]
 fn every_type_and_operation_gives_the_references_bits() {
@@ -28,6 +34,55 @@ fn buffers_on_several_streams_and_gpus() {
     let devices = [0, 1, 0, ISOLATED, PLAIN].map(gpu);
     check_local(&devices.each_ref(), DType::ALL, 67).unwrap();
     Links::Shm.run(2, |world| cuda_checks::several_buffers_a_rank(world, &[0, 1, 0, ISOLATED].map(gpu)));
+}
+
+#[test]
+fn long_buffers_are_shared_out_among_their_gpus() {
+    let devices = [0, 1, 0, ISOLATED, PLAIN].map(gpu);
+    let shares = [1, 2, 3, 4, 5];
+    let check = |call: &dyn Fn(&mut Local<u32, Cuda>), results: [usize; 5], launches| {
+        let mut buffers = [0, 1, 2, 3, 4].map(|index| devices[index].put(&ramp(SHARDED, shares[index])));
+        let counts = stand_in::count(|| call(&mut Local::new(devices.iter().zip(&mut buffers))));
+        assert_eq!((counts.launches, counts.waits), (launches, 0));
+        for ((device, buffer), times) in devices.iter().zip(&buffers).zip(results).rev() {
+            assert!(device.get(buffer) == ramp(SHARDED, times));
+        }
+    };
+    check(&|local| local.all_reduce(ReduceOp::Sum).unwrap(), [15; 5], 4);
+    check(&|local| local.reduce(ReduceOp::Sum, 2).unwrap(), [1, 2, 15, 4, 5], 4);
+    check(&|local| local.broadcast(2).unwrap(), [3; 5], 4);
+    check(&|local| local.broadcast(1).unwrap(), [2; 5], 3);
+    let digits =
+        CudaKernel::new(&devices[0], "__device__ T combine(T a, T b) { return 10 * a + b; }").unwrap();
+    check(&|local| local.all_reduce(Reduction::kernel(&digits)).unwrap(), [12345; 5], 1);
+}
+
+#[test]
+fn shards_give_the_references_bits() {
+    check_local(&[0, 1, ISOLATED].map(gpu).each_ref(), &[DType::F64], (3 << 17) + 1).unwrap();
+}
+
+/// In a process, since other tests would take the scratch.
+#[test]
+fn a_repeated_call_on_several_gpus_allocates_nothing_though_the_last_has_not_run() {
+    in_processes(1, &[], |_| {
+        let devices = [0, 1, ISOLATED, PLAIN].map(gpu);
+        let hold = Hold::new(devices[1].stream());
+        let mut buffers = devices.each_ref().map(|device| device.put(&ramp(SHARDED, 1)));
+        let mut local = Local::<u32, Cuda>::new(devices.iter().zip(&mut buffers));
+        local.all_reduce(ReduceOp::Sum).unwrap();
+        let counts = stand_in::count(|| local.all_reduce(ReduceOp::Sum).unwrap());
+        assert_eq!((counts.copies, counts.waits, counts.allocations), (4 * 6, 0, 0));
+
+        // Other streams do not wait for that scratch.
+        let others = [0, 1].map(|ordinal| Cuda::new(ordinal).unwrap());
+        let mut small = others.each_ref().map(|device| device.put(&ramp(99, 1)));
+        let unrelated = Local::<u32, Cuda>::new(others.iter().zip(&mut small));
+        unrelated.timeout(Duration::from_secs(60)).all_reduce(ReduceOp::Sum).unwrap();
+
+        drop((local, hold));
+        assert!(devices.iter().zip(&buffers).all(|(device, buffer)| device.get(buffer) == ramp(SHARDED, 16)));
+    });
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The real CUDA back end and its kernel source, on a stand-in for the driver that g++ builds.
 #![cfg(target_os = "linux")]
 
+mod capture;
 mod conformance;
 mod direct;
 mod failures;

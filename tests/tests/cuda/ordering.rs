@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use allfold::{Cuda, ErrorKind, Host, ReduceOp, cudarc::driver::CudaContext};
+use allfold::{
+    Cuda, CudaBuffer, Element, ErrorKind, Host, RankDevice, ReduceOp,
+    cudarc::driver::CudaContext,
+    device::{Area, Bindings, Operand, Queue, Span},
+};
 use allfold_tests::{
     Links, TypedDevice,
     cuda_checks::{self, ramp, sum_of_ramps},
@@ -102,6 +106,21 @@ fn a_buffer_outlives_the_work_of_a_call_that_timed_out() {
             assert!(home.get(&successor) == ramp(len, 77));
         });
     }
+}
+
+/// Safe code can forget a queue, which ends its borrow of the buffers.
+#[test]
+fn buffers_outlive_the_work_of_a_queue_that_is_forgotten() {
+    let (home, side) = (gpu(0), gpu(0));
+    let (input, mut output) = (home.put(&ramp(99, 1)), home.put(&ramp(99, 2)));
+    let bindings = Bindings::<dyn CudaBuffer<u32>, _>::new(u32::TYPE, Some(&input), [&mut output as _]);
+    let mut queue = side.begin(bindings).unwrap();
+    let whole = |area| Span { area, offset: 0, len: 4 * 99 };
+    queue.copy(whole(Area::Output(0)), Operand::Local(whole(Area::Input))).unwrap();
+    std::mem::forget(queue);
+    drop(input);
+    let successor = home.put(&ramp(99, 77));
+    assert!(home.get(&output) == ramp(99, 1) && home.get(&successor) == ramp(99, 77));
 }
 
 #[test]

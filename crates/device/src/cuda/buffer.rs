@@ -12,7 +12,11 @@ use cudarc::driver::{
     CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
 };
 
-use super::{device::Cuda, driver::Region};
+use super::{
+    capture::{RelaxedCapture, refuse_capture},
+    device::Cuda,
+    driver::Region,
+};
 use crate::{Element, Result, error::invalid};
 
 /// Elements on a GPU, as calls on [`Cuda`] take them.
@@ -175,6 +179,8 @@ impl Cuda {
 pub fn zeros<T: Element>(stream: &Arc<CudaStream>, len: usize) -> Result<CudaSlice<T>> {
     let bytes = len.checked_mul(size_of::<T>());
     let bytes = bytes.ok_or_else(|| invalid(format!("{len} elements of {} are too many", T::TYPE)))?;
+    refuse_capture(stream)?;
+    let _mode = RelaxedCapture::enter();
     // The driver refuses to allocate nothing.
     let address = stream.alloc_zeros::<u8>(bytes.max(1))?.leak();
     // SAFETY: this stream has just allocated that many bytes, and zeros are a valid `T`.
@@ -207,14 +213,23 @@ impl Access<'_> {
                 "a buffer is in another CUDA context (on device {found}) than the call (on device {expected})"
             )));
         }
+        self.refuse_captured_owner(stream)?;
         self.untracked_owner_stream(stream).map_or(Ok(()), |owner_stream| stream.join(owner_stream))?;
         self.track(stream)
     }
 
     /// Keeps the buffer until `done`, which the user's `stream` has been made to wait for.
     pub fn release(&mut self, stream: &CudaStream, done: &CudaEvent) -> Result<()> {
+        self.refuse_captured_owner(stream)?;
         self.track(stream)?;
+        // cudarc keeps the errors of its tracking for later.
+        stream.context().check_err()?;
         Ok(self.untracked_owner_stream(stream).map_or(Ok(()), |owner_stream| owner_stream.wait(done))?)
+    }
+
+    fn refuse_captured_owner(&self, stream: &CudaStream) -> Result<()> {
+        let other = self.owner_stream().filter(|owner_stream| ***owner_stream != *stream);
+        other.map_or(Ok(()), |owner_stream| refuse_capture(owner_stream))
     }
 
     fn track(&mut self, stream: &CudaStream) -> Result<Region> {

@@ -1,7 +1,4 @@
 //! The calls of the driver that cudarc has no safe form of.
-//!
-//! Work on a [`Region`] is enqueued here and runs later. The back end makes regions only of memory
-//! that is never freed, or whose owner is ordered after that work (`buffer::release`).
 #![allow(unsafe_code)]
 
 use std::{
@@ -13,7 +10,7 @@ use std::{
 
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError, result, sys};
 
-use super::parameters::Pass;
+use super::{capture::RelaxedCapture, parameters::Pass};
 use crate::{DeviceError, Result, error::failed};
 
 /// Beyond the range of every GPU, so the driver takes its most urgent.
@@ -46,6 +43,15 @@ pub fn new_stream(context: &Arc<CudaContext>) -> Result<Arc<CudaStream>> {
     Ok(unsafe { context.wrap_borrowed_stream(stream) })
 }
 
+/// Blocks until `stream` has done its work: the last resort where no stream can be made to wait for it.
+pub fn wait(stream: &CudaStream) -> Result<()> {
+    // An error that cudarc has kept from earlier would stop the wait.
+    let kept_error = stream.context().check_err();
+    let outcome = stream.synchronize();
+    stream.context().record_err(kept_error);
+    Ok(outcome?)
+}
+
 /// Device memory with any contents, which comes and goes in the order of `stream`.
 pub fn allocate(stream: &Arc<CudaStream>, bytes: usize) -> Result<(CudaSlice<u8>, Region)> {
     // SAFETY: any byte is a valid `u8`.
@@ -54,7 +60,10 @@ pub fn allocate(stream: &Arc<CudaStream>, bytes: usize) -> Result<(CudaSlice<u8>
     Ok((slice, region))
 }
 
-/// Bytes that a GPU can address.
+/// Bytes that a GPU can address. It is only a pair of numbers, as a raw pointer is.
+///
+/// A region is *valid* for some work if it stays allocated until that work has completed, the host
+/// leaves it alone meanwhile, and the work leaves valid elements in it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Region {
     pub address: u64,
@@ -73,15 +82,23 @@ impl Region {
 }
 
 /// Enqueues `to = from`, each on the device or in [`Pinned`] memory.
-pub fn copy(stream: &CudaStream, to: Region, from: Region) -> Result<()> {
+///
+/// # Safety
+///
+/// Both regions must be valid for the copy.
+pub unsafe fn copy(stream: &CudaStream, to: Region, from: Region) -> Result<()> {
     assert_eq!(to.len, from.len);
     stream.context().bind_to_thread()?;
-    // SAFETY: both regions have that many bytes, and outlive the copy.
+    // SAFETY: the caller's promise, and both have that many bytes.
     Ok(unsafe { sys::cuMemcpyAsync(to.address, from.address, to.len, stream.cu_stream()) }.result()?)
 }
 
 /// Enqueues `to = from` between two contexts. The driver goes through the host if it has to.
-pub fn copy_between(
+///
+/// # Safety
+///
+/// Both regions must be in their contexts, and valid for the copy.
+pub unsafe fn copy_between(
     stream: &CudaStream,
     to: (&CudaContext, Region),
     from: (&CudaContext, Region),
@@ -89,7 +106,7 @@ pub fn copy_between(
     let ((to_context, to), (from_context, from)) = ((to.0.cu_ctx(), to.1), (from.0.cu_ctx(), from.1));
     assert_eq!(to.len, from.len);
     stream.context().bind_to_thread()?;
-    // SAFETY: both regions have that many bytes in their contexts, and outlive the copy.
+    // SAFETY: the caller's promise, and both have that many bytes.
     Ok(unsafe {
         result::memcpy_peer_async(
             to_context,
@@ -124,15 +141,23 @@ impl Pinned {
         Region { address: self.0.as_ptr().expose_provenance() as u64, len: self.1 }
     }
 
-    /// The first `len` bytes, which no work in flight may be writing.
-    pub fn read(&self, len: usize) -> &[u8] {
+    /// The first `len` bytes.
+    ///
+    /// # Safety
+    ///
+    /// No work may write them while they are borrowed.
+    pub unsafe fn read(&self, len: usize) -> &[u8] {
         assert!(len <= self.1);
         // SAFETY: they are within the allocation, and initialised.
         unsafe { slice::from_raw_parts(self.0.as_ptr(), len) }
     }
 
-    /// Puts `bytes` at `offset`, where no work in flight may be reading, and tells where they are.
-    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Region {
+    /// Puts `bytes` at `offset`, and tells where they are.
+    ///
+    /// # Safety
+    ///
+    /// No work in flight may use that place.
+    pub unsafe fn write(&mut self, offset: usize, bytes: &[u8]) -> Region {
         let region = self.region().part(offset, bytes.len()).expect("the bytes fit the block");
         // SAFETY: the destination is within the allocation, which `bytes` cannot borrow from.
         unsafe { self.0.as_ptr().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
@@ -145,13 +170,20 @@ pub struct Module(sys::CUmodule);
 
 impl Module {
     /// Loads a cubin, or PTX that ends in a zero byte.
-    pub fn load(context: &CudaContext, image: &[u8]) -> Result<Self> {
+    ///
+    /// # Safety
+    ///
+    /// It must be a compiler's whole output, since the driver is given no length.
+    pub unsafe fn load(context: &CudaContext, image: &[u8]) -> Result<Self> {
         context.bind_to_thread()?;
-        // SAFETY: the image is a compiler's whole output, so the driver finds its end.
+        let _mode = RelaxedCapture::enter();
+        // SAFETY: the caller's promise.
         Ok(Self(unsafe { result::module::load_data(image.as_ptr().cast()) }?))
     }
 
     pub fn function(&self, name: &CStr) -> Result<Function> {
+        // The driver may load a kernel only now.
+        let _mode = RelaxedCapture::enter();
         // SAFETY: the module is loaded.
         Ok(Function(unsafe { result::module::get_function(self.0, name.to_owned()) }?))
     }
@@ -168,11 +200,20 @@ unsafe impl Sync for Function {}
 
 impl Function {
     /// Enqueues the kernel on a stream of its own context.
-    pub fn launch(self, stream: &CudaStream, blocks: u32, threads: u32, pass: &mut Pass) -> Result<()> {
+    ///
+    /// # Safety
+    ///
+    /// It must be built on `fold.cu`, and all that `pass` points at must be valid for it.
+    pub unsafe fn launch(
+        self,
+        stream: &CudaStream,
+        blocks: u32,
+        threads: u32,
+        pass: &mut Pass,
+    ) -> Result<()> {
         stream.context().bind_to_thread()?;
         let parameters = &mut [std::ptr::from_mut(pass).cast::<c_void>()];
-        // SAFETY: the parameter has the kernel's layout, and its addresses are of regions of
-        // `pass.bytes`, beyond which no thread goes.
+        // SAFETY: the caller's promise, and no thread goes beyond `pass.bytes`.
         Ok(unsafe {
             result::launch_kernel(self.0, (blocks, 1, 1), (threads, 1, 1), 0, stream.cu_stream(), parameters)
         }?)

@@ -1,6 +1,7 @@
 //! What all calls in one CUDA context share.
+#![allow(unsafe_code)]
 
-use std::{collections::HashMap, ffi::CString, sync::Arc};
+use std::{collections::HashMap, ffi::CString, mem, sync::Arc};
 
 use cudarc::driver::CudaContext;
 use parking_lot::Mutex;
@@ -9,6 +10,7 @@ use super::{
     driver::{Function, Module},
     library::Driver,
     pool::{Exports, Imports},
+    scratch::ScratchList,
     workspace::Workspace,
 };
 use crate::{DType, Result, error::unsupported};
@@ -30,6 +32,7 @@ pub struct Gpu {
     pub compiled: Mutex<HashMap<String, Function>>,
     pub exports: Exports,
     pub imports: Imports,
+    pub local_scratch: ScratchList,
     spare: Mutex<Vec<Workspace>>,
 }
 
@@ -54,8 +57,9 @@ impl Gpu {
                 "{name} has compute capability {major}.{minor}; 7.5 or more is needed"
             )));
         }
-        let module =
-            Module::load(&context, &[allfold_kernels::cuda::BUILTIN_PTX.as_bytes(), b"\0"].concat())?;
+        let ptx = [allfold_kernels::cuda::BUILTIN_PTX.as_bytes(), b"\0"].concat();
+        // SAFETY: that is NVRTC's whole output, with its zero byte.
+        let module = unsafe { Module::load(&context, &ptx) }?;
         let function =
             |dtype: &DType| module.function(&CString::new(format!("fold_{dtype}")).expect("a name"));
         Ok(Self {
@@ -64,6 +68,7 @@ impl Gpu {
             compiled: Mutex::default(),
             exports: Exports::default(),
             imports: Imports::default(),
+            local_scratch: ScratchList::default(),
             spare: Mutex::default(),
             context,
         })
@@ -77,8 +82,11 @@ impl Gpu {
     pub fn take_workspace(&self) -> Result<Workspace> {
         let mut spare = self.spare.lock();
         for index in (0..spare.len()).rev() {
-            if spare[index].reclaim()? {
-                return Ok(spare.remove(index));
+            match spare[index].reclaim() {
+                Ok(true) => return Ok(spare.remove(index)),
+                Ok(false) => {}
+                // It would fail every later call. Its work may never end, so its memory is not freed.
+                Err(_) => mem::forget(spare.remove(index)),
             }
         }
         drop(spare);

@@ -1,4 +1,5 @@
 //! A user's own reduction.
+#![allow(unsafe_code)]
 
 use std::{fmt, marker::PhantomData};
 
@@ -48,7 +49,8 @@ impl<T: Element> CudaKernel<T> {
             Some(function) => *function,
             None => {
                 let image = nvrtc::compile(&source, gpu.context.compute_capability()?)?;
-                let function = Module::load(&gpu.context, &image)?.function(CUSTOM_NAME)?;
+                // SAFETY: that is NVRTC's whole output.
+                let function = unsafe { Module::load(&gpu.context, &image) }?.function(CUSTOM_NAME)?;
                 *compiled.entry(source).or_insert(function)
             }
         };

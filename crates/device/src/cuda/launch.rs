@@ -1,4 +1,5 @@
 //! From a type and an operation to a launch of the one pass in `kernels/cuda/fold.cu`.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 
@@ -94,9 +95,12 @@ impl Fold {
         }
     }
 
-    /// Enqueues the fold of the first `sources` of `addresses` into each of the others. All are of
-    /// regions of `bytes`.
-    pub fn launch(
+    /// Enqueues the fold of the first `sources` of `addresses` into each of the others.
+    ///
+    /// # Safety
+    ///
+    /// The regions of `bytes` at all of them, and the factor's, must be valid for it.
+    pub unsafe fn launch(
         &self,
         stream: &Arc<CudaStream>,
         addresses: &[u64],
@@ -141,6 +145,7 @@ impl Fold {
         if table.is_none() {
             pass.addresses[..addresses.len()].copy_from_slice(addresses);
         }
-        self.function.launch(stream, blocks as u32, BLOCK_THREADS, &mut pass)
+        // SAFETY: the caller's promise. Every function here is of `fold.cu`, and the table is freed after it.
+        unsafe { self.function.launch(stream, blocks as u32, BLOCK_THREADS, &mut pass) }
     }
 }

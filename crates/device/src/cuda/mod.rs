@@ -4,6 +4,7 @@
 //! end. Nothing on the GPU ever waits for a peer, so work in flight always completes.
 
 mod buffer;
+mod capture;
 mod device;
 mod driver;
 mod gpu;
@@ -15,6 +16,8 @@ mod nvrtc;
 mod parameters;
 mod pool;
 mod queue;
+mod scratch;
+mod shard;
 mod staging;
 mod timeline;
 mod workspace;
@@ -25,7 +28,7 @@ pub use device::Cuda;
 pub use kernel::CudaKernel;
 pub use queue::CudaQueue;
 
-use crate::{Bindings, Element, RankDevice, Result};
+use crate::{Bindings, Element, RankDevice, Result, Scoped};
 
 impl<T: Element> RankDevice<T> for Cuda {
     type Buffer = dyn CudaBuffer<T>;
@@ -42,6 +45,14 @@ impl<T: Element> RankDevice<T> for Cuda {
     }
 
     fn begin<'a>(&'a self, bindings: Bindings<'a, Self::Buffer, CudaKernel<T>>) -> Result<CudaQueue<'a>> {
-        CudaQueue::new(self, bindings)
+        CudaQueue::new(self, bindings, None)
+    }
+
+    fn begin_scoped<'a>(
+        &'a self,
+        bindings: Bindings<'a, Self::Buffer, CudaKernel<T>>,
+        scoped: Scoped,
+    ) -> Result<CudaQueue<'a>> {
+        CudaQueue::new(self, bindings, Some(scoped))
     }
 }

@@ -1,10 +1,14 @@
 //! One call's work on a GPU: checks each request, and enqueues it.
+#![allow(unsafe_code)]
 
-use cudarc::driver::CudaEvent;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaEvent, CudaStream};
 use smallvec::SmallVec;
 
 use super::{
     buffer::{Access, CudaBuffer},
+    capture::{RelaxedCapture, refuse_capture},
     device::Cuda,
     driver::{self, Region},
     kernel::CudaKernel,
@@ -14,18 +18,20 @@ use super::{
 };
 use crate::{
     Area, Bindings, Combine, DType, Download, Element, ElementType, Operand, Operands, Queue, ReduceOp,
-    Result, Sharing, Span, check, error::invalid,
+    Result, Scoped, Sharing, Span, check, error::invalid,
 };
 
 /// The work of one call on [`Cuda`].
 ///
-/// A kernel reads a peer's bytes straight from pinned memory, so a step is one launch. If the queue
-/// is dropped with work in flight, the user's stream and the buffers' owners wait for that work.
+/// A kernel reads a peer's bytes straight from pinned memory, so a step is one launch. The user's stream
+/// and the buffers' owners wait for each step, or in allfold's own calls for what is in flight at the end.
 pub struct CudaQueue<'a> {
     device: &'a Cuda,
     element: ElementType,
     reducer: Option<Fold>,
     is_exact: bool,
+    /// Whether it is sure to be dropped.
+    is_scoped: bool,
     buffers: SmallVec<[Access<'a>; 2]>,
     input: Region,
     /// The call's outputs, then the pools.
@@ -45,6 +51,7 @@ impl<'a> CudaQueue<'a> {
     pub(super) fn new<T: Element>(
         device: &'a Cuda,
         bindings: Bindings<'a, dyn CudaBuffer<T>, CudaKernel<T>>,
+        scoped: Option<Scoped>,
     ) -> Result<Self> {
         let element = bindings.element;
         if element != T::TYPE && T::TYPE != DType::U8.into() {
@@ -52,6 +59,7 @@ impl<'a> CudaQueue<'a> {
         }
         let reducer =
             bindings.combine.as_ref().map(|combine| Fold::new(device.gpu, element, combine)).transpose()?;
+        refuse_capture(&device.stream)?;
         let mut buffers = SmallVec::new();
         let mut acquire = |mut buffer: Access<'a>| {
             let region = buffer.acquire(&device.stream);
@@ -71,6 +79,7 @@ impl<'a> CudaQueue<'a> {
             reducer,
             // Nothing says that a snippet rounds as its twin on the host, or on another GPU, does.
             is_exact: !matches!(bindings.combine, Some(Combine::Kernel(_))),
+            is_scoped: scoped.is_some(),
             buffers,
             input,
             outputs,
@@ -100,6 +109,7 @@ impl<'a> CudaQueue<'a> {
         Ok(workspace)
     }
 
+    /// Valid for the work of [`Self::step`], which no buffer is freed before.
     fn region(&mut self, span: Span) -> Result<Region> {
         let area = match (span.area, self.scratch_bytes) {
             (Area::Input, _) => Some(self.input),
@@ -129,6 +139,7 @@ impl<'a> CudaQueue<'a> {
         operands: impl IntoIterator<Item = Operand<'o>>,
         epilogue: Epilogue,
     ) -> Result<()> {
+        let _mode = RelaxedCapture::enter();
         let to = self.region(to)?;
         let mut addresses = SmallVec::<[u64; 64]>::new();
         for operand in operands {
@@ -136,7 +147,8 @@ impl<'a> CudaQueue<'a> {
         }
         let sources = addresses.len();
         addresses.push(to.address);
-        self.workspace()?.write(to, |work| fold.launch(work.enqueue(), &addresses, sources, to.len, epilogue))
+        // SAFETY: all are the call's own regions or freshly staged, and as long as `to`.
+        self.write(to, |stream| unsafe { fold.launch(stream, &addresses, sources, to.len, epilogue) })
     }
 
     fn add_pool(&mut self, pool: Region) -> Span {
@@ -144,11 +156,30 @@ impl<'a> CudaQueue<'a> {
         Span { area: Area::Output(self.outputs.len() - 1), offset: 0, len: pool.len }
     }
 
+    /// Enqueues work on the call's buffers. Even after a failure, some of it may be in flight.
+    fn step<R>(&mut self, enqueue: impl FnOnce(&mut Workspace) -> Result<R>) -> Result<R> {
+        let outcome = enqueue(self.workspace()?);
+        if !self.is_scoped {
+            self.keep_buffers();
+        }
+        outcome
+    }
+
+    fn write(&mut self, to: Region, enqueue: impl FnOnce(&Arc<CudaStream>) -> Result<()>) -> Result<()> {
+        self.step(|workspace| workspace.write(to, |work| enqueue(work.enqueue())))
+    }
+
     /// Orders the user's stream and buffers after the work that is still in flight.
-    fn order_user_work(&mut self, workspace: &mut Workspace) -> Result<()> {
-        let Some(end) = workspace.end()? else { return Ok(()) };
-        self.device.stream.wait(end)?;
-        self.buffers.iter_mut().try_for_each(|buffer| buffer.release(&self.device.stream, end))
+    fn keep_buffers(&mut self) {
+        let (Some(workspace), stream) = (&mut self.workspace, &self.device.stream) else { return };
+        let mut order = || -> Result<()> {
+            let Some(end) = workspace.end()? else { return Ok(()) };
+            refuse_capture(stream)?;
+            stream.wait(end)?;
+            self.buffers.iter_mut().try_for_each(|buffer| buffer.release(stream, end))
+        };
+        // A wait fails only if the work will never run.
+        let _ = order().or_else(|_| workspace.wait());
     }
 }
 
@@ -158,10 +189,12 @@ impl Queue for CudaQueue<'_> {
         if self.element == DType::Bool.into() {
             return self.fold(Fold::copy(self.device.gpu, self.element), to, [from], Epilogue::Keep);
         }
+        let _mode = RelaxedCapture::enter();
         let to = self.region(to)?;
         match self.source(from, to)? {
             from if from == to => Ok(()),
-            from => self.workspace()?.write(to, |work| driver::copy(work.enqueue(), to, from)),
+            // SAFETY: both are the call's own regions or freshly staged.
+            from => self.write(to, |stream| unsafe { driver::copy(stream, to, from) }),
         }
     }
 
@@ -188,11 +221,14 @@ impl Queue for CudaQueue<'_> {
     }
 
     fn start_download(&mut self, from: Span) -> Result<Download> {
+        let _mode = RelaxedCapture::enter();
         let from = self.region(from)?;
-        self.workspace()?.start_download(from)
+        // SAFETY: it is one of the call's own regions.
+        self.step(|workspace| unsafe { workspace.start_download(from) })
     }
 
     fn poll_download(&mut self, download: Download) -> Result<Option<&[u8]>> {
+        let _mode = RelaxedCapture::enter();
         self.workspace()?.poll_download(download)
     }
 
@@ -203,10 +239,12 @@ impl Queue for CudaQueue<'_> {
     }
 
     fn has_room(&mut self) -> Result<bool> {
+        let _mode = RelaxedCapture::enter();
         self.workspace.as_mut().map_or(Ok(true), Workspace::has_room)
     }
 
     fn is_finished(&mut self) -> Result<bool> {
+        let _mode = RelaxedCapture::enter();
         match &self.earlier_work {
             Some(event) => Ok(event.try_is_complete()?),
             None => self.workspace()?.is_idle(),
@@ -226,6 +264,7 @@ impl Sharing for CudaQueue<'_> {
     }
 
     fn export(&mut self) -> Option<(Span, &[u8])> {
+        let _mode = RelaxedCapture::enter();
         if self.pool.is_none() {
             let gpu = self.device.gpu;
             let export = gpu.exports.take(self.hold_workspace().ok()?.work.enqueue())?;
@@ -239,6 +278,7 @@ impl Sharing for CudaQueue<'_> {
     }
 
     fn import(&mut self, ipc_handle: &[u8]) -> Option<Span> {
+        let _mode = RelaxedCapture::enter();
         let gpu = self.device.gpu;
         let workspace = self.hold_workspace().ok()?;
         let import = gpu.imports.open(workspace.work.enqueue(), ipc_handle)?;
@@ -248,10 +288,12 @@ impl Sharing for CudaQueue<'_> {
     }
 
     fn mark(&mut self) -> Result<u64> {
+        let _mode = RelaxedCapture::enter();
         self.workspace()?.work.mark()
     }
 
     fn has_passed(&mut self, mark: u64) -> Result<bool> {
+        let _mode = RelaxedCapture::enter();
         self.workspace()?.work.has_passed(mark)
     }
 }
@@ -263,9 +305,9 @@ impl Drop for CudaQueue<'_> {
         let context = self.device.stream.context().clone();
         let kept_error = context.check_err();
         let _ = context.bind_to_thread();
-        if let Some(mut workspace) = self.workspace.take() {
-            // The driver refuses these calls only once the context has failed and runs nothing more.
-            let _ = self.order_user_work(&mut workspace);
+        let _mode = RelaxedCapture::enter();
+        self.keep_buffers();
+        if let Some(workspace) = self.workspace.take() {
             self.device.gpu.return_workspace(workspace);
         }
         if let Some((_, export)) = self.pool {

@@ -1,4 +1,5 @@
 //! Pinned blocks that carry bytes between links and the GPU, and are used again and again.
+#![allow(unsafe_code)]
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -36,7 +37,10 @@ impl Blocks {
         }
     }
 
-    pub fn give_back(&mut self, block: Pinned) {
+    /// # Safety
+    ///
+    /// No work in flight may use the block.
+    pub unsafe fn give_back(&mut self, block: Pinned) {
         self.spare.push(block);
     }
 }
@@ -54,6 +58,7 @@ pub struct Uploads {
 
 impl Uploads {
     /// Copies `bytes` to a place that is aligned as `destination` is, for 128-bit accesses to both.
+    /// It is valid for the work that is enqueued before the next [`Uploads::seal`].
     pub fn stage(&mut self, blocks: &mut Blocks, bytes: &[u8], destination: Region) -> Result<Region> {
         let skew = destination.address as usize % PACK_BYTES;
         let needed = skew + bytes.len();
@@ -63,7 +68,8 @@ impl Uploads {
             Some(open) => open,
             none => none.insert((blocks.take(needed.max(UPLOAD_BLOCK_BYTES))?, 0)),
         };
-        let region = block.write(*used + skew, bytes);
+        // SAFETY: no work used the block when it was taken, and later work only what lies before `used`.
+        let region = unsafe { block.write(*used + skew, bytes) };
         *used = (*used + needed).next_multiple_of(PACK_BYTES);
         Ok(region)
     }
@@ -87,8 +93,12 @@ impl Uploads {
         Ok(self.sealed.len() < UPLOAD_BLOCKS)
     }
 
-    /// Takes back every block, once no work is in flight.
-    pub fn clear(&mut self, blocks: &mut Blocks) {
+    /// Takes back every block.
+    ///
+    /// # Safety
+    ///
+    /// All work on staged bytes must have completed.
+    pub unsafe fn clear(&mut self, blocks: &mut Blocks) {
         blocks.spare.append(&mut self.full);
         blocks.spare.extend(
             self.sealed

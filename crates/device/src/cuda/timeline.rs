@@ -57,6 +57,15 @@ impl Timeline {
         self.has_passed(end)
     }
 
+    /// Blocks until all the work so far has completed.
+    pub fn wait(&mut self) -> Result<()> {
+        driver::wait(&self.stream)?;
+        self.passed += self.pending.len() as u64;
+        self.spare.extend(self.pending.drain(..));
+        self.has_unmarked_work = false;
+        Ok(())
+    }
+
     /// The event of `mark`, unless it is known to have passed.
     pub fn event(&self, mark: u64) -> Option<&CudaEvent> {
         self.pending.get(mark.checked_sub(self.passed + 1)? as usize)

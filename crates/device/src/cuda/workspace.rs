@@ -1,4 +1,5 @@
 //! The streams and memory that one call at a time works with.
+#![allow(unsafe_code)]
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -53,14 +54,22 @@ impl Workspace {
         if !self.is_idle()? {
             return Ok(false);
         }
-        self.uploads.clear(&mut self.blocks);
-        self.downloads.drain(..).for_each(|transfer| self.blocks.give_back(transfer.block));
+        // SAFETY: both streams are idle.
+        unsafe {
+            self.uploads.clear(&mut self.blocks);
+            self.downloads.drain(..).for_each(|transfer| self.blocks.give_back(transfer.block));
+        }
         self.imports.clear();
         Ok(true)
     }
 
     pub fn is_idle(&mut self) -> Result<bool> {
         Ok(self.work.is_idle()? & self.download_stream.is_idle()?)
+    }
+
+    /// Blocks until the work in flight has completed.
+    pub fn wait(&mut self) -> Result<()> {
+        self.work.wait().and(self.download_stream.wait())
     }
 
     /// An event after all the work in flight, if there may be any.
@@ -71,12 +80,16 @@ impl Workspace {
         Ok(self.work.event(end))
     }
 
-    /// The first `bytes` of the scratch. It grows only at a call's first use of it.
+    /// The first `bytes` of the scratch. It is valid for the work that is enqueued before it grows.
     pub fn scratch(&mut self, bytes: usize) -> Result<Region> {
         if let Some(region) = self.scratch.as_ref().and_then(|(_, region)| region.part(0, bytes)) {
             return Ok(region);
         }
-        self.scratch = None;
+        if self.scratch.is_some() {
+            // It is freed on `work`, which must follow the downloads that read it.
+            self.end()?;
+            self.scratch = None;
+        }
         let (slice, region) = driver::allocate(self.work.enqueue(), bytes.next_power_of_two())?;
         self.scratch = Some((slice, region));
         Ok(Region { len: bytes, ..region })
@@ -100,13 +113,18 @@ impl Workspace {
         self.uploads.has_room(&mut self.blocks, &mut self.work)
     }
 
-    pub fn start_download(&mut self, from: Region) -> Result<Download> {
+    /// # Safety
+    ///
+    /// `from` must be valid for the download.
+    pub unsafe fn start_download(&mut self, from: Region) -> Result<Download> {
         let written = self.work.mark()?;
         if std::mem::replace(&mut self.downloads_follow, written) < written {
             self.download_stream.follow(&self.work, written)?;
         }
         let block = self.blocks.take(from.len)?;
-        driver::copy(self.download_stream.enqueue(), Region { len: from.len, ..block.region() }, from)?;
+        let to = Region { len: from.len, ..block.region() };
+        // SAFETY: the caller's promise. The block is never freed, and is read only after the mark.
+        unsafe { driver::copy(self.download_stream.enqueue(), to, from) }?;
         let mark = self.download_stream.mark()?;
         self.downloads.push_back(Transfer { mark, from, block });
         Ok(mark)
@@ -115,7 +133,11 @@ impl Workspace {
     pub fn poll_download(&mut self, download: Download) -> Result<Option<&[u8]>> {
         let index = self.find(download).ok_or_else(|| invalid("there is no such download"))?;
         let transfer = &self.downloads[index];
-        Ok(self.download_stream.has_passed(download)?.then(|| transfer.block.read(transfer.from.len)))
+        // SAFETY: the one copy into the block has completed.
+        Ok(self
+            .download_stream
+            .has_passed(download)?
+            .then(|| unsafe { transfer.block.read(transfer.from.len) }))
     }
 
     /// One that has not arrived keeps its block until the call ends.
@@ -123,7 +145,8 @@ impl Workspace {
         if self.download_stream.event(download).is_none()
             && let Some(transfer) = self.find(download).and_then(|index| self.downloads.remove(index))
         {
-            self.blocks.give_back(transfer.block);
+            // SAFETY: its mark has passed.
+            unsafe { self.blocks.give_back(transfer.block) };
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allfold_algorithms::Algorithm;
-use allfold_device::{Bindings, Element, RankDevice};
+use allfold_device::{Bindings, Element, RankDevice, Scoped};
 use allfold_runtime::{ActiveCall, CachedPlan, Descriptor, Shape};
 
 use super::{CollectiveStats, DeviceCollective};
@@ -57,6 +57,20 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         Bindings::new(self.options.element, input, outputs)
     }
 
+    /// The queue of a call. Every caller drops it before the buffers' borrow ends.
+    #[inline(always)]
+    pub(super) fn begin<'b>(
+        &'b self,
+        bindings: Bindings<'b, D::Buffer, D::Kernel>,
+    ) -> allfold_device::Result<D::Queue<'b>> {
+        self.device.begin_scoped(bindings, Scoped)
+    }
+
+    /// Fails if the device would refuse `input`. In a later phase, that would fail the group.
+    pub(super) fn check_input(&self, input: &D::Buffer) -> Result<()> {
+        Ok(self.begin(self.bind(Some(input), None)).map(drop)?)
+    }
+
     /// Describes a call, checks it, and adds what it needs of the device to `bindings`. Nothing is sent.
     #[inline(always)]
     fn check<'b>(
@@ -92,7 +106,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         mut bindings: Bindings<'b, D::Buffer, D::Kernel>,
     ) -> Result<CollectiveStats> {
         let (plan, descriptor) = self.check(operation, &mut bindings)?;
-        let counters = self.group.run(&plan, &descriptor, &mut self.device.begin(bindings)?).await?;
+        let counters = self.group.run(&plan, &descriptor, &mut self.begin(bindings)?).await?;
         Ok(CollectiveStats::new(plan.algorithm, counters))
     }
 
@@ -105,7 +119,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     ) -> Result<CollectiveStats> {
         let (plan, descriptor) = self.check(operation, &mut bindings)?;
         // Borrowed where it lies: `?` would copy it.
-        let counters = match self.device.begin(bindings) {
+        let counters = match self.begin(bindings) {
             Ok(ref mut queue) => self.group.block_on(self.group.run(&plan, &descriptor, queue))?,
             Err(error) => return Err(error.into()),
         };
@@ -119,7 +133,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         mut bindings: Bindings<'b, D::Buffer, D::Kernel>,
     ) -> Result<()> {
         self.check(operation, &mut bindings)?;
-        Ok(self.device.begin(bindings).map(drop)?)
+        Ok(self.begin(bindings).map(drop)?)
     }
 
     /// Runs one collective as the next phase of `call`.
@@ -133,7 +147,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         let operation = Operation::moving(shape);
         let mut bindings = self.bind(Some(input), Some(output));
         let (plan, descriptor) = call.require(self.check(&operation, &mut bindings))?;
-        let mut queue = call.require(self.device.begin(bindings))?;
+        let mut queue = call.require(self.begin(bindings))?;
         call.run(&plan, &descriptor, &mut queue).await?;
         Ok(plan.algorithm)
     }

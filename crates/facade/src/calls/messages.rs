@@ -87,7 +87,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
 
     fn outgoing<'b>(&'b self, buffer: &'b D::Buffer, to: usize, tag: u64) -> Result<Request<D::Queue<'b>>> {
         let bytes = self.device.len(buffer) * size_of::<T>();
-        let begin = || self.device.begin(Bindings::new(self.options.element, Some(buffer), None));
+        let begin = || self.begin(Bindings::new(self.options.element, Some(buffer), None));
         self.group.request(Direction::To(to), tag, bytes, &self.options, begin)
     }
 
@@ -98,7 +98,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         tag: u64,
     ) -> Result<Request<D::Queue<'b>>> {
         let bytes = self.device.len(buffer) * size_of::<T>();
-        let begin = || self.device.begin(Bindings::new(self.options.element, None, Some(buffer)));
+        let begin = || self.begin(Bindings::new(self.options.element, None, Some(buffer)));
         self.group.request(Direction::From(from), tag, bytes, &self.options, begin)
     }
 }

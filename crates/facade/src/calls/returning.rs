@@ -105,6 +105,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
             shape.expect("input", len, Some(shape.total(counts, size)?))?;
         }
         self.check_overrides(shape.collective)?;
+        self.check_input(input)?;
         let mut active = ActiveCall::enter_composite(self.group, name, 0, &self.options);
         let counts = active.exchange_counts(exchange, send_counts.unwrap_or(&[len])).await?;
 

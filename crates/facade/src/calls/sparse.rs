@@ -50,6 +50,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
             )));
         }
         self.check_overrides(Collective::AllGatherV)?;
+        self.check_input(rows)?;
         let mut active = ActiveCall::enter_composite(self.group, CallName::Sparse, row_len, &self.options);
         let shape = || Shape::of(Collective::AllGatherV);
 
@@ -73,7 +74,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
             let mut bindings =
                 Bindings::new(element, Some(D::Owned::borrow(&all_rows)), Some(rows.borrow_mut()));
             bindings.combine = Some(Combine::Op(ReduceOp::Sum));
-            queue = active.require(self.device.begin(bindings))?;
+            queue = active.require(self.begin(bindings))?;
             kernel_launches = active.require(merge(&mut queue, &order, row_len * element.size()))?;
         }
         active.settle(&mut queue).await?;

@@ -20,6 +20,7 @@ using Address = uint64_t;
 enum Status {
     SUCCESS = 0,
     INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
     INVALID_DEVICE = 101,
     INVALID_IMAGE = 200,
     INVALID_CONTEXT = 201,
@@ -30,12 +31,18 @@ enum Status {
     ILLEGAL_ADDRESS = 700,
     PEER_ACCESS_ALREADY_ENABLED = 704,
     NOT_SUPPORTED = 801,
+    CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_UNJOINED = 904,
+    CAPTURE_ISOLATION = 905,
+    CAPTURED_EVENT = 907,
 };
 
 constexpr int DEVICES = 4;
 constexpr int PLAIN_DEVICE = 3;
 inline bool are_peers(int a, int b) { return a == b || a + b == 1; }
 
+struct Capture;
 struct Stream;
 
 // The moment at which `stream` has done this many of its tasks.
@@ -54,13 +61,15 @@ struct Stream {
     std::deque<Task> tasks;
     uint64_t done = 0;
     bool is_held = false;
+    Capture* capture = nullptr;
+    uint64_t captured_tasks = 0;
 
     Point end() { return {this, done + tasks.size()}; }
 };
 
 // What a test can count, for its own thread. `Counts` in mod.rs has the same layout.
 struct Counts {
-    uint64_t downloaded_bytes, allocations, waits, launches;
+    uint64_t calls, downloaded_bytes, allocations, waits, launches, copies;
 };
 
 extern thread_local Counts counts;
@@ -72,8 +81,12 @@ extern bool has_failed;
 // Starts a call that needs a working context.
 #define ENTER \
     std::unique_lock<std::mutex> lock(big_lock); \
+    counts.calls++; \
     if (has_failed) return ILLEGAL_ADDRESS; \
     if (current < 0) return INVALID_CONTEXT
+
+#define TRY(call) \
+    if (Status status = call) return status
 
 inline void require(bool condition, const char* fault) {
     if (condition) return;
@@ -87,3 +100,14 @@ void enqueue(Stream* stream, std::function<void()> run);
 void wait_for(Point point, std::unique_lock<std::mutex>& lock);
 // Whether a kernel on `device` may touch these bytes.
 bool kernel_reaches(int device, Address address, uint64_t bytes);
+// Fails once this thread has made all the allocations that a test allows it.
+Status take_memory();
+
+// Keeps a capture from giving a graph, and returns `status`.
+Status spoil(Capture* capture, Status status);
+// Takes a stream into the capture of an event that it waits for.
+Status join(Capture* capture, Stream* stream);
+// For what cuda.h calls a potentially unsafe call: one that polls, waits, allocates or frees.
+Status check_capture_mode();
+// For a call that involves every stream of the current context.
+Status check_context_is_not_captured();

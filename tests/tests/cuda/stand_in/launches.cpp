@@ -50,6 +50,7 @@ extern "C" {
 
 Status cuModuleLoadData(Module** module, const char* image) {
     ENTER;
+    TRY(check_capture_mode());
     // The real NVRTC's machine code loads, but cannot run.
     if (strncmp(image, "\177ELF", 4) == 0) return *module = new Module{current}, SUCCESS;
     bool is_ptx = strstr(image, ".target sm_");

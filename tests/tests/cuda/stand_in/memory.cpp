@@ -33,12 +33,19 @@ constexpr int JUNK = 0xcd;
 auto& blocks = *new std::map<Address, Block>;
 auto& about_to_be_freed = *new std::map<Address, Stream*>;
 bool peer_access[DEVICES][DEVICES];
+thread_local uint64_t allocations_left = UINT64_MAX;
 
 Block* find(Address address, uint64_t bytes) {
     auto after = blocks.upper_bound(address);
     if (after == blocks.begin()) return nullptr;
     auto& [start, block] = *--after;
     return address + bytes <= start + block.len ? &block : nullptr;
+}
+
+Status begin_allocation() {
+    TRY(check_capture_mode());
+    TRY(take_memory());
+    return counts.allocations++, SUCCESS;
 }
 
 Address map_file(int file, size_t len) {
@@ -69,6 +76,7 @@ void release(Address address) {
 
 Status enqueue_copy(Stream* stream, Address to, Address from, size_t bytes) {
     if (!find(to, bytes) || !find(from, bytes)) return INVALID_VALUE;
+    counts.copies++;
     if (find(to, bytes)->kind == PINNED) counts.downloaded_bytes += bytes;
     enqueue(resolve(stream), [=] {
         require(find(to, bytes) && find(from, bytes), "a copy outlived its memory");
@@ -86,7 +94,12 @@ bool kernel_reaches(int device, Address address, uint64_t bytes) {
                      (block->kind == PLAIN && peer_access[device][block->device]));
 }
 
+Status take_memory() { return allocations_left == 0 ? OUT_OF_MEMORY : (allocations_left--, SUCCESS); }
+
 extern "C" {
+
+// Tells how many were left.
+uint64_t standInAllowAllocations(uint64_t count) { return std::swap(count, allocations_left), count; }
 
 Status cuCtxEnablePeerAccess(int* peer_device, unsigned) {
     ENTER;
@@ -99,7 +112,7 @@ Status cuCtxEnablePeerAccess(int* peer_device, unsigned) {
 Status cuMemAlloc_v2(Address* address, size_t len) {
     ENTER;
     if (len == 0) return INVALID_VALUE;
-    counts.allocations++;
+    TRY(begin_allocation());
     int file = memfd_create("stand-in", MFD_CLOEXEC);
     require(file >= 0 && ftruncate(file, len) == 0, "no shared memory");
     *address = map_file(file, len);
@@ -109,7 +122,7 @@ Status cuMemAlloc_v2(Address* address, size_t len) {
 Status cuMemAllocAsync(Address* address, size_t len, Stream* stream) {
     ENTER;
     if (len == 0) return INVALID_VALUE;
-    counts.allocations++;
+    TRY(begin_allocation());
     for (auto [freed, freed_on] : about_to_be_freed) {
         if (freed_on == resolve(stream) && blocks[freed].len == len) {
             blocks[freed].owners++;
@@ -122,7 +135,7 @@ Status cuMemAllocAsync(Address* address, size_t len, Stream* stream) {
 
 Status cuMemHostAlloc(Address* address, size_t len, unsigned) {
     ENTER;
-    counts.allocations++;
+    TRY(begin_allocation());
     return *address = allocate(PINNED, len), SUCCESS;
 }
 
@@ -136,6 +149,7 @@ Status cuMemFreeHost(Address address) { return cuMemFree_v2(address); }
 // As with the real driver, the default stream is that of whichever context is current.
 Status cuMemFreeAsync(Address address, Stream* stream) {
     std::lock_guard<std::mutex> lock(big_lock);
+    TRY(check_capture_mode());
     require(blocks.count(address), "memory is freed twice");
     require(current >= 0 || uintptr_t(stream) > 2, "memory is freed on the default stream of no context");
     stream = about_to_be_freed[address] = resolve(stream);
@@ -198,10 +212,10 @@ Status cuIpcOpenMemHandle_v2(Address* address, IpcHandle handle, unsigned) {
     ENTER;
     if (handle.process == getpid()) return INVALID_CONTEXT;
     if (!are_peers(current, handle.device)) return PEER_ACCESS_UNSUPPORTED;
+    TRY(begin_allocation());
     std::string path = "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
     int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
     if (file < 0) return INVALID_HANDLE;
-    counts.allocations++;
     *address = map_file(file, handle.len);
     return blocks[*address] = {IMPORTED, current, handle.len, file}, SUCCESS;
 }

@@ -12,7 +12,7 @@ use std::{
 
 use allfold::{
     Cuda,
-    cudarc::driver::{CudaContext, CudaStream, sys},
+    cudarc::driver::{CudaContext, CudaStream, result, sys},
 };
 
 /// The GPU that can read no other, and the one that lacks IPC and memory pools too.
@@ -48,7 +48,7 @@ fn build() -> PathBuf {
         }
     };
     let driver = "libcuda.so.1";
-    compile(driver, driver, &["-I", KERNELS, "streams.cpp", "memory.cpp", "launches.cpp"]);
+    compile(driver, driver, &["-I", KERNELS, "streams.cpp", "memory.cpp", "launches.cpp", "captures.cpp"]);
     // cudarc tries this name first, so it must lead here even on a machine that has a driver.
     compile("libcuda.so", "libcuda.so", &["-Wl,--no-as-needed", folder.join(driver).to_str().unwrap()]);
     compile("stub.so", "libcuda.so", &["stub.cpp"]);
@@ -98,12 +98,15 @@ unsafe fn function<F: Copy>(name: &str) -> F {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Counts {
+    /// Those that need a context, which polls and frees do not.
+    pub calls: u64,
     /// Copied from a GPU to pinned memory.
     pub downloaded_bytes: u64,
     pub allocations: u64,
     /// Calls that block.
     pub waits: u64,
     pub launches: u64,
+    pub copies: u64,
 }
 
 /// What `work` asks of the driver on this thread.
@@ -114,11 +117,52 @@ pub fn count(work: impl FnOnce()) -> Counts {
     work();
     let after = counts();
     Counts {
+        calls: after.calls - before.calls,
         downloaded_bytes: after.downloaded_bytes - before.downloaded_bytes,
         allocations: after.allocations - before.allocations,
         waits: after.waits - before.waits,
         launches: after.launches - before.launches,
+        copies: after.copies - before.copies,
     }
+}
+
+/// Runs `work` with memory for only this many more buffers, streams and events on this thread, and
+/// tells whether it used them all.
+pub fn with_allocations<R>(count: u64, work: impl FnOnce() -> R) -> (R, bool) {
+    // SAFETY: that is its type.
+    let allow = unsafe { function::<extern "C" fn(u64) -> u64>("standInAllowAllocations") };
+    allow(count);
+    (work(), allow(u64::MAX) == 0)
+}
+
+/// The capture of a graph, in the driver's default mode.
+pub struct Capture<'a>(&'a CudaStream);
+
+impl<'a> Capture<'a> {
+    pub fn begin(stream: &'a CudaStream) -> Self {
+        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        Self(stream)
+    }
+
+    /// One that this thread is not told of, as if another began it just after the question.
+    pub fn begin_unnoticed(stream: &'a CudaStream) -> Self {
+        hide_captures(true);
+        Self::begin(stream)
+    }
+
+    /// Ends it, and tells whether it is unspoilt and holds no work.
+    pub fn ends_empty(self) -> bool {
+        hide_captures(false);
+        self.0.context().bind_to_thread().unwrap();
+        // SAFETY: the stream is alive.
+        unsafe { result::stream::end_capture(self.0.cu_stream()) }.is_ok_and(|graph| graph.is_null())
+    }
+}
+
+fn hide_captures(are_hidden: bool) {
+    // SAFETY: that is its type.
+    let hide = unsafe { function::<extern "C" fn(bool)>("standInHideCaptures") };
+    hide(are_hidden);
 }
 
 /// Keeps a stream from doing any work, until this is dropped.

@@ -26,6 +26,8 @@ std::minstd_rand dice;
 struct Event {
     int device;
     Point point;
+    // The one that it was last recorded in.
+    Capture* capture = nullptr;
 };
 
 bool has_come(Point point) { return !point.stream || point.stream->done >= point.tasks; }
@@ -50,6 +52,7 @@ void run_some_other_work() {
 }
 
 void push(Stream* stream, Task task) {
+    if (stream->capture) return void(stream->captured_tasks++);
     stream->tasks.push_back(std::move(task));
     busy_streams.insert(stream);
 }
@@ -117,6 +120,7 @@ Status cuCtxSetCurrent(Context* context) { return current = context ? context->d
 // This passes over held streams, which belong to other tests.
 Status cuCtxSynchronize() {
     ENTER;
+    TRY(check_context_is_not_captured());
     counts.waits++;
     for (Stream* stream : std::set<Stream*>(busy_streams)) {
         while (stream->device == current && step_towards(stream->end())) {}
@@ -126,6 +130,7 @@ Status cuCtxSynchronize() {
 
 Status cuStreamCreate(Stream** stream, unsigned) {
     ENTER;
+    TRY(take_memory());
     return *stream = new Stream{current}, SUCCESS;
 }
 
@@ -136,16 +141,21 @@ Status cuStreamDestroy_v2(Stream*) { return SUCCESS; }
 
 Status cuStreamSynchronize(Stream* stream) {
     ENTER;
+    if (resolve(stream)->capture) return spoil(resolve(stream)->capture, CAPTURE_UNSUPPORTED);
+    TRY(check_capture_mode());
     return wait_for(resolve(stream)->end(), lock), SUCCESS;
 }
 
 Status cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
     ENTER;
+    if (event->capture) return join(event->capture, resolve(stream));
+    if (resolve(stream)->capture && event->point.stream) return spoil(resolve(stream)->capture, CAPTURE_ISOLATION);
     return push(resolve(stream), {event->point, nullptr}), SUCCESS;
 }
 
 Status cuEventCreate(Event** event, unsigned) {
     ENTER;
+    TRY(take_memory());
     return *event = new Event{current}, SUCCESS;
 }
 
@@ -156,12 +166,15 @@ Status cuEventRecord(Event* event, Stream* stream) {
     if (resolve(stream)->device != event->device) return INVALID_HANDLE;
     // An event is a task too, so that a held stream holds it.
     enqueue(resolve(stream), nullptr);
+    event->capture = resolve(stream)->capture;
     return event->point = resolve(stream)->end(), SUCCESS;
 }
 
 Status cuEventQuery(Event* event) {
     std::lock_guard<std::mutex> lock(big_lock);
     if (has_failed) return ILLEGAL_ADDRESS;
+    if (event->capture) return spoil(event->capture, CAPTURED_EVENT);
+    TRY(check_capture_mode());
     if (has_come(event->point)) return SUCCESS;
     run_some_other_work();
     for (int tasks = dice() % 8; tasks > 0 && step_towards(event->point); tasks--) {}
@@ -170,6 +183,8 @@ Status cuEventQuery(Event* event) {
 
 Status cuEventSynchronize(Event* event) {
     ENTER;
+    if (event->capture) return spoil(event->capture, CAPTURED_EVENT);
+    TRY(check_capture_mode());
     return wait_for(event->point, lock), SUCCESS;
 }
 }
