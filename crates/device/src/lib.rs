@@ -20,7 +20,9 @@ mod sharing;
 mod wgpu;
 
 #[cfg(feature = "cuda")]
-pub use cuda::{Cuda, CudaBuffer, CudaKernel, CudaPointer, CudaQueue};
+pub use cuda::{
+    Cuda, CudaBuffer, CudaKernel, CudaPointer, CudaQueue, free_after_all_streams, wait_for_stream,
+};
 pub use device::{Bindings, Combine, Outputs, RankDevice, Scoped};
 pub use element::{DType, Element, ElementType, PlainData};
 pub use error::{DeviceError, DeviceErrorKind, Result};

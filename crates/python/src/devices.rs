@@ -65,6 +65,7 @@ pub mod cuda {
         Cuda, CudaBuffer, CudaPointer, Result,
         cudarc::driver::{CudaSlice, result::ctx, sys},
     };
+    use allfold_device::{free_after_all_streams, wait_for_stream};
     use parking_lot::Mutex;
 
     use super::Device;
@@ -96,7 +97,7 @@ pub mod cuda {
     /// on other streams.
     pub fn settle(place: Place) {
         if let Place::Cuda { ordinal, stream } = place {
-            let _ = with(ordinal, stream, |cuda| Ok(cuda.stream().synchronize()));
+            let _ = with(ordinal, stream, |cuda| Ok(wait_for_stream(cuda.stream())));
         }
     }
 
@@ -122,7 +123,7 @@ pub mod cuda {
     impl Drop for Shared {
         fn drop(&mut self) {
             let _restore = CurrentContext::save();
-            let _ = self.0.take().map(|slice| slice.context().synchronize());
+            let _ = self.0.take().map(free_after_all_streams);
         }
     }
 
@@ -135,7 +136,7 @@ pub mod cuda {
         }
 
         fn keep(result: CudaSlice<u8>) -> Allocation {
-            // A slice is freed on its stream, which the caller may have destroyed by then.
+            // A slice refers to its stream, which the caller may have destroyed by then.
             let (home, len) = (result.context().default_stream(), result.len());
             // SAFETY: it is the same allocation, and the call's work on it has ended.
             let result = unsafe { home.upgrade_device_ptr::<u8>(result.leak(), len) };

@@ -5,6 +5,7 @@ mod capture;
 mod conformance;
 mod direct;
 mod failures;
+mod foreign;
 mod libraries;
 mod local;
 mod ordering;

@@ -3,11 +3,11 @@
 
 use std::{collections::HashMap, ffi::CString, mem, sync::Arc};
 
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, CudaStream};
 use parking_lot::Mutex;
 
 use super::{
-    driver::{Function, Module},
+    driver::{self, Function, Module},
     library::Driver,
     pool::{Exports, Imports},
     scratch::ScratchList,
@@ -33,6 +33,8 @@ pub struct Gpu {
     pub exports: Exports,
     pub imports: Imports,
     pub local_scratch: ScratchList,
+    /// Frees wait here for the whole context, so that no other stream has to.
+    pub free_stream: Arc<CudaStream>,
     spare: Mutex<Vec<Workspace>>,
 }
 
@@ -69,6 +71,7 @@ impl Gpu {
             exports: Exports::default(),
             imports: Imports::default(),
             local_scratch: ScratchList::default(),
+            free_stream: driver::new_stream(&context)?,
             spare: Mutex::default(),
             context,
         })

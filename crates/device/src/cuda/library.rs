@@ -1,9 +1,9 @@
 //! Finds NVIDIA's driver, whether cudarc loads it or was linked with it.
 #![allow(unsafe_code)]
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::{CudaContext, DriverError, result, sys};
+use cudarc::driver::{CudaContext, CudaEvent, DriverError, result, sys};
 use libloading::Library;
 
 use crate::{
@@ -20,6 +20,8 @@ pub struct Driver {
     /// The latest major version of CUDA that it runs.
     pub major: i32,
     context_id: unsafe extern "C" fn(sys::CUcontext, *mut u64) -> sys::CUresult,
+    /// From CUDA 12.5.
+    record_context: Option<unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> sys::CUresult>,
     _library: Library,
 }
 
@@ -49,7 +51,10 @@ impl Driver {
         }
         // SAFETY: the field has the type in cuda.h, and the library stays with it.
         let context_id = unsafe { function(&library, "cuCtxGetId") }?;
-        Ok(Self { major, context_id, _library: library })
+        // SAFETY: as above.
+        let record_context =
+            unsafe { function(&library, "cuCtxRecordEvent") }.ok().filter(|_| version >= 12_050);
+        Ok(Self { major, context_id, record_context, _library: library })
     }
 
     /// A number that no other context of this process ever has.
@@ -58,6 +63,15 @@ impl Driver {
         // SAFETY: the context is alive, and it writes one integer.
         unsafe { (self.context_id)(context.cu_ctx(), &mut id) }.result()?;
         Ok(id)
+    }
+
+    /// An event after the work that all streams of `context` have now, if this driver can make one.
+    pub fn record_context(&self, context: &Arc<CudaContext>) -> Result<Option<CudaEvent>> {
+        let Some(record) = self.record_context else { return Ok(None) };
+        let event = context.new_event(None)?;
+        // SAFETY: the event is of that context, and both are alive.
+        unsafe { record(context.cu_ctx(), event.cu_event()) }.result()?;
+        Ok(Some(event))
     }
 }
 

@@ -7,6 +7,7 @@ mod buffer;
 mod capture;
 mod device;
 mod driver;
+mod foreign;
 mod gpu;
 mod kernel;
 mod launch;
@@ -25,6 +26,7 @@ mod workspace;
 pub use buffer::{CudaBuffer, CudaPointer};
 use cudarc::driver::CudaSlice;
 pub use device::Cuda;
+pub use foreign::{free_after_all_streams, wait_for_stream};
 pub use kernel::CudaKernel;
 pub use queue::CudaQueue;
 

@@ -98,6 +98,11 @@ Status take_memory() { return allocations_left == 0 ? OUT_OF_MEMORY : (allocatio
 
 extern "C" {
 
+uint64_t standInAllocatedBlocks() {
+    std::lock_guard<std::mutex> lock(big_lock);
+    return blocks.size();
+}
+
 // Tells how many were left.
 uint64_t standInAllowAllocations(uint64_t count) { return std::swap(count, allocations_left), count; }
 

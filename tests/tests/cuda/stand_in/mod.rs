@@ -126,6 +126,13 @@ pub fn count(work: impl FnOnce()) -> Counts {
     }
 }
 
+/// How many allocations of this process have not been freed.
+pub fn allocated_blocks() -> u64 {
+    // SAFETY: that is its type.
+    let count = unsafe { function::<extern "C" fn() -> u64>("standInAllocatedBlocks") };
+    count()
+}
+
 /// Runs `work` with memory for only this many more buffers, streams and events on this thread, and
 /// tells whether it used them all.
 pub fn with_allocations<R>(count: u64, work: impl FnOnce() -> R) -> (R, bool) {

@@ -128,6 +128,17 @@ Status cuCtxSynchronize() {
     return SUCCESS;
 }
 
+Status cuCtxRecordEvent(Context* context, Event* event) {
+    ENTER;
+    if (context->device != event->device) return INVALID_HANDLE;
+    TRY(check_context_is_not_captured());
+    Stream* all = new Stream{context->device};
+    for (Stream* stream : std::set<Stream*>(busy_streams)) {
+        if (stream->device == context->device) push(all, {stream->end(), nullptr});
+    }
+    return *event = {event->device, all->end()}, SUCCESS;
+}
+
 Status cuStreamCreate(Stream** stream, unsigned) {
     ENTER;
     TRY(take_memory());
