@@ -46,6 +46,14 @@ def failable(promise: Future[_T]) -> Future[_T]:
     return promise.then(lambda done: done.value())
 
 
+def on_their_gpu(gpus: list[Any]) -> contextlib.AbstractContextManager[object]:
+    """For completing a future, whose callbacks get the GPU that was current then.
+
+    On a new thread that is GPU 0, where each rank would make a context.
+    """
+    return torch.cuda.device(gpus[0]) if gpus else contextlib.nullcontext()
+
+
 def settle(future: Future[Any]) -> None:
     """Wait for its value or its error."""
     with contextlib.suppress(Exception):
@@ -92,7 +100,12 @@ def _taking_a_slot(original: Callable[..., Any]) -> Callable[..., Any]:
         # Going through a second future leaves errors and CUDA streams to torch.
         trigger: Future[None] = Future(devices=origin.gpus)
         chained = original(trigger, run)
-        slot = Slot(origin.slot.source, lambda: trigger.set_result(None), holds_other_groups=True)
+
+        def complete() -> None:
+            with on_their_gpu(origin.gpus):
+                trigger.set_result(None)
+
+        slot = Slot(origin.slot.source, complete, holds_other_groups=True)
         slot.source.callbacks.submit(slot.run)
         if chained is not None:
             _origins[chained] = Origin(slot, origin.gpus)

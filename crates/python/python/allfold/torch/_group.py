@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from allfold import Communicator, Error, _exit
+from allfold import Communicator, Error, UnsupportedError, _exit
 from allfold.torch._calls import Calls
 from allfold.torch._order import CallQueue, pending, wait_for_slots
 from allfold.torch._threads import Worker
@@ -69,6 +69,9 @@ class Group:
     def start(self, outputs: list[Tensor], call: Callable[..., None], *arguments: Any) -> Work:
         """Run `call(*arguments)` on the group's thread, after what the caller's CUDA stream holds now."""
         if outputs and outputs[0].is_cuda:
+            # The side stream would join the capture, and waiting for it would spoil the graph.
+            if torch.cuda.is_current_stream_capturing():
+                raise UnsupportedError("a call cannot be captured in a CUDA graph")
             ready = torch.cuda.current_stream(outputs[0].device).record_event()
             call = functools.partial(_on_side_stream, outputs[0].device, ready, call)
         work = Collective(outputs, self._queue)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.futures import Future
 
 import allfold
-from allfold.torch._futures import Origin, failable, note_origin, settle
+from allfold.torch._futures import Origin, failable, note_origin, on_their_gpu, settle
 from allfold.torch._order import CallQueue, Slot, current
 from allfold.torch._tensors import deliver
 from allfold.torch._threads import Worker, is_callback_thread
@@ -116,10 +116,11 @@ class Work(torch.distributed.Work):
             promise, self._promise = self._promise, None
         if promise is None:
             return
-        if self._error is None:
-            promise.set_result(self._outputs)
-        else:
-            promise.set_exception(self._error)  # type: ignore[arg-type]
+        with on_their_gpu(self._gpus()):
+            if self._error is None:
+                promise.set_result(self._outputs)
+            else:
+                promise.set_exception(self._error)  # type: ignore[arg-type]
 
 
 class Collective(Work):
