@@ -94,6 +94,9 @@ Status cuDriverGetVersion(int* version) {
     return *version = chosen ? atoi(chosen) : 12000, SUCCESS;
 }
 
+// The real NVRTC 13 asks for the private interface to the cache of compiled code.
+Status cuGetExportTable(void** table, void*) { return *table = nullptr, NOT_SUPPORTED; }
+
 Status cuInit(unsigned) { return SUCCESS; }
 Status cuDeviceGetCount(int* count) { return *count = DEVICES, SUCCESS; }
 Status cuDeviceGet(int* device, int ordinal) { return *device = ordinal, ordinal < DEVICES ? SUCCESS : INVALID_DEVICE; }
