@@ -1,7 +1,7 @@
 //! For memory that is shared with libraries whose streams cudarc knows nothing of, as Python's arrays are.
 #![allow(unsafe_code)]
 
-use cudarc::driver::{CudaSlice, CudaStream, result};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, result};
 
 use super::{
     capture::{RelaxedCapture, refuse_capture},
@@ -13,9 +13,18 @@ use crate::Result;
 
 /// Blocks until `stream` has done its work. It spoils no capture, so a stream that is in one is an error.
 pub fn wait_for_stream(stream: &CudaStream) -> Result<()> {
-    refuse_capture(stream)?;
-    let _mode = RelaxedCapture::enter();
-    driver::wait(stream)
+    apart_from_kept_error(stream.context(), || {
+        refuse_capture(stream)?;
+        let _mode = RelaxedCapture::enter();
+        driver::wait(stream)
+    })
+}
+
+/// An error that cudarc has kept from an earlier drop would end `work` before it has waited.
+fn apart_from_kept_error(context: &CudaContext, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let (kept_error, outcome) = (context.check_err(), work());
+    context.record_err(kept_error);
+    outcome
 }
 
 /// Frees `slice` after the work that every stream of its context has now. After an error it stays allocated.
@@ -23,6 +32,10 @@ pub fn wait_for_stream(stream: &CudaStream) -> Result<()> {
 /// The host waits only before CUDA 12.5, or on a GPU without memory pools. Following just the streams that
 /// were named to DLPack would miss others, and they may have been destroyed.
 pub fn free_after_all_streams(slice: CudaSlice<u8>) -> Result<()> {
+    apart_from_kept_error(&slice.context().clone(), || free(slice))
+}
+
+fn free(slice: CudaSlice<u8>) -> Result<()> {
     let (context, address) = (slice.context().clone(), slice.leak());
     let _mode = RelaxedCapture::enter();
     if !context.has_async_alloc() {
