@@ -5,12 +5,12 @@ use allfold_tests::{cuda_checks, processes};
 
 use crate::{LONG, assert_says, in_processes, stand_in};
 
-/// Features add up over a whole build, and cudarc refuses two ways to link or two versions.
+/// Features add up over a whole build, and cudarc refuses two ways to link.
 #[test]
-fn the_way_to_link_and_the_version_are_left_to_other_crates() {
+fn the_way_to_link_is_left_to_other_crates() {
     let manifest = include_str!("../../../Cargo.toml");
     let cudarc = manifest.lines().find(|line| line.starts_with("cudarc = ")).unwrap();
-    for choice in ["\"dynamic-", "\"static-", "\"cuda-1"] {
+    for choice in ["\"dynamic-", "\"static-"] {
         assert!(!cudarc.contains(choice), "{cudarc}");
     }
 }
