@@ -174,11 +174,15 @@ impl Story {
             require(models.iter().all(|model| model.counts == counts), "a step was lost or applied twice")?;
         }
         let deaths = endings.iter().filter(|ending| matches!(ending, Ending::Died { .. })).count();
+        let has_silent_death = self.cuts.iter().any(|cut| cut.signs == Signs::Death { is_silent: true });
+        let has_finished = endings.iter().any(|ending| matches!(ending, Ending::Finished));
         let is_bearable = !is_split && (deaths == 0 || (deaths == 1 && self.size > self.min_ranks.max(2)));
         endings.iter().enumerate().try_for_each(|(rank, ending)| {
             let Ending::Failed(error) = ending else { return Ok(()) };
             // A newcomer may come just as all the others finish.
-            require(!is_bearable || rank >= self.size, "a survivor could not go on")?;
+            // Or a silence may come then, and leave this rank without its majority.
+            let is_left_alone = has_silent_death && has_finished && error.to_string().contains("no majority");
+            require(!is_bearable || rank >= self.size || is_left_alone, "a survivor could not go on")?;
             let is_too_few = error.to_string().contains("ranks needed");
             require(matches!(error.kind(), ErrorKind::Lost | ErrorKind::Setup) || is_too_few, "a wrong error")
         })

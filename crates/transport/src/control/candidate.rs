@@ -17,6 +17,7 @@ pub(super) struct Candidate {
     pub data: Option<DataId>,
     /// On a Unix socket each rank sends its inbound ring, ahead of its `Hello`.
     ring: Option<Segment>,
+    peer_doorbell: Option<Segment>,
     peer_memory: Option<PeerMemory>,
     pub has_sent_hello: bool,
     pub has_hello: bool,
@@ -29,6 +30,7 @@ impl Candidate {
             peer,
             data,
             ring: None,
+            peer_doorbell: None,
             peer_memory: None,
             has_sent_hello: false,
             has_hello: false,
@@ -60,7 +62,7 @@ impl Candidate {
         if let (Carrier::Unix(socket), None, Some(memory)) =
             (&self.connection.carrier, &self.peer_memory, memory)
         {
-            match memory.receive(socket) {
+            match memory.receive(socket, &mut self.peer_doorbell) {
                 Ok(Some(theirs)) => self.peer_memory = Some(theirs),
                 Ok(None) => return Ok(Ok(None)),
                 Err(error) if is_out_of_files(&error) => return Err(error),

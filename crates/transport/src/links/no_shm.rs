@@ -48,7 +48,7 @@ impl Memory {
         match *self {}
     }
 
-    pub fn receive(&self, _: &SystemSocket) -> io::Result<Option<PeerMemory>> {
+    pub fn receive(&self, _: &SystemSocket, _: &mut Option<Segment>) -> io::Result<Option<PeerMemory>> {
         match *self {}
     }
 

@@ -61,23 +61,30 @@ impl Memory {
         (self.layout.shape.max_payload as usize, self.layout.window as usize)
     }
 
-    /// Makes an inbound ring, and sends it with the doorbell as the first byte on `socket`.
+    /// Makes an inbound ring, and sends the doorbell and it as the first two bytes on `socket`.
     pub fn send(&self, socket: &SystemSocket) -> io::Result<Segment> {
         let (ring, file) = Segment::create(self.layout.bytes())?;
-        socket::send_files(socket.descriptor(), [self.file.as_fd(), file.as_fd()])?;
+        [&self.file, &file]
+            .iter()
+            .try_for_each(|file| socket::send_file(socket.descriptor(), file.as_fd()))?;
         Ok(ring)
     }
 
-    /// Maps what comes first on `socket`, once it has come.
-    pub fn receive(&self, socket: &SystemSocket) -> io::Result<Option<PeerMemory>> {
-        socket::receive_files(socket.descriptor())?
-            .map(|[doorbell, ring]| self.map(&doorbell, &ring))
-            .transpose()
-    }
-
-    fn map(&self, doorbell: &OwnedFd, ring: &OwnedFd) -> io::Result<PeerMemory> {
-        let doorbell = Segment::map(doorbell, FRONT_BYTES)?;
-        Ok(PeerMemory { doorbell, ring: Segment::map(ring, self.layout.bytes())? })
+    /// Maps what comes first on `socket`, once it has come; the `doorbell` waits there meanwhile. Taking
+    /// one file at a time needs only one descriptor to spare.
+    pub fn receive(
+        &self,
+        socket: &SystemSocket,
+        doorbell: &mut Option<Segment>,
+    ) -> io::Result<Option<PeerMemory>> {
+        let next = |bytes| {
+            socket::receive_file(socket.descriptor())?.map(|file| Segment::map(&file, bytes)).transpose()
+        };
+        if doorbell.is_none() {
+            *doorbell = next(FRONT_BYTES)?;
+        }
+        let ring = if doorbell.is_some() { next(self.layout.bytes())? } else { None };
+        Ok(ring.and_then(|ring| Some(PeerMemory { doorbell: doorbell.take()?, ring })))
     }
 
     /// The link to `peer`, which was sent `inbound` and has sent `theirs`.

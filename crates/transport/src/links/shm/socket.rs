@@ -72,20 +72,20 @@ fn is_same_user(socket: &Socket) -> bool {
     status == 0 && peer.uid == geteuid().as_raw()
 }
 
-/// Sends one byte, and `files` with it.
-pub fn send_files(socket: BorrowedFd, files: [BorrowedFd; 2]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(2))];
+/// Sends one byte, and `file` with it.
+pub fn send_file(socket: BorrowedFd, file: BorrowedFd) -> io::Result<()> {
+    let (mut space, files) = ([MaybeUninit::uninit(); cmsg_space!(ScmRights(1))], [file]);
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
     net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
-/// What [`send_files`] sent, once it has come. After `EMFILE` it can be tried again.
-pub fn receive_files(socket: BorrowedFd) -> io::Result<Option<[OwnedFd; 2]>> {
-    let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(2))];
+/// What [`send_file`] sent, once it has come. After `EMFILE` it can be tried again.
+pub fn receive_file(socket: BorrowedFd) -> io::Result<Option<OwnedFd>> {
+    let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    // A plain read would lose the files if this process has no descriptor to spare.
+    // A plain read would lose the file if this process has no descriptor to spare.
     let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::PEEK;
     match net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags) {
         Ok(received) if received.flags.contains(ReturnFlags::CTRUNC) => return Err(Errno::MFILE.into()),
@@ -93,9 +93,9 @@ pub fn receive_files(socket: BorrowedFd) -> io::Result<Option<[OwnedFd; 2]>> {
         Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
         Err(error) => return Err(error.into()),
     };
-    let files = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => Some([files.next()?, files.next()?]),
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    files.map(Some).ok_or(io::ErrorKind::UnexpectedEof.into())
+    file.map(Some).ok_or(io::ErrorKind::UnexpectedEof.into())
 }

@@ -9,7 +9,7 @@ use std::{
 use proptest::proptest;
 use rustix::fs::{self, MemfdFlags};
 
-use super::{Memory, Segment, segment::RingMemory};
+use super::{FRONT_BYTES, Memory, PeerMemory, Segment, segment::RingMemory};
 use crate::{
     Doorbell, Link, TransportError, TransportErrorKind,
     links::{
@@ -43,7 +43,9 @@ fn host(max_payload: Option<usize>) -> [Rank; 2] {
 
 fn link(ranks: &[Rank; 2], rank: usize, error: TerminalError) -> Link {
     let (own, peer) = (&ranks[rank], &ranks[1 - rank]);
-    own.memory.link(1 - rank, own.inbound(), own.memory.map(&peer.memory.file, &peer.ring).unwrap(), error)
+    let theirs =
+        PeerMemory { doorbell: Segment::map(&peer.memory.file, FRONT_BYTES).unwrap(), ring: peer.inbound() };
+    own.memory.link(1 - rank, own.inbound(), theirs, error)
 }
 
 fn pair(max_payload: Option<usize>) -> ([Rank; 2], Link, Link) {
