@@ -26,10 +26,12 @@ pub use cuda::{
 pub use device::{Bindings, Combine, Outputs, RankDevice, Scoped};
 pub use element::{DType, Element, ElementType, PlainData};
 pub use error::{DeviceError, DeviceErrorKind, Result};
-pub use host::{BULK_BYTES, Host, HostKernel, HostQueue, copy_bytes};
+pub use host::{BULK_BYTES, Host, HostKernel, HostQueue, Process, SharedBuffer, copy_bytes, stream_bytes};
+#[cfg(target_os = "linux")]
+pub use host::{export_host_memory, locate_host_memory};
 pub use local::{Factor, LocalCall, LocalCollective, LocalDevice};
 pub use op::ReduceOp;
 pub use queue::{Area, Download, Operand, Operands, Queue, Span};
-pub use sharing::Sharing;
+pub use sharing::{Export, Import, Route, Sharing};
 #[cfg(feature = "wgpu")]
 pub use wgpu::{Wgpu, WgpuBuffer, WgpuKernel, WgpuQueue};

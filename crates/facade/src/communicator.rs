@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use allfold_device::{Element, Host, RankDevice};
+use allfold_device::{Element, Host, RankDevice, SharedBuffer};
 use allfold_planner::{Cluster, Topology, Tuning};
 use allfold_runtime::{Member, Quorum};
 
@@ -73,6 +73,24 @@ impl Communicator {
     #[inline]
     pub fn on<'a, T: Element, D: RankDevice<T>>(&'a self, device: &'a D) -> DeviceCollective<'a, T, D> {
         DeviceCollective::new(&self.0.group, device)
+    }
+
+    /// `len` zeros in host memory that this host's ranks read where it lies, so that long calls copy less.
+    ///
+    /// No other rank need do the same, and the buffer serves any communicator.
+    ///
+    /// ```
+    /// use allfold::{Communicator, Host, ReduceOp};
+    ///
+    /// let world = Communicator::from_env()?;
+    /// let mut gradients = world.allocate::<f32>(1 << 20)?;
+    /// gradients.fill(1.0);
+    /// world.on(&Host).all_reduce(&mut gradients, ReduceOp::Sum)?;
+    /// assert_eq!(gradients[0], world.world_size() as f32);
+    /// # Ok::<(), allfold::Error>(())
+    /// ```
+    pub fn allocate<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        Ok(SharedBuffer::zeroed(len)?)
     }
 
     /// Returns once every rank has called it.

@@ -32,7 +32,9 @@ mod work;
 pub use allfold_algorithms::{Algorithm, Collective};
 #[cfg(feature = "cuda")]
 pub use allfold_device::{Cuda, CudaBuffer, CudaKernel, CudaPointer};
-pub use allfold_device::{DType, Element, ElementType, Host, HostKernel, PlainData, RankDevice, ReduceOp};
+pub use allfold_device::{
+    DType, Element, ElementType, Host, HostKernel, PlainData, RankDevice, ReduceOp, Route, SharedBuffer,
+};
 #[cfg(feature = "wgpu")]
 pub use allfold_device::{Wgpu, WgpuBuffer, WgpuKernel};
 #[doc(hidden)]

@@ -39,5 +39,5 @@ pub use drawing::{ByteSize, MAX_RANKS_DRAWN, counted, draw, draw_rank};
 pub use fit::{Fit, Sample, fit};
 pub use planner::{Candidate, Choice, Overrides, Planner};
 pub use profile::{LinkProfile, Profile};
-pub use topology::{LinkClass, Topology};
+pub use topology::{Buffers, LinkClass, Topology};
 pub use tuning::{Cluster, Form, ProfileError, Rules, Tuning};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use allfold_algorithms::{Algorithm, Call, Collective, Counts, Method, NotApplicable};
 
 use crate::{
-    Cluster, Form, Profile, Rules, Topology, Tuning,
+    Buffers, Cluster, Form, LinkClass, Profile, Rules, Topology, Tuning,
     formulas::Formulas,
     stage::{self, Pipelining, Stage},
     window::{self, Window},
@@ -13,6 +13,9 @@ use crate::{
 
 /// Counts for each pair differ by rank, so such a call is priced as if each pair swapped this much.
 const ASSUMED_PAIR_BYTES: usize = 64 << 10;
+
+/// Calls that only swap blocks need none in the cache, and their single copies are quicker if long.
+const SEGMENTS_PER_SWAP: usize = 8;
 
 /// What a caller decides in place of the planner. All ranks must give the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -78,6 +81,20 @@ impl Planner {
             profile: tuning.profile,
             rules: if applies { tuning.rules.clone() } else { Vec::new() },
         }
+    }
+
+    /// The planner of the same group when every member has such `buffers`. A profile's rules were not
+    /// measured so.
+    pub fn with_buffers(&self, buffers: Buffers) -> Self {
+        Self::new(
+            self.topology.clone().with_buffers(buffers),
+            self.profile.with_buffers(buffers, self.hosts().len()),
+        )
+    }
+
+    /// What it plans for.
+    pub fn buffers(&self) -> Buffers {
+        self.topology.buffers
     }
 
     /// Where the group's members are.
@@ -167,7 +184,12 @@ impl Planner {
         let longest_chunk = part.div_ceil(method.channels);
 
         let link = self.profile.link(self.topology.slowest());
-        let segment = (segment_bytes.unwrap_or(link.segment_bytes) / element_bytes).max(1);
+        let is_swap =
+            matches!(call.collective, Collective::AllToAll | Collective::AllGather | Collective::AllGatherV);
+        let is_copied = self.topology.slowest() == LinkClass::SharedMemory && self.buffers() == Buffers::Any;
+        let usual_bytes =
+            link.segment_bytes.saturating_mul(if is_swap && is_copied { SEGMENTS_PER_SWAP } else { 1 });
+        let segment = (segment_bytes.unwrap_or(usual_bytes) / element_bytes).max(1);
         let mut window = Window { segment, lanes: window::lanes(link, self.topology.round_trip) };
         if !matches!(call.counts, Counts::PerPair { .. }) {
             window = window.filled_by(longest_chunk);

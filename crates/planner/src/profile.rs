@@ -1,9 +1,14 @@
 //! What links and reductions cost: every number that the planner can be tuned by.
 
-use crate::LinkClass;
+use crate::{Buffers, LinkClass};
 
 /// The largest time or rate that a profile file can give.
 pub(crate) const MAX_COST: u64 = 1_000_000_000_000;
+
+/// What it takes a host to learn that its GPU's work has ended, and to launch the next. Each hop has one.
+const DEVICE_WAIT_NS: u64 = 15_000;
+/// One segment of all ranks' chunks together. Two rounds of two such fill a GPU's pool.
+const DEVICE_SEGMENTS_BYTES: usize = 16 << 20;
 
 /// The costs of one class of link. A rate of 0 counts as 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,6 +42,47 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// The costs among `ranks` that all have such `buffers`.
+    pub(crate) fn with_buffers(self, buffers: Buffers, ranks: usize) -> Self {
+        match buffers {
+            Buffers::Any => self,
+            Buffers::Shared => self.for_shared_buffers(),
+            Buffers::Gpu => self.for_gpus(ranks),
+        }
+    }
+
+    /// No slots have to fit the cache, and a peer's bytes are quicker to read once they have left its own.
+    fn for_shared_buffers(mut self) -> Self {
+        let link = &mut self.shared_memory;
+        link.segment_bytes = link.segment_bytes.max(512 << 10);
+        // An offer, its answer and a receipt go with each message.
+        link.overhead_ns = link.overhead_ns.saturating_mul(4);
+        self
+    }
+
+    /// Estimates, for NVLink.
+    fn for_gpus(self, ranks: usize) -> Self {
+        let segment_bytes = (DEVICE_SEGMENTS_BYTES / ranks.next_power_of_two()).max(256 << 10);
+        let reduce_bytes_per_us = 1_000_000;
+        let within_host = LinkProfile {
+            latency_ns: DEVICE_WAIT_NS,
+            // The host launches a message's work while the GPU does the last one's.
+            overhead_ns: 0,
+            switch_ns: 0,
+            bytes_per_us: 150_000,
+            reduce_bytes_per_us,
+            segment_bytes,
+            lanes: 2,
+        };
+        let network = LinkProfile {
+            latency_ns: self.network.latency_ns.saturating_add(DEVICE_WAIT_NS),
+            reduce_bytes_per_us,
+            segment_bytes: segment_bytes.max(self.network.segment_bytes),
+            ..self.network
+        };
+        Self { shared_memory: within_host, network, ..self }
+    }
+
     /// The costs of `class`.
     pub fn link(&self, class: LinkClass) -> &LinkProfile {
         match class {

@@ -1,6 +1,6 @@
 //! A part of an algorithm as amounts of work, and the time that work takes.
 
-use crate::{LinkClass, LinkProfile, Profile, Topology};
+use crate::{Buffers, LinkClass, LinkProfile, Profile, Topology};
 
 const PICOSECONDS_PER_NS: u128 = 1_000;
 const PICOSECONDS_PER_US: u128 = 1_000_000;
@@ -132,7 +132,8 @@ pub(crate) fn nanoseconds(
     let (mut trip, mut busy, mut cores_busy) = (0u128, 0u128, 0u128);
     for stage in stages {
         let link = if stage.remote_hops > 0 { far } else { near };
-        let crowding = LINKS_PAST_CACHE + stage.partners.saturating_sub(1).min(LINKS_PAST_CACHE);
+        let others = if topology.buffers == Buffers::Any { stage.partners.saturating_sub(1) } else { 0 };
+        let crowding = LINKS_PAST_CACHE + others.min(LINKS_PAST_CACHE);
         let copying = per_segment(stage.sent.max(stage.received), near.bytes_per_us).saturating_mul(crowding)
             / LINKS_PAST_CACHE;
         let computing = stage.messages * u128::from(link.overhead_ns) * PICOSECONDS_PER_NS

@@ -15,6 +15,17 @@ pub enum LinkClass {
     Network,
 }
 
+/// What is known of the buffers of all members.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Buffers {
+    /// Nothing, so bytes are taken to be copied through links.
+    Any,
+    /// The members of a host read each other's where they lie.
+    Shared,
+    /// They are on GPUs.
+    Gpu,
+}
+
 /// The host of each member of a group, and the links within a host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
@@ -27,6 +38,7 @@ pub struct Topology {
     shared_cores: Option<usize>,
     /// Between hosts. Zero if it is not known, or there is only one.
     pub(crate) round_trip: Duration,
+    pub(crate) buffers: Buffers,
 }
 
 impl Topology {
@@ -57,6 +69,7 @@ impl Topology {
             sizes,
             shared_cores: None,
             round_trip: Duration::ZERO,
+            buffers: Buffers::Any,
         }
     }
 
@@ -72,6 +85,11 @@ impl Topology {
     /// The same, where a round trip between hosts takes this long.
     pub fn with_round_trip(self, round_trip: Duration) -> Self {
         if self.host_count() > 1 { Self { round_trip, ..self } } else { self }
+    }
+
+    /// The same, where every member has such `buffers`. GPUs do not wait for cores.
+    pub(crate) fn with_buffers(self, buffers: Buffers) -> Self {
+        Self { buffers, shared_cores: self.shared_cores.filter(|_| buffers != Buffers::Gpu), ..self }
     }
 
     /// A cluster whose hosts have these numbers of ranks, numbered host by host.

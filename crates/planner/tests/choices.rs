@@ -3,7 +3,7 @@
 mod common;
 
 use allfold_algorithms::{Algorithm, Call, Collective, Counts, Method, Scaling};
-use allfold_planner::{Choice, LinkClass, LinkProfile, Overrides, Planner, Profile, Topology};
+use allfold_planner::{Buffers, Choice, LinkClass, LinkProfile, Overrides, Planner, Profile, Topology};
 use common::{call, planner};
 
 fn forcing(algorithm: Algorithm) -> Overrides {
@@ -34,6 +34,19 @@ fn two_ranks_on_shared_memory_swap_short_buffers_whole_and_long_ones_by_blocks()
     let Choice { segment, lanes, .. } =
         pair.choose(&call(Collective::AllReduce, 1 << 24), 4, Overrides::default()).unwrap();
     assert_eq!((segment * 4, lanes), (64 << 10, 2));
+}
+
+#[test]
+fn gpus_and_shared_buffers_take_two_rounds_in_long_segments() {
+    for (buffers, segment_bytes) in [(Buffers::Gpu, 2 << 20), (Buffers::Shared, 512 << 10)] {
+        let eight = planner(&[8]).with_buffers(buffers);
+        for bytes in [64 << 20, 1 << 30] {
+            let choice =
+                eight.choose(&call(Collective::AllReduce, bytes / 4), 4, Overrides::default()).unwrap();
+            let Choice { method: Method { algorithm, bulk, .. }, segment, lanes } = choice;
+            assert_eq!((algorithm, bulk, segment * 4, lanes), (Algorithm::Direct, true, segment_bytes, 2));
+        }
+    }
 }
 
 #[test]

@@ -8,11 +8,12 @@ use pyo3::prelude::*;
 use crate::{
     borrows::Object,
     calls::Calls,
-    errors::raise,
+    errors::{exception, invalid, raise},
     interrupt::{is_interrupted, released},
     membership::Membership,
+    memory::{Allocation, Array},
     store::PythonStore,
-    values::seconds,
+    values::{dtype_of, seconds},
 };
 
 const TIMEOUT_KEYWORD: &str = "the `timeout` argument of Communicator";
@@ -168,6 +169,15 @@ impl Communicator {
     /// The kind of link to `rank`, such as `shm` or `tls`.
     fn link_to(&self, rank: usize) -> PyResult<Option<&'static str>> {
         Ok(self.0.open()?.link_to(rank))
+    }
+
+    /// `count` zeros in memory that this host's ranks read where it lies, so that long calls copy less.
+    fn allocate(&self, py: Python<'_>, count: isize, dtype: &Object<'_>) -> PyResult<Array> {
+        let dtype = dtype_of(dtype)?;
+        let bytes = usize::try_from(count).ok().and_then(|count| count.checked_mul(dtype.size()));
+        let bytes = bytes.ok_or_else(|| invalid(format_args!("an array cannot have {count} elements")))?;
+        let buffer = self.0.open()?.allocate::<u8>(bytes).map_err(|error| exception(py, &error))?;
+        Ok(Array::new(Allocation::holding(buffer), dtype, vec![bytes / dtype.size()]))
     }
 
     /// This rank's last collectives in the group, oldest first.

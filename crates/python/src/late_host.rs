@@ -149,4 +149,51 @@ impl Queue for LateQueue<'_> {
         // SAFETY: as in `bind`.
         unsafe { region.as_slice() }.get(span.offset..)?.get(..span.len)
     }
+
+    #[cfg(target_os = "linux")]
+    fn sharing(&mut self) -> Option<&mut dyn allfold_device::Sharing> {
+        Some(self)
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod sharing {
+    use allfold::Route;
+    use allfold_device::{Export, Import, Process, Sharing, export_host_memory, locate_host_memory};
+
+    use super::{LateQueue, Operand, Queue, Result, Span};
+
+    /// Lending only reads, so it binds nothing either.
+    impl Sharing for LateQueue<'_> {
+        fn export(&mut self, allows_single_copy: bool) -> Result<Option<Export>> {
+            if let Some(queue) = &mut self.bound {
+                return queue.export(allows_single_copy);
+            }
+            let late = &self.bindings;
+            let regions = late.input.into_iter().chain(late.outputs.iter().map(|region| &**region));
+            // SAFETY: as in `bind`.
+            let buffers = regions.map(|region| unsafe { region.as_slice() });
+            Ok(export_host_memory(buffers, allows_single_copy && late.combine.is_none()))
+        }
+
+        fn locate(&self, span: Span, route: Route) -> Option<u64> {
+            locate_host_memory(self.memory(span)?, route)
+        }
+
+        fn grow_scratch(&mut self, bytes: usize) -> Result<()> {
+            self.bound()?.grow_scratch(bytes)
+        }
+
+        fn import(&mut self, handle: &[u8]) -> Option<Import> {
+            self.bound().ok()?.import(handle)
+        }
+
+        fn read(&mut self, to: Span, process: &Process, address: u64) -> Result<bool> {
+            self.bound()?.read(to, process, address)
+        }
+
+        fn stream(&mut self, to: Span, from: Operand<'_>) -> Result<()> {
+            self.bound()?.stream(to, from)
+        }
+    }
 }

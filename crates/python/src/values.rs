@@ -39,6 +39,12 @@ pub fn dtype_named(name: &str) -> PyResult<DType> {
     found.ok_or_else(|| invalid(format_args!("unknown dtype {name:?}; the types are {}", dtype_names())))
 }
 
+/// The type that is given by its name, or as NumPy's or PyTorch's object for it.
+pub fn dtype_of(given: &Bound<'_, PyAny>) -> PyResult<DType> {
+    let name = given.getattr_opt("__name__")?.unwrap_or_else(|| given.clone()).str()?;
+    dtype_named(name.to_cow()?.trim().to_lowercase().trim_start_matches("torch."))
+}
+
 pub fn dtype_name(dtype: DType) -> &'static str {
     DTYPES.iter().find(|(_, known)| *known == dtype).map_or("unknown", |(name, _)| name)
 }
@@ -106,13 +112,25 @@ impl CollectiveStats {
         self.0.kernel_launches
     }
 
+    /// The most direct way that any of the bytes took, to or from this rank.
+    #[getter]
+    fn route(&self) -> String {
+        self.0.route.to_string()
+    }
+
     fn __repr__(&self) -> String {
         let allfold::CollectiveStats {
-            algorithm, steps, bytes_sent, bytes_received, kernel_launches, ..
+            algorithm,
+            steps,
+            bytes_sent,
+            bytes_received,
+            kernel_launches,
+            route,
+            ..
         } = self.0;
         format!(
             "CollectiveStats(algorithm='{algorithm}', steps={steps}, bytes_sent={bytes_sent}, \
-             bytes_received={bytes_received}, kernel_launches={kernel_launches})"
+             bytes_received={bytes_received}, kernel_launches={kernel_launches}, route='{route}')"
         )
     }
 }

@@ -7,16 +7,18 @@ use std::{
 };
 
 use allfold_algorithms::{Algorithm, Collective};
-use allfold_device::{Bindings, Element, Host, Queue, RankDevice};
-use allfold_planner::Overrides;
+use allfold_device::{Bindings, Element, Host, Queue, RankDevice, Route};
+use allfold_planner::{Buffers, Overrides};
 
 use crate::{
-    ActiveCall, CachedPlan, Counters, Descriptor, Error, ErrorKind, Group, Options, Reducer, Result, Shape,
+    ActiveCall, CachedPlan, Counters, Descriptor, Error, ErrorKind, Group, Names, Options, Reducer, Result,
+    Shape,
     describe::{self, CallName},
     digest::digest,
-    executor::Run,
+    executor::{Negotiation, Run},
     fault::{explain, local_cause},
     outcome::Progress,
+    references::{self, sharing},
     signature::Signature,
 };
 
@@ -101,6 +103,7 @@ impl ActiveCall<'_> {
 /// One planned collective under way.
 struct Phase<'a> {
     plan: &'a CachedPlan,
+    descriptor: &'a Descriptor<'a>,
     run: Run<'a>,
     stage: Stage,
     /// Whether the stage's executor has been started.
@@ -111,8 +114,8 @@ enum Stage {
     New,
     /// A barrier waits for its device's earlier work.
     Settling,
-    /// From device to device, unless a rank turns out to have one that cannot.
-    Ipc,
+    /// A long call finds out whether another plan suits all its ranks.
+    Negotiating(Option<Negotiation>),
     Links,
     /// A broadcast gives every rank the first one's bits, since their devices round differently.
     Converging(Arc<CachedPlan>),
@@ -124,9 +127,9 @@ impl<'a> Phase<'a> {
         call: &mut ActiveCall<'c>,
         mut signature: Signature,
         plan: &'a CachedPlan,
-        descriptor: &'a Descriptor,
+        descriptor: &'a Descriptor<'a>,
     ) -> Self {
-        let Descriptor { factor, shares, output_ends, .. } = descriptor;
+        let output_ends = &descriptor.output_ends;
         signature.number = call.next_phase();
         if !output_ends.is_empty() {
             signature.digest =
@@ -137,21 +140,32 @@ impl<'a> Phase<'a> {
             signature.digest = digest(signature.digest.into(), [names.label_hash()]) as u32;
             signature.flags |= Signature::LABELLED;
         }
+        let run = Self::run_of(plan, descriptor, signature, names);
+        Self { plan, descriptor, run, stage: Stage::New, has_started: false }
+    }
+
+    #[inline(always)]
+    fn run_of(
+        plan: &'a CachedPlan,
+        descriptor: &'a Descriptor,
+        signature: Signature,
+        names: Option<&'a Names>,
+    ) -> Run<'a> {
+        let Descriptor { factor, shares, output_ends, .. } = descriptor;
         let divisor = shares.map(|shares| shares * plan.factor.unwrap_or(1.0)).or(plan.divisor);
-        let run = Run {
+        Run {
             program: &plan.program,
             signature,
             names,
             factor: plan.factor.or(*factor),
             divisor,
             output_ends,
-        };
-        Self { plan, run, stage: Stage::New, has_started: false }
+        }
     }
 
     #[inline(always)]
     fn poll(&mut self, call: &mut ActiveCall, queue: &mut dyn Queue) -> Poll<Result<()>> {
-        if matches!(self.stage, Stage::New) && !queue.is_staged() {
+        if matches!(self.stage, Stage::New) && !queue.is_staged() && !self.plan.is_negotiable {
             self.stage = Stage::Links;
         }
         if matches!(self.stage, Stage::Links) {
@@ -164,26 +178,26 @@ impl<'a> Phase<'a> {
         self.poll_rare_stages(call, queue)
     }
 
-    /// Only calls with a staged device on some rank come here.
+    /// Only long calls, and those with a staged device on some rank, come here.
     #[inline(never)]
     fn poll_rare_stages(&mut self, call: &mut ActiveCall, queue: &mut dyn Queue) -> Poll<Result<()>> {
-        match &self.stage {
+        match &mut self.stage {
             Stage::New if self.run.signature.name == CallName::Single(Collective::Barrier).code() => {
                 self.enter(Stage::Settling)
             }
-            Stage::New if self.plan.ipc_program.is_some() && queue.sharing().is_some() => {
-                self.enter(Stage::Ipc)
-            }
+            Stage::New if self.plan.is_negotiable => self.enter(Stage::Negotiating(None)),
             Stage::New | Stage::Links => self.enter(Stage::Links),
             Stage::Settling => {
                 ready!(call.poll_device(queue))?;
                 self.enter(Stage::Links);
             }
-            Stage::Ipc => match ready!(self.poll_ipc(call, queue))? {
-                None => self.enter(Stage::Links),
-                Some(true) if self.plan.may_diverge => self.converge(call)?,
-                Some(_) => return Poll::Ready(Ok(())),
-            },
+            Stage::Negotiating(negotiation) => {
+                let buffers = ready!(poll_negotiation(call, &self.run, self.plan, negotiation, queue))?;
+                if buffers != Buffers::Any {
+                    self.take_plan_for(buffers, call, queue)?;
+                }
+                self.enter(Stage::Links);
+            }
             Stage::Converging(broadcast) => {
                 let run = Run { program: &broadcast.program, ..self.run };
                 return poll_links(call, &run, &mut self.has_started, queue).map_ok(drop);
@@ -196,24 +210,25 @@ impl<'a> Phase<'a> {
         (self.stage, self.has_started) = (stage, false);
     }
 
-    /// [`poll_links`] from device to device, which gives `None` if a rank has a device that cannot.
-    fn poll_ipc(&mut self, call: &mut ActiveCall, queue: &mut dyn Queue) -> Poll<Result<Option<bool>>> {
-        let run = Run { program: self.plan.ipc_program.as_ref().expect("the stage has one"), ..self.run };
-        let (group, names, mut met_inexact_device) = (call.group, &call.options.names, None);
-        let polled = call.poll(|counters| {
-            let mut executor = group.ipc_executor.lock();
-            if !std::mem::replace(&mut self.has_started, true) {
-                executor.start(&run, group.size(), queue);
-            }
-            let progress =
-                executor.poll(&run, queue).or_else(|fault| explain(&group.health, names, fault))?;
-            if let Some((done, met)) = executor.outcome().filter(|_| progress == Progress::Finished) {
-                *counters += done;
-                met_inexact_device = Some(met);
-            }
-            Ok(progress)
-        });
-        polled.map_ok(|()| met_inexact_device)
+    fn take_plan_for(
+        &mut self,
+        buffers: Buffers,
+        call: &mut ActiveCall,
+        queue: &mut dyn Queue,
+    ) -> Result<()> {
+        let plan =
+            call.group.plans.lock().agree(call.group.plan_context(), self.plan, self.descriptor, buffers);
+        self.plan = call.require(plan)?;
+        if self.plan.scratch_bytes > 0 {
+            call.require(sharing(queue).and_then(|device| device.grow_scratch(self.plan.scratch_bytes)))?;
+        }
+        // Ranks whose first plans were equal may still differ in these.
+        let (first, new) = (self.run.signature, self.plan.signature);
+        let digest = digest(first.digest.into(), [new.digest.into()]) as u32;
+        let signature = Signature { algorithm: new.algorithm, digest, ..first };
+        self.run = Self::run_of(self.plan, self.descriptor, signature, self.run.names);
+        call.counters.algorithm = Some(self.plan.algorithm);
+        Ok(())
     }
 
     #[cold]
@@ -233,6 +248,36 @@ impl<'a> Phase<'a> {
         self.run.signature.number = call.next_phase();
         Ok(())
     }
+}
+
+/// Tells for which buffers every rank plans the call of `plan`.
+fn poll_negotiation(
+    call: &mut ActiveCall,
+    run: &Run,
+    plan: &CachedPlan,
+    negotiation: &mut Option<Negotiation>,
+    queue: &mut dyn Queue,
+) -> Poll<Result<Buffers>> {
+    let (group, options, mut agreed) = (call.group, call.options, Buffers::Gpu);
+    let polled = call.poll(|_| {
+        if negotiation.is_none() && group.plans.lock().is_agreed(plan, options) {
+            return Ok(Progress::Finished);
+        }
+        let negotiation =
+            negotiation.get_or_insert_with(|| Negotiation::new(own_buffers(plan, queue), group.size()));
+        let progress = negotiation.poll(run).or_else(|fault| explain(&group.health, &options.names, fault));
+        agreed = negotiation.outcome();
+        progress
+    });
+    polled.map_ok(|()| agreed)
+}
+
+fn own_buffers(plan: &CachedPlan, queue: &mut dyn Queue) -> Buffers {
+    if queue.is_staged() {
+        return if queue.sharing().is_some() { Buffers::Gpu } else { Buffers::Any };
+    }
+    let export = plan.suits_shared_buffers.then(|| references::export(queue, false)).flatten();
+    if export.is_some_and(|export| export.route == Route::Shared) { Buffers::Shared } else { Buffers::Any }
 }
 
 /// Advances `run`, and at its end tells whether a device that rounds in its own way took part.

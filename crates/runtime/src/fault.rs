@@ -55,6 +55,7 @@ pub(crate) fn explain(health: &Health, names: &Names, fault: Fault) -> Result<Pr
     let own_rank = health.own_rank();
     Err(match fault {
         Fault::LinkBusy => return Ok(Progress::Busy),
+        Fault::Withdrawn => return Ok(Progress::Stalled),
         Fault::Transport(error) => match Error::from(error) {
             error if error.ranks().is_empty() => local_cause(health, error),
             error if error.kind() == ErrorKind::Left => health.left(error.ranks()[0]),

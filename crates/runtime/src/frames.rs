@@ -1,14 +1,19 @@
 //! What collectives and messages both do to move a device's bytes into a link.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::Instant};
 
-use allfold_device::{BULK_BYTES, DeviceError, DeviceErrorKind, Download, Queue, Sharing, Span, copy_bytes};
-use allfold_transport::mux::{Endpoint, FrameInfo, LinkGuard, PeerLink};
+use allfold_device::{
+    BULK_BYTES, DeviceError, DeviceErrorKind, Download, Queue, Span, copy_bytes, stream_bytes,
+};
+use allfold_transport::{
+    Chooser, Cost,
+    mux::{Endpoint, FrameInfo, LinkGuard, PeerLink},
+};
 
-use crate::outcome::Fault;
-
-/// Below this many bytes, staging takes no longer than setting up a device-to-device transfer.
-pub(crate) const LEAST_IPC_BYTES: usize = 128 << 10;
+use crate::{
+    outcome::Fault,
+    references::{Reference, sharing},
+};
 
 /// Enough downloads in flight to one peer for copying and sending to overlap.
 const DOWNLOADS_PER_PEER: usize = 8;
@@ -33,9 +38,30 @@ pub(crate) fn send_bytes(link: &mut PeerLink, info: FrameInfo, payload: &[u8]) -
     if payload.len() < BULK_BYTES {
         return Ok(link.try_send(info, payload)?);
     }
-    let Some((slot, _)) = link.reserve(payload.len())? else { return Ok(false) };
-    copy_bytes(slot, payload);
-    link.commit(info, payload.len())?;
+    send_pieces(link, info, payload.len(), |_| Ok(payload))
+}
+
+/// Sends `len` bytes as one frame, and tells whether there was room. `next` gives the next of them, up to a
+/// limit.
+#[inline]
+pub(crate) fn send_pieces<'a>(
+    link: &mut PeerLink,
+    info: FrameInfo,
+    len: usize,
+    mut next: impl FnMut(usize) -> Result<&'a [u8], DeviceError>,
+) -> Result<bool, Fault> {
+    let streams = link.stores.as_ref().filter(|_| len > Cost::UNTIMED_BYTES).map(Chooser::takes_other);
+    let Some((mut slot, _)) = link.reserve(len)? else { return Ok(false) };
+    let timing = streams.map(|streams| (streams, Instant::now()));
+    while !slot.is_empty() {
+        let from = next(slot.len())?;
+        let to = slot.split_off_mut(..from.len()).expect("it keeps to the limit");
+        if streams == Some(true) { stream_bytes(to, from) } else { copy_bytes(to, from) }
+    }
+    link.commit(info, len)?;
+    if let Some((chooser, (streams, start))) = link.stores.as_mut().zip(timing) {
+        chooser.record(streams, Cost::new(len, start.elapsed()));
+    }
     Ok(true)
 }
 
@@ -49,9 +75,17 @@ pub(crate) fn frame_len(link: &PeerLink, bytes_left: usize, element_bytes: usize
     }
 }
 
-/// Frames for one peer whose bytes are on their way from a staged device. `None` is an empty frame.
+/// Frames for one peer that wait for a staged device.
 #[derive(Default)]
-pub(crate) struct Outbox(VecDeque<Option<Download>>);
+pub(crate) struct Outbox(VecDeque<Waiting>);
+
+#[derive(Clone, Copy)]
+enum Waiting {
+    Empty,
+    Download(Download),
+    /// With the mark after which its bytes are in their pool.
+    Reference(u64, Reference),
+}
 
 impl Outbox {
     pub(crate) fn is_empty(&self) -> bool {
@@ -62,37 +96,44 @@ impl Outbox {
         self.0.len() == DOWNLOADS_PER_PEER
     }
 
+    /// Adds a frame with the bytes of `span`, or an empty one.
     pub(crate) fn push(&mut self, queue: &mut dyn Queue, span: Option<Span>) -> Result<(), Fault> {
-        self.0.push_back(span.map(|span| queue.start_download(span)).transpose()?);
+        let download = span.map(|span| queue.start_download(span)).transpose()?;
+        self.0.push_back(download.map_or(Waiting::Empty, Waiting::Download));
         Ok(())
     }
 
-    /// Sends the oldest frame, and tells whether it could. Sets `device_busy` if that is why not.
+    pub(crate) fn push_reference(&mut self, mark: u64, reference: Reference) {
+        self.0.push_back(Waiting::Reference(mark, reference));
+    }
+
+    /// Has `send` send the oldest frame, given whether that is a reference, and tells whether it went.
+    /// Sets `device_busy` if that is why not.
     pub(crate) fn deliver(
         &mut self,
-        link: &mut PeerLink,
         queue: &mut dyn Queue,
-        info: FrameInfo,
         device_busy: &mut bool,
+        send: impl FnOnce(bool, &[u8]) -> Result<bool, Fault>,
     ) -> Result<bool, Fault> {
-        let Some(&download) = self.0.front() else { return Ok(false) };
-        let Some(payload) = download.map_or(Ok(Some(&[][..])), |download| queue.poll_download(download))?
-        else {
+        let Some(&oldest) = self.0.front() else { return Ok(false) };
+        let payload = match &oldest {
+            Waiting::Empty => Some(&[][..]),
+            Waiting::Download(download) => queue.poll_download(*download)?,
+            Waiting::Reference(mark, reference) => {
+                sharing(queue)?.has_passed(*mark)?.then(|| bytemuck::bytes_of(reference))
+            }
+        };
+        let Some(payload) = payload else {
             *device_busy = true;
             return Ok(false);
         };
-        if !link.try_send(info, payload)? {
+        if !send(matches!(oldest, Waiting::Reference(..)), payload)? {
             return Ok(false);
         }
-        if let Some(download) = download {
+        if let Waiting::Download(download) = oldest {
             queue.end_download(download);
         }
         self.0.pop_front();
         Ok(true)
     }
-}
-
-pub(crate) fn sharing(queue: &mut dyn Queue) -> Result<&mut dyn Sharing, DeviceError> {
-    let refusal = || DeviceError::new(DeviceErrorKind::Unsupported, "the device does not share its memory");
-    queue.sharing().ok_or_else(refusal)
 }

@@ -21,7 +21,7 @@ use crate::{
     descriptor::{Descriptor, Options},
     engine::Engine,
     error::Cause,
-    executor::{Executor, IpcExecutor},
+    executor::Executor,
     health::Health,
     names::Names,
     p2p::TagMatcher,
@@ -29,6 +29,7 @@ use crate::{
     plan_cache::PlanCache,
     profile,
     progress::{InFlight, Sequencer, Task},
+    references::Imports,
     wait::Deadline,
 };
 
@@ -48,9 +49,9 @@ pub struct Group {
     /// The stream of its collectives.
     stream: Stream,
     pub(crate) executor: Mutex<Executor>,
-    pub(crate) ipc_executor: Mutex<IpcExecutor>,
+    imports: Imports,
     pub(crate) matcher: TagMatcher,
-    plans: Mutex<PlanCache>,
+    pub(crate) plans: Mutex<PlanCache>,
 }
 
 impl Group {
@@ -65,6 +66,7 @@ impl Group {
     ) -> Self {
         let health = Arc::new(Health::new(id, name.to_owned(), members, position, also_needs));
         engine.registry.add(&*engine.transport, &health);
+        let imports = Imports::default();
         Self {
             health,
             in_flight: InFlight::default(),
@@ -72,9 +74,13 @@ impl Group {
             aborts: AtomicU64::new(0),
             has_shrunk: AtomicBool::new(false),
             stream: engine.mux.stream(id),
-            executor: Mutex::default(),
-            ipc_executor: Mutex::default(),
-            matcher: TagMatcher::new(engine.mux.stream(!id), engine.transport.doorbell().clone()),
+            executor: Mutex::new(Executor::new(imports.clone())),
+            matcher: TagMatcher::new(
+                engine.mux.stream(!id),
+                engine.transport.doorbell().clone(),
+                imports.clone(),
+            ),
+            imports,
             plans: Mutex::default(),
             engine,
         }
@@ -125,9 +131,7 @@ impl Group {
     /// Checks a collective, and finds its plan. Nothing is sent.
     #[inline(always)]
     pub fn plan(&self, descriptor: &Descriptor) -> Result<Arc<CachedPlan>> {
-        let Descriptor { shape, input, output, reducer, .. } = *descriptor;
-        let Options { element, reproducible, overrides, .. } = *descriptor.options;
-        let key = PlanKey { input, output, element, reducer, reproducible, overrides };
+        let (shape, key) = (descriptor.shape, PlanKey::of(descriptor));
         let mut plans = self.plans.lock();
         match plans.last(shape, &key) {
             Some(plan) => Ok(plan.clone()),
@@ -135,7 +139,7 @@ impl Group {
         }
     }
 
-    fn plan_context(&self) -> plan::Context<'_> {
+    pub(crate) fn plan_context(&self) -> plan::Context<'_> {
         plan::Context { engine: &self.engine, health: &self.health, stream: &self.stream }
     }
 
@@ -197,7 +201,9 @@ impl Group {
 
     /// Fails the group from collective `from_call` on, and returns its first cause.
     pub(crate) fn fail(&self, cause: Cause, from_call: u64) -> Error {
-        self.health.fail(&*self.engine.transport, Failure { cause, from_call })
+        let error = self.health.fail(&*self.engine.transport, Failure { cause, from_call });
+        self.imports.clear();
+        error
     }
 
     /// Fails every call that has not ended on this rank.

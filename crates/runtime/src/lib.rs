@@ -31,6 +31,7 @@ mod plan_cache;
 mod profile;
 mod progress;
 mod quorum;
+mod references;
 mod registry;
 mod regroup;
 mod requests;

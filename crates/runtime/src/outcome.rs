@@ -1,6 +1,7 @@
 //! What a poll of a collective or of a message comes to.
 
-use allfold_device::DeviceError;
+use allfold_algorithms::Algorithm;
+use allfold_device::{DeviceError, Route};
 use allfold_transport::TransportError;
 
 use crate::{names::PeerLabel, signature::Signature};
@@ -16,6 +17,10 @@ pub struct Counters {
     pub bytes_received: u64,
     /// Reductions and scalings given to the device.
     pub kernel_launches: u64,
+    /// The most direct way that any bytes took.
+    pub route: Route,
+    /// The algorithm, if the ranks agreed on another than the plan's.
+    pub algorithm: Option<Algorithm>,
 }
 
 impl std::ops::AddAssign for Counters {
@@ -25,6 +30,7 @@ impl std::ops::AddAssign for Counters {
         self.bytes_sent += other.bytes_sent;
         self.bytes_received += other.bytes_received;
         self.kernel_launches += other.kernel_launches;
+        self.route = self.route.max(other.route);
     }
 }
 
@@ -47,6 +53,8 @@ pub(crate) enum Progress {
 pub(crate) enum Fault {
     /// Another thread holds a link. Nothing is wrong, and the poll can be repeated.
     LinkBusy,
+    /// A peer has taken back what it lent, so its call has failed or it has died. Word of that will come.
+    Withdrawn,
     /// A link failed.
     Transport(TransportError),
     /// The device failed.

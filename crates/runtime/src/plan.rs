@@ -1,19 +1,21 @@
 //! From a collective's shape and lengths to this rank's program.
 
+use std::sync::OnceLock;
+
 use allfold_algorithms::{Algorithm, Call, Collective, Counts, Scaling, build};
 use allfold_device::{DType, ElementType, ReduceOp};
-use allfold_planner::{Choice, Overrides, Planner};
+use allfold_planner::{Buffers, Candidate, Choice, Overrides, Planner};
 use allfold_transport::mux::Stream;
 
 use crate::{
-    Result,
+    Descriptor, Options, Result,
     describe::{self, CallName, Reducer},
     digest::digest,
     engine::Engine,
     error::not_applicable,
-    executor::{IpcExecutor, Program},
-    frames::LEAST_IPC_BYTES,
+    executor::{Lending, Program},
     health::Health,
+    references::{LEAST_DEVICE_BYTES, LEAST_SHARED_BYTES, LEAST_SINGLE_COPY_BYTES},
     shape::Shape,
     signature::Signature,
 };
@@ -38,6 +40,15 @@ pub(crate) struct PlanKey {
     pub overrides: Overrides,
 }
 
+impl PlanKey {
+    #[inline(always)]
+    pub fn of(descriptor: &Descriptor) -> Self {
+        let Descriptor { input, output, reducer, .. } = *descriptor;
+        let Options { element, reproducible, overrides, .. } = *descriptor.options;
+        Self { input, output, element, reducer, reproducible, overrides }
+    }
+}
+
 /// A collective that has passed every check, with this rank's program for it.
 pub struct CachedPlan {
     /// The algorithm that was chosen.
@@ -46,8 +57,16 @@ pub struct CachedPlan {
     pub scratch_bytes: usize,
     pub(crate) signature: Signature,
     pub(crate) program: Program,
-    /// The same in segments for GPUs, if the call is long enough to go from device to device.
-    pub(crate) ipc_program: Option<Program>,
+    /// Whether the call is long enough to be planned anew if all its ranks have the same kind of buffers.
+    pub(crate) is_negotiable: bool,
+    /// Whether that is worth asking of shared buffers. Tokens between hosts would cost more than they gain.
+    pub(crate) suits_shared_buffers: bool,
+    /// Those plans, once they have been needed.
+    pub(crate) for_shared_buffers: OnceLock<Box<CachedPlan>>,
+    pub(crate) for_gpus: OnceLock<Box<CachedPlan>>,
+    /// Whether ranks that have agreed on this plan keep to it for the same signature. Then it must suit any
+    /// device's queue as that was begun, and each rank's signature must tell the whole call.
+    pub(crate) is_lasting: bool,
     /// What an average multiplies each share by, and divides the sum by.
     pub(crate) factor: Option<f64>,
     pub(crate) divisor: Option<f64>,
@@ -89,20 +108,24 @@ impl CachedPlan {
             reproducible,
         };
 
-        let Choice { method, segment, lanes } =
+        let Candidate { choice: Choice { method, segment, lanes }, scratch_slots, .. } =
             choose(context.engine, planner, &call, element.size(), key.overrides)?;
         let schedule = build(&call, method, position, planner.hosts()).map_err(not_applicable)?;
         let place = (context.stream, &members[..], position);
-        let program = Program::bind(&schedule, &call.counts, place, element.size(), segment, lanes);
-        let forced_bytes = key.overrides.segment_bytes;
+        let (forced_bytes, buffers) = (key.overrides.segment_bytes, planner.buffers());
+        // A forced segment lets short calls take the paths of long ones.
+        let least = |bytes: usize| forced_bytes.map_or(bytes, |forced| forced.clamp(1, bytes));
+        let lending = Lending {
+            hosts: planner.hosts(),
+            least_bytes: if buffers == Buffers::Any { least(LEAST_SHARED_BYTES) } else { 1 },
+            least_single_copy_bytes: least(LEAST_SINGLE_COPY_BYTES),
+            uses_pools: buffers == Buffers::Gpu,
+        };
+        let program =
+            Program::bind(&schedule, &call.counts, place, element.size(), (segment, lanes), &lending);
         let bytes = whole_array(collective, &counts, count, size).saturating_mul(element.size());
-        let is_long = bytes >= forced_bytes.unwrap_or(usize::MAX).clamp(1, LEAST_IPC_BYTES);
         // Hosts are numbered from 0 with no gaps.
         let some_share_a_host = !planner.hosts().contains(&(size - 1));
-        let ipc_program = (is_long && some_share_a_host).then(|| {
-            let segment = forced_bytes.map_or(IpcExecutor::segment(size, element.size()), |_| segment);
-            Program::bind(&schedule, &call.counts, place, element.size(), segment, 1)
-        });
 
         let ranks = size as f64;
         let (factor, divisor) = match op {
@@ -125,8 +148,14 @@ impl CachedPlan {
             algorithm: method.algorithm,
             signature,
             scratch_bytes: program.scratch_bytes(),
+            suits_shared_buffers: program.may_lend && planner.topology().host_count() == 1,
             program,
-            ipc_program,
+            is_negotiable: bytes >= least(LEAST_DEVICE_BYTES) && some_share_a_host,
+            for_shared_buffers: OnceLock::new(),
+            for_gpus: OnceLock::new(),
+            is_lasting: buffers == Buffers::Gpu
+                && scratch_slots == 0
+                && !matches!(counts, Counts::PerPair { .. }),
             factor,
             divisor,
             may_diverge: schedule.redundant && order_matters && collective == Collective::AllReduce,
@@ -151,8 +180,9 @@ fn choose(
     call: &Call,
     element_bytes: usize,
     overrides: Overrides,
-) -> Result<Choice> {
+) -> Result<Candidate> {
     let algorithm = overrides.algorithm.or(engine.settings.algorithm);
-    let preferred = planner.choose(call, element_bytes, Overrides { algorithm, ..overrides });
-    preferred.or_else(|_| planner.choose(call, element_bytes, overrides)).map_err(not_applicable)
+    let best =
+        |overrides| planner.candidates_with(call, element_bytes, overrides).map(|candidates| candidates[0]);
+    best(Overrides { algorithm, ..overrides }).or_else(|_| best(overrides)).map_err(not_applicable)
 }

@@ -1,15 +1,19 @@
 //! A group's plans, checked and built once for each distinct call.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use allfold_algorithms::Collective;
-use allfold_planner::{Planner, Tuning};
+use allfold_planner::{Buffers, Overrides, Planner, Tuning};
 
 use crate::{
-    Result,
+    Descriptor, Options, Result,
     plan::{CachedPlan, Context, PlanKey},
     profile::topology,
     shape::Shape,
+    signature::Signature,
 };
 
 /// A program whose sizes never repeat must not grow without end.
@@ -22,6 +26,8 @@ pub(crate) struct PlanCache {
     all: HashMap<(Shape<'static>, PlanKey), Arc<CachedPlan>>,
     /// Made by the first collective, since it takes memory for every member.
     planner: Option<Planner>,
+    /// The calls for which all ranks have agreed on their plans for GPUs. It is the same on every rank.
+    agreed: HashSet<(Signature, Overrides)>,
 }
 
 /// A call with no list of counts, and its plan.
@@ -52,9 +58,7 @@ impl PlanCache {
         let plan = match all.get(&(shape.borrowed(), key)) {
             Some(plan) => plan.clone(),
             None => {
-                let planner =
-                    self.planner.get_or_insert_with(|| planner(context, &context.engine.settings.tuning));
-                let plan = Arc::new(CachedPlan::new(context, planner, shape, &key)?);
+                let plan = Arc::new(CachedPlan::new(context, self.planner(context), shape, &key)?);
                 if self.all.len() == CACHED_PLANS {
                     self.all.clear();
                 }
@@ -67,6 +71,41 @@ impl PlanCache {
                 Some(Last { collective: shape.collective, root: shape.root, key, plan: plan.clone() });
         }
         Ok(plan)
+    }
+
+    fn planner(&mut self, context: Context) -> &Planner {
+        self.planner.get_or_insert_with(|| planner(context, &context.engine.settings.tuning))
+    }
+
+    /// Whether the ranks have agreed, in an earlier call, to run `plan`'s call as GPUs do.
+    pub fn is_agreed(&self, plan: &CachedPlan, options: &Options) -> bool {
+        self.agreed.contains(&(plan.signature, options.overrides))
+    }
+
+    /// The plan for `buffers` in place of `plan`, which every rank now takes.
+    pub fn agree<'a>(
+        &mut self,
+        context: Context,
+        plan: &'a CachedPlan,
+        call: &Descriptor,
+        buffers: Buffers,
+    ) -> Result<&'a CachedPlan> {
+        let place = if buffers == Buffers::Gpu { &plan.for_gpus } else { &plan.for_shared_buffers };
+        let other = match place.get() {
+            Some(made) => made,
+            None => {
+                let planner = self.planner(context).with_buffers(buffers);
+                let made = CachedPlan::new(context, &planner, call.shape, &PlanKey::of(call))?;
+                place.get_or_init(|| Box::new(made))
+            }
+        };
+        if other.is_lasting
+            && self.agreed.insert((plan.signature, call.options.overrides))
+            && self.agreed.len() > CACHED_PLANS
+        {
+            self.agreed.clear();
+        }
+        Ok(other)
     }
 }
 

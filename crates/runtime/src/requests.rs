@@ -31,8 +31,9 @@ pub enum Direction {
 
 /// A send or a receive, with its buffer bound to a queue.
 pub struct Request<Q> {
-    queue: Q,
+    /// Dropped first, so that a lease ends before its memory is given back.
     transfer: Transfer,
+    queue: Q,
 }
 
 /// What a poll made of one request.
@@ -144,8 +145,7 @@ impl Group {
                         kept += 1;
                     }
                     Step::Parked => parked += 1,
-                    Step::Finished if transfer.is_send => counters.bytes_sent += transfer.bytes_moved as u64,
-                    Step::Finished => counters.bytes_received += transfer.bytes_moved as u64,
+                    Step::Finished => counters += transfer.counters(queue),
                     Step::Cancelled => {
                         let message = format!("{} was cancelled", describe_own(transfer));
                         return Poll::Ready(Err(Error::new(ErrorKind::Cancelled, message)));

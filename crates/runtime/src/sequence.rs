@@ -36,7 +36,7 @@ pub struct ActiveCall<'a> {
     /// The wait for the members' answers, once the deadline has passed.
     query: Option<Box<Query>>,
     grace: GracePeriod,
-    counters: Counters,
+    pub(crate) counters: Counters,
     ended: bool,
     _span: CallSpan,
 }
@@ -144,6 +144,10 @@ impl<'a> ActiveCall<'a> {
     #[cold]
     fn fail(&mut self, cause: Cause) -> Error {
         self.ended = true;
+        // An earlier call that is still running keeps its own.
+        if self.group.serving.load(Ordering::Acquire) == self.number {
+            self.group.executor.lock().end_loans();
+        }
         let context = format!("call {} in group {:?}", self.number, self.group.health.name);
         self.group.fail(cause.within(context), self.number)
     }

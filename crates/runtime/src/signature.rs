@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 
 /// A call as ranks compare it. The executor checks that all of it is equal, and gives meaning only
 /// to `number` and `count`; the caller chooses the codes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C, packed(4))]
 pub(crate) struct Signature {
     /// The executor's own marks, which are not compared.
@@ -38,7 +38,13 @@ pub(crate) const DATA: u8 = 1;
 pub(crate) const PROBE: u8 = 2;
 /// Marks a frame whose sender is, or has heard of, a device that rounds in its own way.
 pub(crate) const INEXACT: u8 = 4;
-/// Marks a probe that asks whether all ranks can run the call from device to device.
+/// Marks a frame that offers references.
+pub(crate) const OFFER: u8 = 8;
+/// Marks a frame of a message that describes its bytes in place of carrying them.
+pub(crate) const REFERENCE: u8 = 16;
+/// Marks a token whose sender is on a GPU. Any other's has shared buffers.
+pub(crate) const ON_GPU: u8 = 64;
+/// Marks a probe that is a token, which asks whether all ranks have the same kind of buffers.
 pub(crate) const NEGOTIATION: u8 = 128;
 
 /// The bits of a frame info's first word that hold the marks. Whole words are much quicker than fields.

@@ -14,6 +14,7 @@
 
 mod admission;
 mod bootstrap;
+mod chooser;
 mod config;
 pub mod control;
 mod doorbell;
@@ -22,6 +23,7 @@ mod fork;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+mod lease;
 mod link;
 mod links;
 pub mod mux;
@@ -35,12 +37,14 @@ mod warning;
 mod wire_tests;
 
 pub use admission::{Admission, Requests, Roster};
+pub use chooser::{Chooser, Cost};
 pub use config::{
     Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, MAX_WORLD_SIZE, TransportKind, TransportList, env_flag,
     env_value, unknown_variables,
 };
 pub use doorbell::Doorbell;
 pub use error::{Result, TransportError, TransportErrorKind};
+pub use lease::{Lease, Leases};
 pub use link::{Frame, Header, Link, Receiver, Sender};
 pub use links::memory::MemoryTransport;
 pub use network::connect;

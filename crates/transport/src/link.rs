@@ -1,6 +1,6 @@
 //! The two halves of a connection to one peer.
 
-use crate::Result;
+use crate::{Leases, Result};
 
 /// The fixed-size start of every frame. A link carries it unchanged and never looks inside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
@@ -45,6 +45,13 @@ pub trait Sender: Send {
         slot.copy_from_slice(payload);
         self.commit(header).map(|()| true)
     }
+
+    /// The leases on what this rank lends the peer, once a slot has been reserved. Only allfold's own
+    /// links within a host have any.
+    #[doc(hidden)]
+    fn leases(&self) -> Option<Leases> {
+        None
+    }
 }
 
 /// The incoming half of a [`Link`]. No method may block.
@@ -59,6 +66,12 @@ pub trait Receiver: Send {
 
     /// Drops the oldest frame, which makes room for the sender.
     fn release(&mut self);
+
+    /// What the peer's [`Sender::leases`] gives, once a frame has come.
+    #[doc(hidden)]
+    fn leases(&self) -> Option<Leases> {
+        None
+    }
 }
 
 /// A reliable, ordered and bounded queue of frames to one peer, and one back.

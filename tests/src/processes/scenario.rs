@@ -34,6 +34,11 @@ impl Scenario {
         self.run(&["shm", "tls", "quic", "tcp"], rank);
     }
 
+    /// Runs `rank` in processes over shared memory.
+    pub fn over_shared_memory(self, rank: impl Fn(Communicator, &Notes) + Sync) {
+        self.run(&["shm"], rank);
+    }
+
     fn run(self, links: &[&str], rank: impl Fn(Communicator, &Notes) + Sync) {
         as_rank(|notes| rank(self.builder.clone().connect().unwrap(), notes));
         let attempt = |link| if link == "memory" { self.in_threads(&rank) } else { self.over(link) };

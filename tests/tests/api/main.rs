@@ -10,6 +10,7 @@ mod messages;
 mod non_blocking;
 mod own_transport;
 mod random_mix;
+mod references;
 mod refusals;
 mod rendezvous;
 mod results;

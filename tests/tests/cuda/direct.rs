@@ -1,6 +1,6 @@
 //! Exchange from device to device, and staging where the driver refuses it.
 
-use allfold::{Algorithm, Collective, Communicator, DType, ReduceOp};
+use allfold::{Algorithm, Collective, Communicator, DType, Host, ReduceOp, Route};
 use allfold_tests::{
     Case, Counts, Links, Suite, TypedDevice,
     cuda_checks::{self, ramp},
@@ -153,10 +153,33 @@ fn stats_count_the_same_bytes_either_way() {
     Links::Shm.run(3, |world| {
         let [direct, staged] = [true, false].map(|is_direct| {
             let cuda = gpu(0).direct(is_direct);
-            let stats = world.on(&cuda).all_reduce(&mut cuda.put(&ramp(LONG, 1)), ReduceOp::Max).unwrap();
+            let on = world.on(&cuda).algorithm(Algorithm::Ring);
+            let stats = on.all_reduce(&mut cuda.put(&ramp(LONG, 1)), ReduceOp::Max).unwrap();
+            assert_eq!(stats.route, if is_direct { Route::DeviceToDevice } else { Route::Staged });
             (stats.algorithm, stats.steps, stats.bytes_sent, stats.bytes_received)
         });
         assert_eq!(direct, staged);
+    });
+}
+
+#[test]
+fn a_host_rank_keeps_to_the_plan_that_gpus_agreed_on() {
+    Links::Shm.run(4, |world| {
+        let (cuda, len) = (gpu(0), 20 * LONG);
+        let on_host = || {
+            let mut values = ramp(len, world.rank() + 1);
+            let stats = world.on(&Host).all_reduce(&mut values, ReduceOp::Sum).unwrap();
+            assert!(values == ramp(len, 10));
+            stats.algorithm
+        };
+        assert_ne!(on_host(), Algorithm::Direct);
+        checked_sum(world, &cuda, len);
+        if world.rank() == 2 {
+            assert_eq!(on_host(), Algorithm::Direct);
+        } else {
+            // Its share for rank 2, and its result for the same.
+            assert_eq!(checked_sum(world, &cuda, len).downloaded_bytes, 2 * len as u64);
+        }
     });
 }
 

@@ -66,20 +66,22 @@ fn a_gpu_that_fails_is_an_error_on_every_rank() {
     });
 }
 
-/// Rank 1's GPU reads rank 0's pool only after rank 0 has given up and made another call.
+/// Rank 1's GPU reads rank 0's pool only after rank 0 has given up and made other calls.
 #[test]
-fn a_pool_that_a_failed_call_has_lent_is_not_written_again() {
+fn failed_calls_give_their_pools_back() {
     in_processes(2, &[], |world| {
-        let (cuda, side, doomed) = (gpu(0), gpu(0), world.group("doomed", &[0, 1]).unwrap());
-        checked_sum(world, &cuda, LONG);
-        let mut buffer = side.put(&ramp(LONG, world.rank() + 5));
-        let hold = (world.rank() == 1).then(|| Hold::new(side.stream()));
-        let outcome = doomed.on(&side).timeout(Duration::from_secs(1)).broadcast(&mut buffer, 0);
-        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Timeout);
-        checked_sum(world, &cuda, LONG);
-        drop(hold);
-        // On a very busy machine the call may have ended before any work was enqueued.
-        assert!([5, world.rank() + 5].map(|times| ramp(LONG, times)).contains(&side.get(&buffer)));
+        let (cuda, side) = (gpu(0), gpu(0));
+        for round in 0..10 {
+            let doomed = world.group(&format!("round {round}"), &[0, 1]).unwrap();
+            let mut buffer = side.put(&ramp(LONG, world.rank() + 5));
+            let hold = (world.rank() == 1).then(|| Hold::new(side.stream()));
+            let timeout = Duration::from_millis([100, 30_000][world.rank()]);
+            let error = doomed.on(&side).timeout(timeout).broadcast(&mut buffer, 0).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Timeout);
+            assert_eq!(checked_sum(world, &cuda, LONG).downloaded_bytes, 0);
+            drop(hold);
+            side.stream().synchronize().unwrap();
+        }
     });
 }
 

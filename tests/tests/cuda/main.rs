@@ -10,6 +10,7 @@ mod libraries;
 mod local;
 mod ordering;
 mod stand_in;
+mod waits;
 
 use allfold::{Communicator, Cuda, ReduceOp};
 use allfold_tests::{

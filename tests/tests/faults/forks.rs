@@ -48,6 +48,39 @@ fn a_child_that_drops_the_communicator_and_exits_changes_nothing() {
 }
 
 #[test]
+fn a_child_neither_frees_nor_takes_its_parents_shared_buffers() {
+    Scenario::of(1).over_shared_memory(|world, _| {
+        let mut buffer = world.allocate::<u8>(10_000).unwrap();
+        buffer.fill(1);
+        let Some(child) = fork() else {
+            drop(buffer);
+            let mut own = world.allocate::<u8>(30_000).unwrap();
+            own.fill(2);
+            end_child();
+        };
+        waitpid(Some(child), WaitOptions::empty()).unwrap();
+        assert!(*buffer == [1; 10_000] && *world.allocate::<u8>(30_000).unwrap() == [0; 30_000]);
+    });
+}
+
+#[test]
+fn a_child_cannot_write_to_a_buffer_that_its_parent_makes_later() {
+    Scenario::of(1).over_shared_memory(|world, notes| {
+        let mut buffer = world.allocate::<u8>(10_000).unwrap();
+        let Some(child) = fork() else {
+            notes.wait("replaced");
+            buffer.fill(1);
+            end_child();
+        };
+        drop(buffer);
+        let later = world.allocate::<u8>(10_000).unwrap();
+        notes.post("replaced");
+        waitpid(Some(child), WaitOptions::empty()).unwrap();
+        assert!(*later == [0; 10_000]);
+    });
+}
+
+#[test]
 fn a_death_is_noticed_while_a_child_holds_the_sockets() {
     Scenario::of(2).in_processes(|world, notes| {
         checked_sum(&world, 100_000).unwrap();

@@ -11,6 +11,7 @@ mod launchers;
 mod leaving;
 mod losses;
 mod mismatches;
+mod shared_memory;
 mod shrinking;
 mod soak;
 mod user_code;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use allfold::Communicator;
+use allfold::{Communicator, Host, Route};
 use allfold_tests::processes::{Job, as_rank, checked_sum};
 
 use crate::network::{Network, SECRET};
@@ -15,7 +15,15 @@ fn one_name_separate_containers_and_1_mib_of_dev_shm() {
         let (mate, stranger) = (world.rank() ^ 1, world.rank() ^ 2);
         assert_eq!([world.link_to(mate), world.link_to(stranger)], [Some("shm"), Some("tls")]);
         checked_sum(&world, 4 << 20).unwrap();
-        drop(world);
+        // Each has the same process number, and must not take its own memory for its mate's.
+        let (pair, len) = (world.group("pair", &[world.rank() & 2, world.rank() | 1]).unwrap(), 1 << 20);
+        let mut shared = world.allocate::<u8>(2 * len).unwrap();
+        for buffer in [&mut shared[..], &mut vec![0; 2 * len]] {
+            buffer.fill(pair.rank() as u8 + 1);
+            assert_eq!(pair.on(&Host).all_gather(buffer).unwrap().route, Route::Link);
+            assert!(buffer == [vec![1; len], vec![2; len]].concat());
+        }
+        drop((pair, world));
         assert_eq!(fs::read_dir("/dev/shm").unwrap().count(), 0);
     });
     // As in a pod, each pair has one network, but its own mounts and process ids.

@@ -10,6 +10,7 @@ use allfold::{
     transport::{Doorbell, Header, Link, Listener, MemoryTransport, Result, Sender, Transport},
 };
 use allfold_tests::{Links, run_ranks};
+use allfold_transport::Leases;
 
 /// The frames that one rank sent, each a header and its payload.
 pub type Recording = Arc<Mutex<Vec<Vec<u8>>>>;
@@ -74,5 +75,9 @@ impl Sender for Tap {
     fn commit(&mut self, header: &Header) -> Result<()> {
         self.log.lock().unwrap().push([header.as_bytes(), &self.payload[..]].concat());
         self.inner.send(header, &self.payload).map(|had_room| assert!(had_room))
+    }
+
+    fn leases(&self) -> Option<Leases> {
+        self.inner.leases()
     }
 }

@@ -1,10 +1,12 @@
 //! A device that peers can read directly, as CUDA's can be. It moves no bytes: only its frames matter.
 
+use std::sync::Arc;
+
 use allfold::{
-    RankDevice,
+    RankDevice, Route,
     device::{Area, Bindings, Operand, Operands, Queue, Result, Span},
 };
-use allfold_device::Sharing;
+use allfold_device::{Export, Import, Sharing};
 
 const POOL: Span = Span { area: Area::Output(1), offset: 0, len: 1 << 20 };
 const HANDLE: &[u8] = b"pool";
@@ -57,23 +59,15 @@ impl Queue for Shared {
 }
 
 impl Sharing for Shared {
-    fn grow_scratch(&mut self, _: usize) {}
-
-    fn export(&mut self) -> Option<(Span, &[u8])> {
-        Some((POOL, HANDLE))
+    fn grow_scratch(&mut self, _: usize) -> Result<()> {
+        Ok(())
     }
 
-    fn set_lent(&mut self, _: bool) {}
-
-    fn import(&mut self, handle: &[u8]) -> Option<Span> {
-        (handle == HANDLE).then_some(POOL)
+    fn export(&mut self, _: bool) -> Result<Option<Export>> {
+        Ok(Some(Export { route: Route::DeviceToDevice, handle: HANDLE.into(), pool: Some(POOL) }))
     }
 
-    fn mark(&mut self) -> Result<u64> {
-        Ok(0)
-    }
-
-    fn has_passed(&mut self, _: u64) -> Result<bool> {
-        Ok(true)
+    fn import(&mut self, handle: &[u8]) -> Option<Import> {
+        (handle == HANDLE).then(|| Import::Pool(POOL, Arc::new(())))
     }
 }

@@ -60,16 +60,15 @@ impl Cuda {
         if stream.cu_stream().addr() == PER_THREAD_STREAM {
             return Err(invalid("a per-thread default stream cannot order calls that run on another thread"));
         }
-        Ok(Self {
-            gpu: Gpu::of(stream.context())?,
-            stream,
-            is_blocking: false,
-            is_direct: direct_by_default()?,
-        })
+        let (gpu, is_direct) = (Gpu::of(stream.context())?, direct_by_default()?);
+        if is_direct {
+            gpu.pools.reserve();
+        }
+        Ok(Self { gpu, stream, is_blocking: false, is_direct })
     }
 
     /// Sets whether long calls go from GPU to GPU among the ranks of a host, where the driver allows
-    /// it. They do unless `ALLFOLD_CUDA_DIRECT` is `0`. If one rank of a call says no, all stage.
+    /// it. They do unless `ALLFOLD_CUDA_DIRECT` is `0`. A rank that says no stages with all its peers.
     #[must_use]
     pub fn direct(self, is_direct: bool) -> Self {
         Self { is_direct, ..self }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::{
     driver::{self, Function, Module},
     library::Driver,
-    pool::{Exports, Imports},
+    pool::{PeerPools, Pools},
     scratch::ScratchList,
     workspace::Workspace,
 };
@@ -30,8 +30,8 @@ pub struct Gpu {
     pub bitwise: Function,
     /// Users' kernels, by their whole source.
     pub compiled: Mutex<HashMap<String, Function>>,
-    pub exports: Exports,
-    pub imports: Imports,
+    pub pools: Pools,
+    pub peer_pools: PeerPools,
     pub local_scratch: ScratchList,
     /// Frees wait here for the whole context, so that no other stream has to.
     pub free_stream: Arc<CudaStream>,
@@ -64,12 +64,14 @@ impl Gpu {
         let module = unsafe { Module::load(&context, &ptx) }?;
         let function =
             |dtype: &DType| module.function(&CString::new(format!("fold_{dtype}")).expect("a name"));
+        // Making or opening a pool takes a short wait, which must not be for a call's work.
+        let pool_stream = driver::new_stream(&context)?;
         Ok(Self {
             typed: DType::ALL.iter().map(function).collect::<Result<_>>()?,
             bitwise: module.function(c"fold_bits")?,
             compiled: Mutex::default(),
-            exports: Exports::default(),
-            imports: Imports::default(),
+            pools: Pools::new(pool_stream.clone()),
+            peer_pools: PeerPools::new(pool_stream),
             local_scratch: ScratchList::default(),
             free_stream: driver::new_stream(&context)?,
             spare: Mutex::default(),
@@ -84,6 +86,11 @@ impl Gpu {
     /// A workspace with no work in flight: the last one used, which is the most likely to be grown.
     pub fn take_workspace(&self) -> Result<Workspace> {
         let mut spare = self.spare.lock();
+        // A failed call's pool comes back once its work has ended. The loop below sees any error again.
+        spare
+            .iter_mut()
+            .filter(|workspace| workspace.uses_pools())
+            .for_each(|workspace| _ = workspace.reclaim());
         for index in (0..spare.len()).rev() {
             match spare[index].reclaim() {
                 Ok(true) => return Ok(spare.remove(index)),
@@ -96,7 +103,10 @@ impl Gpu {
         Workspace::new(&self.context)
     }
 
-    pub fn return_workspace(&self, workspace: Workspace) {
+    pub fn return_workspace(&self, mut workspace: Workspace) {
+        if workspace.uses_pools() {
+            let _ = workspace.reclaim();
+        }
         self.spare.lock().push(workspace);
     }
 }

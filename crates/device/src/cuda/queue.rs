@@ -13,12 +13,11 @@ use super::{
     driver::{self, Region},
     kernel::CudaKernel,
     launch::{Epilogue, Fold},
-    pool::Export,
     workspace::Workspace,
 };
 use crate::{
-    Area, Bindings, Combine, DType, Download, Element, ElementType, Operand, Operands, Queue, ReduceOp,
-    Result, Scoped, Sharing, Span, check, error::invalid,
+    Area, Bindings, Combine, DType, Download, Element, ElementType, Export, Import, Operand, Operands, Queue,
+    ReduceOp, Result, Route, Scoped, Sharing, Span, check, error::invalid,
 };
 
 /// The work of one call on [`Cuda`].
@@ -36,9 +35,6 @@ pub struct CudaQueue<'a> {
     input: Region,
     /// The call's outputs, then the pools.
     outputs: SmallVec<[Region; 10]>,
-    /// This call's own pool, once it has been asked for, and where it is among `outputs`.
-    pool: Option<(Span, &'static Export)>,
-    pool_is_lent: bool,
     factor: Option<Region>,
     scratch_bytes: usize,
     /// The user's work before the call, until the workspace has been made to wait for it.
@@ -83,8 +79,6 @@ impl<'a> CudaQueue<'a> {
             buffers,
             input,
             outputs,
-            pool: None,
-            pool_is_lent: false,
             factor,
             scratch_bytes: bindings.scratch_bytes,
             earlier_work: Some(device.stream.record_event(None)?),
@@ -256,35 +250,33 @@ impl Queue for CudaQueue<'_> {
     }
 }
 
-// Pools are made and opened before the workspace follows the user's stream, since the first time
-// each takes a short wait for the workspace's own.
 impl Sharing for CudaQueue<'_> {
-    fn grow_scratch(&mut self, bytes: usize) {
+    fn grow_scratch(&mut self, bytes: usize) -> Result<()> {
         self.scratch_bytes = self.scratch_bytes.max(bytes);
+        Ok(())
     }
 
-    fn export(&mut self) -> Option<(Span, &[u8])> {
+    fn export(&mut self, _: bool) -> Result<Option<Export>> {
         let _mode = RelaxedCapture::enter();
-        if self.pool.is_none() {
-            let gpu = self.device.gpu;
-            let export = gpu.exports.take(self.hold_workspace().ok()?.work.enqueue())?;
-            self.pool = Some((self.add_pool(export.region), export));
+        let (gpu, workspace) = (self.device.gpu, self.hold_workspace()?);
+        if workspace.pool.is_none() {
+            workspace.pool = gpu.pools.take()?;
         }
-        self.pool.map(|(span, export)| (span, export.ipc_handle()))
+        let Some((region, handle)) =
+            workspace.pool.as_ref().map(|pool| (pool.region, pool.ipc_handle().to_vec()))
+        else {
+            return Ok(None);
+        };
+        Ok(Some(Export { route: Route::DeviceToDevice, handle, pool: Some(self.add_pool(region)) }))
     }
 
-    fn set_lent(&mut self, is_lent: bool) {
-        self.pool_is_lent = is_lent;
-    }
-
-    fn import(&mut self, ipc_handle: &[u8]) -> Option<Span> {
+    fn import(&mut self, ipc_handle: &[u8]) -> Option<Import> {
         let _mode = RelaxedCapture::enter();
         let gpu = self.device.gpu;
         let workspace = self.hold_workspace().ok()?;
-        let import = gpu.imports.open(workspace.work.enqueue(), ipc_handle)?;
-        let region = import.region;
-        workspace.imports.push(import);
-        Some(self.add_pool(region))
+        let pool = gpu.peer_pools.open(ipc_handle)?;
+        workspace.peer_pools.push(pool.clone());
+        Some(Import::Pool(self.add_pool(pool.region), pool))
     }
 
     fn mark(&mut self) -> Result<u64> {
@@ -309,9 +301,6 @@ impl Drop for CudaQueue<'_> {
         self.keep_buffers();
         if let Some(workspace) = self.workspace.take() {
             self.device.gpu.return_workspace(workspace);
-        }
-        if let Some((_, export)) = self.pool {
-            self.device.gpu.exports.give_back(export, self.pool_is_lent);
         }
         context.record_err(kept_error);
     }

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaSlice};
 
 use super::{
     driver::{self, Pinned, Region},
-    pool::Import,
+    pool::{PeerPool, PoolGuard},
     staging::{Blocks, Uploads},
     timeline::Timeline,
 };
@@ -17,8 +17,9 @@ use crate::{Download, Result, error::invalid};
 /// kernels and uploads. They wait for each other only where a download and a write meet.
 pub struct Workspace {
     pub work: Timeline,
-    /// Peers' pools, which stay open while work may read them.
-    pub imports: Vec<Arc<Import>>,
+    /// The call's own pool and its peers', which are kept while work may use them.
+    pub pool: Option<PoolGuard>,
+    pub peer_pools: Vec<Arc<PeerPool>>,
     download_stream: Timeline,
     /// The last mark of `work` that downloads already wait for.
     downloads_follow: u64,
@@ -39,7 +40,8 @@ impl Workspace {
     pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
         Ok(Self {
             work: Timeline::new(context)?,
-            imports: Vec::new(),
+            pool: None,
+            peer_pools: Vec::new(),
             download_stream: Timeline::new(context)?,
             downloads_follow: 0,
             downloads: VecDeque::new(),
@@ -59,8 +61,13 @@ impl Workspace {
             self.uploads.clear(&mut self.blocks);
             self.downloads.drain(..).for_each(|transfer| self.blocks.give_back(transfer.block));
         }
-        self.imports.clear();
+        self.pool = None;
+        self.peer_pools.clear();
         Ok(true)
+    }
+
+    pub fn uses_pools(&self) -> bool {
+        self.pool.is_some() || !self.peer_pools.is_empty()
     }
 
     pub fn is_idle(&mut self) -> Result<bool> {

@@ -13,7 +13,7 @@ use super::{
     cast::{self, BOOL, copy_valid},
     scratch::Scratch,
 };
-use crate::{DeviceError, DeviceErrorKind, Element, ElementType, Operands, Result};
+use crate::{DeviceError, DeviceErrorKind, Element, ElementType, Operand, Operands, Result};
 
 /// The most that a kernel sees at once, unless one element is larger.
 const TILE_BYTES: usize = 8 << 10;
@@ -83,9 +83,11 @@ impl UntypedKernel {
             let (accumulated, staged) = (&mut accumulated[..range.len()], &mut staged[..range.len()]);
             for (position, operand) in operands.iter().enumerate() {
                 let bytes = &sources.get(operand)?.unwrap_or(to)[range.clone()];
+                // A peer's bytes may change under the kernel, if that peer fails.
+                let is_usable = element != BOOL && matches!(operand, Operand::Local(_));
                 if position == 0 {
                     copy_valid(element, accumulated, bytes);
-                } else if element != BOOL && bytes.as_ptr().addr().is_multiple_of(self.align) {
+                } else if is_usable && bytes.as_ptr().addr().is_multiple_of(self.align) {
                     self.call(accumulated, bytes)?;
                 } else {
                     copy_valid(element, staged, bytes);

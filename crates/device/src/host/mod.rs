@@ -8,12 +8,18 @@ mod kernels;
 mod local;
 mod queue;
 mod scratch;
+mod shared;
+#[cfg(target_os = "linux")]
+mod sharing;
 #[cfg(test)]
 mod tests;
 
 pub use custom::HostKernel;
-pub use kernels::{BULK_BYTES, copy_bytes};
+pub use kernels::{BULK_BYTES, copy_bytes, stream_bytes};
 pub use queue::HostQueue;
+pub use shared::{Mapping, Process, SharedBuffer};
+#[cfg(target_os = "linux")]
+pub use sharing::{export_host_memory, locate_host_memory};
 
 use crate::{Bindings, DeviceError, DeviceErrorKind, Element, RankDevice, Result};
 use kernels::Level;

@@ -22,15 +22,15 @@ const UNCACHED_BYTES: usize = 8 << 20;
 ///
 /// A span outside its buffer, or an operand that overlaps part of its destination, is an error.
 pub struct HostQueue<'a> {
-    areas: Areas<'a>,
-    element: ElementType,
-    reducer: Option<Reducer<'a>>,
+    pub(super) areas: Areas<'a>,
+    pub(super) element: ElementType,
+    pub(super) reducer: Option<Reducer<'a>>,
     factor: Option<&'a [u8]>,
     level: Level,
 }
 
 #[derive(Clone, Copy)]
-enum Reducer<'a> {
+pub(super) enum Reducer<'a> {
     Builtin(&'static Kernels),
     /// A sum that stays within `f16`'s range, even where it is not asked to divide.
     F16Average(&'static Kernels),
@@ -109,6 +109,17 @@ impl<'a> HostQueue<'a> {
         builtin::fold(kernels, to, &sources, operands, divisor, slot)
     }
 
+    #[inline(always)]
+    pub(super) fn copy_with(&mut self, to: Span, from: Operand<'_>, streams: bool) -> Result<()> {
+        let (to, sources) = self.areas.split(to)?;
+        match sources.get(from)? {
+            Some(from) if streams && self.element != cast::BOOL => stream_bytes(to, from),
+            Some(from) => cast::copy_valid(self.element, to, from),
+            None => {}
+        }
+        Ok(())
+    }
+
     /// Whether `to` is in a large output, and is not there to be reduced or has just been sent.
     #[inline]
     fn is_uncached(&self, to: Span) -> bool {
@@ -164,14 +175,7 @@ impl Reducer<'_> {
 
 impl Queue for HostQueue<'_> {
     fn copy(&mut self, to: Span, from: Operand<'_>) -> Result<()> {
-        let is_uncached = self.is_uncached(to);
-        let (to, sources) = self.areas.split(to)?;
-        match sources.get(from)? {
-            Some(from) if is_uncached && self.element != cast::BOOL => stream_bytes(to, from),
-            Some(from) => cast::copy_valid(self.element, to, from),
-            None => {}
-        }
-        Ok(())
+        self.copy_with(to, from, self.is_uncached(to))
     }
 
     #[inline]
@@ -211,5 +215,10 @@ impl Queue for HostQueue<'_> {
             return Err(wrong_length(slot.len(), to.len));
         }
         self.fold(to, operands, divisor, Some(slot))
+    }
+
+    #[cfg(target_os = "linux")]
+    fn sharing(&mut self) -> Option<&mut dyn crate::Sharing> {
+        Some(self)
     }
 }

@@ -8,15 +8,14 @@ use super::{
     region::{Place, Region},
     step::Source,
 };
-use crate::{Area, Operand, Result, Sharing, Span, check, error::invalid};
+use crate::{Area, Operand, Result, Sharing, Span, check};
 
 pub struct Areas<'a> {
     context: &'a Context,
     input: Option<&'a Region>,
     outputs: SmallVec<[&'a Region; 1]>,
     scratch_bytes: usize,
-    /// A failure to grow it is reported by the first step that needs it.
-    scratch: Result<Option<wgpu::Buffer>>,
+    scratch: Option<wgpu::Buffer>,
 }
 
 impl<'a> Areas<'a> {
@@ -26,9 +25,8 @@ impl<'a> Areas<'a> {
         outputs: SmallVec<[&'a Region; 1]>,
         scratch_bytes: usize,
     ) -> Result<Self> {
-        let mut areas = Self { context, input, outputs, scratch_bytes: 0, scratch: Ok(None) };
-        areas.grow_scratch(scratch_bytes);
-        areas.scratch()?;
+        let mut areas = Self { context, input, outputs, scratch_bytes: 0, scratch: None };
+        areas.grow_scratch(scratch_bytes)?;
         Ok(areas)
     }
 
@@ -36,7 +34,9 @@ impl<'a> Areas<'a> {
         let area = match span.area {
             Area::Input => self.input.map(|region| (region.start(), region.len)),
             Area::Output(index) => self.outputs.get(index).map(|region| (region.start(), region.len)),
-            Area::Scratch => self.scratch()?.map(|start| (start, self.scratch_bytes as u64)),
+            Area::Scratch => {
+                self.scratch.as_ref().map(|buffer| (Place { buffer, offset: 0 }, self.scratch_bytes as u64))
+            }
         };
         match area {
             Some((start, len)) if span.offset.saturating_add(span.len) as u64 <= len => {
@@ -53,13 +53,8 @@ impl<'a> Areas<'a> {
         }
     }
 
-    fn scratch(&self) -> Result<Option<Place<'_>>> {
-        let buffer = self.scratch.as_ref().map_err(Clone::clone)?;
-        Ok(buffer.as_ref().map(|buffer| Place { buffer, offset: 0 }))
-    }
-
     fn return_scratch(&mut self) {
-        if let Ok(Some(buffer)) = std::mem::replace(&mut self.scratch, Ok(None)) {
+        if let Some(buffer) = self.scratch.take() {
             self.context.pool.give(buffer, None);
         }
     }
@@ -68,35 +63,14 @@ impl<'a> Areas<'a> {
 /// wgpu has no pool to show, so its bytes always pass through the link. It takes part for the larger
 /// segments, on which the ranks agree first.
 impl Sharing for Areas<'_> {
-    fn grow_scratch(&mut self, bytes: usize) {
+    fn grow_scratch(&mut self, bytes: usize) -> Result<()> {
         if bytes > self.scratch_bytes {
             self.return_scratch();
-            self.scratch_bytes = bytes;
-            self.scratch = self.context.borrow_buffer(STORAGE, bytes as u64).map(Some);
+            (self.scratch, self.scratch_bytes) =
+                (Some(self.context.borrow_buffer(STORAGE, bytes as u64)?), bytes);
         }
+        Ok(())
     }
-
-    fn export(&mut self) -> Option<(Span, &[u8])> {
-        None
-    }
-
-    fn set_lent(&mut self, _: bool) {}
-
-    fn import(&mut self, _: &[u8]) -> Option<Span> {
-        None
-    }
-
-    fn mark(&mut self) -> Result<u64> {
-        Err(no_pool())
-    }
-
-    fn has_passed(&mut self, _: u64) -> Result<bool> {
-        Err(no_pool())
-    }
-}
-
-fn no_pool() -> crate::DeviceError {
-    invalid("a wgpu device has no pool whose work could be marked")
 }
 
 impl Drop for Areas<'_> {

@@ -11,7 +11,7 @@ mod sparse;
 use std::{marker::PhantomData, sync::Arc, time::Duration};
 
 use allfold_algorithms::Algorithm;
-use allfold_device::{Element, ElementType, RankDevice};
+use allfold_device::{Element, ElementType, RankDevice, Route};
 use allfold_runtime::{Counters, Group, Options};
 
 pub use local::Local;
@@ -63,15 +63,22 @@ pub struct CollectiveStats {
     pub bytes_received: u64,
     /// The reductions and scalings given to the device.
     pub kernel_launches: u64,
+    /// The most direct way that any of the bytes took, to or from this rank.
+    pub route: Route,
 }
 
 impl CollectiveStats {
     #[inline]
-    fn new(
-        algorithm: Algorithm,
-        Counters { steps, bytes_sent, bytes_received, kernel_launches }: Counters,
-    ) -> Self {
-        Self { algorithm, steps, bytes_sent, bytes_received, kernel_launches }
+    fn new(planned: Algorithm, counters: Counters) -> Self {
+        let Counters { steps, bytes_sent, bytes_received, kernel_launches, route, algorithm } = counters;
+        Self {
+            algorithm: algorithm.unwrap_or(planned),
+            steps,
+            bytes_sent,
+            bytes_received,
+            kernel_launches,
+            route,
+        }
     }
 }
 

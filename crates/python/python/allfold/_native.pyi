@@ -37,6 +37,8 @@ class CollectiveStats:
     def bytes_received(self) -> int: ...
     @property
     def kernel_launches(self) -> int: ...
+    @property
+    def route(self) -> str: ...
 
 @final
 class Array:
@@ -282,6 +284,9 @@ class Communicator(Calls[CollectiveStats, int, tuple[Array, Array], tuple[Array,
     def global_ranks(self) -> list[int]: ...
     def link_to(self, rank: int) -> str | None:
         """The kind of link to `rank`, such as `shm` or `tls`."""
+
+    def allocate(self, count: int, dtype: object) -> Array:
+        """`count` zeros in memory that this host's ranks read where it lies, so that long calls copy less."""
 
     def recent_calls(self) -> list[str]:
         """This rank's last collectives in the group, oldest first."""

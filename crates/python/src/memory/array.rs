@@ -1,7 +1,7 @@
 //! The results that calls return in new memory.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_int, ptr, sync::Arc};
+use std::{ffi::c_int, ops::DerefMut, ptr, sync::Arc};
 
 use allfold::DType;
 use pyo3::{exceptions::PyBufferError, ffi, prelude::*, types::PyTuple};
@@ -20,6 +20,11 @@ impl Allocation {
     pub fn on_host<T: Send + Sync + 'static>(mut elements: Vec<T>) -> Self {
         // An empty vector of bytes has an address that is misaligned for wider types.
         elements.reserve_exact(usize::from(elements.is_empty()) * 16);
+        Self::holding(elements)
+    }
+
+    /// Host memory whose elements stay where they are when their owner moves.
+    pub fn holding<T>(mut elements: impl DerefMut<Target = [T]> + Send + Sync + 'static) -> Self {
         let region =
             Region { address: elements.as_mut_ptr().expose_provenance(), bytes: size_of_val(&*elements) };
         Self { region, place: Place::Host, _owner: Box::new(elements) }

@@ -9,17 +9,23 @@
 //! Since this only repeats each message of the schedule once a lane, a schedule that cannot deadlock with no
 //! buffering still cannot.
 //!
-//! The executor never blocks and reads no clock: its owner polls it.
+//! Within a host, a long message may be sent as [references](crate::references) to where it lies. Its
+//! bytes are then not overwritten, nor is the run over, until the peer has released them.
+//!
+//! The executor never blocks: its owner polls it.
 
+mod binder;
 mod fast_path;
-mod ipc;
+mod lane;
+mod lending;
 mod moves;
+mod negotiation;
 mod program;
 mod receive;
 mod run;
 mod send;
 mod steps;
 
-pub(crate) use ipc::IpcExecutor;
-pub(crate) use program::Program;
+pub(crate) use negotiation::Negotiation;
+pub(crate) use program::{Lending, Program};
 pub(crate) use run::{Executor, Run};

@@ -1,18 +1,13 @@
 //! A schedule bound to sizes and ranks, ready to run any number of times.
 
-use std::collections::HashMap;
-
-use allfold_algorithms::{Chunk, Counts, Layout, Place, Plan, Round, Source, Step};
-use allfold_device::Area;
+use allfold_algorithms::{Counts, Plan, Step};
 use allfold_transport::mux::{Endpoint, Stream};
 
 use super::{
+    binder::Binder,
     moves::Move,
-    steps::{Action, BoundRound, Extent, Input, MessageRef, SendStep, WriteStep},
+    steps::{Action, BoundRound},
 };
-
-/// Scratch slots start on cache lines, and on offsets that GPUs can bind.
-const SLOT_ALIGNMENT: usize = 256;
 
 /// A peer that the program talks to.
 pub(super) struct Partner {
@@ -24,6 +19,22 @@ pub(super) struct Partner {
     pub receives: usize,
     /// The counts to and from it, where only the pair knows them.
     pub pair_counts: Option<(u64, u64)>,
+    /// Its number among the partners that this rank may lend to.
+    pub reader: Option<usize>,
+    /// The longest message that it may lend to this rank, or zero.
+    pub longest_borrowed: usize,
+}
+
+/// Which messages may go by reference. All ranks must give the same.
+pub(crate) struct Lending<'a> {
+    /// Each member's host.
+    pub hosts: &'a [usize],
+    /// A pair lends if it has a message of this many bytes.
+    pub least_bytes: usize,
+    /// The same for copies by the system.
+    pub least_single_copy_bytes: usize,
+    /// Whether GPUs lend too. Short segments are quicker to stage than to pass through a pool.
+    pub uses_pools: bool,
 }
 
 /// One rank's schedule for one call, bound to sizes and to ranks of the world.
@@ -44,6 +55,11 @@ pub(crate) struct Program {
     pub(super) successor: Option<usize>,
     /// The ring predecessor, whose signature is checked in every call.
     pub(super) predecessor: Option<usize>,
+    /// Whether references may go to or come from any partner, and to how many they may go.
+    pub(crate) may_lend: bool,
+    pub(super) readers: usize,
+    pub(super) allows_single_copy: bool,
+    pub(super) uses_pools: bool,
     scales: bool,
 }
 
@@ -55,37 +71,14 @@ impl Program {
         counts: &Counts,
         (stream, members, position): (&Stream, &[usize], usize),
         element_bytes: usize,
-        segment: usize,
-        lanes: usize,
+        (segment, lanes): (usize, usize),
+        lending: &Lending,
     ) -> Self {
-        let steps = || plan.schedule.rounds.iter().flatten();
-        let mut longest = 0;
-        let mut slot_lens = Vec::new();
-        for chunk in steps().flat_map(chunks) {
-            let len = plan.layout.range(*chunk).len();
-            longest = longest.max(len);
-            if let Place::Scratch(slot) = chunk.place {
-                slot_lens.resize(slot_lens.len().max(slot + 1), 0);
-                slot_lens[slot] = len.min(segment).max(slot_lens[slot]);
-            }
-        }
-        let mut lane_scratch = 0;
-        let slot_offsets = slot_lens.into_iter().map(|len| {
-            let offset = lane_scratch;
-            lane_scratch += (len * element_bytes).next_multiple_of(SLOT_ALIGNMENT);
-            offset
-        });
-        let mut binder = Binder {
-            layout: &plan.layout,
-            counts,
-            stream,
-            members,
-            element_bytes,
-            slot_offsets: slot_offsets.collect(),
-            partners: Vec::new(),
-            partner_of: HashMap::new(),
-        };
-        let mut rounds: Vec<_> = plan.schedule.rounds.iter().map(|round| binder.round(round)).collect();
+        let mut binder =
+            Binder::new(plan, counts, (stream, members, position), element_bytes, segment, lending);
+        let Binder { longest, lane_scratch, .. } = binder;
+        let rounds = plan.schedule.rounds.iter().enumerate();
+        let mut rounds: Vec<_> = rounds.map(|(index, round)| binder.round(index, round)).collect();
         find_forwards(&mut rounds);
 
         let size = members.len();
@@ -93,12 +86,18 @@ impl Program {
         let (successor, predecessor) = (neighbour(1), neighbour(size - 1));
         let first_sends = rounds.first().map_or(&[][..], |round| &round.sends);
         let segments = longest.div_ceil(segment).max(1);
+        let may_lend =
+            binder.readers > 0 || binder.partners.iter().any(|partner| partner.longest_borrowed > 0);
         Self {
+            may_lend,
+            readers: binder.readers,
+            allows_single_copy: binder.longest_lent >= lending.least_single_copy_bytes,
+            uses_pools: lending.uses_pools,
             probe: successor
                 .filter(|&partner| first_sends.iter().all(|send| send.message.partner != partner)),
             successor,
             predecessor,
-            moves: (segments == 1).then(|| Move::list(&rounds)).flatten(),
+            moves: (segments == 1 && !may_lend).then(|| Move::list(&rounds)).flatten(),
             widest_round: plan.schedule.rounds.iter().map(Vec::len).max().unwrap_or(0),
             rounds,
             partners: binder.partners,
@@ -107,7 +106,7 @@ impl Program {
             segments,
             lanes: lanes.min(segments),
             lane_scratch,
-            scales: steps().any(|step| matches!(step, Step::Scale { .. })),
+            scales: plan.schedule.rounds.iter().flatten().any(|step| matches!(step, Step::Scale { .. })),
         }
     }
 
@@ -123,22 +122,6 @@ impl Program {
     }
 }
 
-/// Every chunk that `step` touches.
-fn chunks(step: &Step) -> Vec<&Chunk> {
-    fn local(source: &Source) -> &[Chunk] {
-        match source {
-            Source::Local(chunks) => chunks,
-            Source::Peer(_) => &[],
-        }
-    }
-    match step {
-        Step::Send { from, .. } => from.iter().collect(),
-        Step::Copy { to, from } => to.iter().chain(local(from)).collect(),
-        Step::Reduce { to, operands, .. } => to.iter().chain(operands.iter().flat_map(local)).collect(),
-        Step::Scale { to, from } => to.iter().chain(from).collect(),
-    }
-}
-
 /// Pairs at most one reduction of each round with a send of its result in the next.
 fn find_forwards(rounds: &mut [BoundRound]) {
     for next in 1..rounds.len() {
@@ -151,88 +134,5 @@ fn find_forwards(rounds: &mut [BoundRound]) {
                 break;
             }
         }
-    }
-}
-
-struct Binder<'a> {
-    layout: &'a Layout,
-    counts: &'a Counts<'a>,
-    stream: &'a Stream,
-    members: &'a [usize],
-    element_bytes: usize,
-    slot_offsets: Vec<usize>,
-    partners: Vec<Partner>,
-    partner_of: HashMap<usize, usize>,
-}
-
-impl Binder<'_> {
-    fn round(&mut self, round: &Round) -> BoundRound {
-        let mut bound = BoundRound::default();
-        for step in round {
-            let (action, to, inputs) = match step {
-                Step::Send { peer, from } => {
-                    let partner = self.partner(*peer);
-                    let message = MessageRef { partner, index: self.partners[partner].sends, operand: 0 };
-                    self.partners[partner].sends += 1;
-                    bound.sends.push(SendStep { message, from: self.extents(from) });
-                    bound.communicates = true;
-                    continue;
-                }
-                Step::Copy { to, from } => (Action::Copy, to, vec![self.input(from, &mut 0)]),
-                Step::Scale { to, from } => (Action::Scale, to, vec![Input::Local(self.extents(from))]),
-                Step::Reduce { to, operands, completes } => {
-                    let mut received = 0;
-                    let inputs = operands.iter().map(|operand| self.input(operand, &mut received)).collect();
-                    (Action::Reduce { completes: *completes }, to, inputs)
-                }
-            };
-            bound.communicates |= inputs.iter().any(|input| matches!(input, Input::Remote(_)));
-            bound.writes.push(WriteStep { action, to: self.extents(to), inputs, forward: None });
-        }
-        bound
-    }
-
-    fn input(&mut self, source: &Source, received: &mut usize) -> Input {
-        match source {
-            Source::Local(chunks) => Input::Local(self.extents(chunks)),
-            Source::Peer(peer) => {
-                let partner = self.partner(*peer);
-                let index = self.partners[partner].receives;
-                self.partners[partner].receives += 1;
-                *received += 1;
-                Input::Remote(MessageRef { partner, index, operand: *received - 1 })
-            }
-        }
-    }
-
-    fn extents(&self, chunks: &[Chunk]) -> Vec<Extent> {
-        let extents = chunks.iter().map(|&chunk| {
-            let range = self.layout.range(chunk);
-            let (area, offset) = match chunk.place {
-                Place::Input => (Area::Input, range.start * self.element_bytes),
-                Place::Output => (Area::Output(0), range.start * self.element_bytes),
-                Place::Scratch(slot) => (Area::Scratch, self.slot_offsets[slot]),
-            };
-            Extent { area, offset, len: range.len() * self.element_bytes }
-        });
-        extents.filter(|extent| extent.len > 0).collect()
-    }
-
-    fn partner(&mut self, position: usize) -> usize {
-        *self.partner_of.entry(position).or_insert_with(|| {
-            let pair_counts = match self.counts {
-                Counts::PerPair { send, receive } => Some((send[position] as u64, receive[position] as u64)),
-                _ => None,
-            };
-            let rank = self.members[position];
-            self.partners.push(Partner {
-                endpoint: self.stream.to(rank),
-                rank,
-                sends: 0,
-                receives: 0,
-                pair_counts,
-            });
-            self.partners.len() - 1
-        })
     }
 }

@@ -1,16 +1,21 @@
 //! From links and the device's memory into the device's memory.
 
 use allfold_device::{Operand, Operands, Queue};
-use allfold_transport::mux::{LinkGuard, PeerLink};
+use allfold_transport::{
+    Chooser, Cost,
+    mux::{LinkGuard, PeerLink},
+};
 
 use super::{
     Executor, Run,
-    run::{Cursor, Lane, Links},
+    lane::{Cursor, Lane},
+    run::Links,
     steps::{Action, Input, MessageRef, WriteStep},
 };
 use crate::{
     outcome::Fault,
-    signature::{DATA, INEXACT, NEGOTIATION, PROBE, Signature},
+    references::Borrower,
+    signature::{DATA, INEXACT, NEGOTIATION, OFFER, PROBE, REFERENCE},
 };
 
 impl Executor {
@@ -63,7 +68,10 @@ impl Executor {
                     return Ok(false);
                 }
                 lane.seek(run.program, &write.to, &mut cursor);
-                len = self.apply(run, &mut links, queue, lane, write, (&cursor, len))?;
+                let applied = self.apply(run, &mut links, queue, lane, write, (&cursor, len));
+                // Bytes that were no longer lent may be why a kernel failed.
+                self.check_reads(write)?;
+                len = applied?;
                 cursor.advance(len);
                 self.cursors[index] = cursor;
             }
@@ -72,8 +80,18 @@ impl Executor {
                 partner.frame_used += len;
                 self.counters.bytes_received += len as u64;
                 if partner.frame_len == Some(partner.frame_used) {
-                    links[message.operand].release(partner.frame_used);
+                    if !std::mem::take(&mut partner.is_reference) {
+                        links[message.operand].release(partner.frame_used);
+                    } else if let Some(borrower) = &mut self.borrowers[message.partner] {
+                        borrower.finish(queue)?;
+                    }
                     (partner.frame_len, partner.frame_used) = (None, 0);
+                }
+            }
+            if run.program.may_lend && !self.staged {
+                for message in write.messages() {
+                    // The step has moved on, so a fault must wait for the next try, at the end of the poll.
+                    let _ = self.send_receipt(run, queue, message.partner, Some(&mut links[message.operand]));
                 }
             }
             self.advanced = true;
@@ -119,13 +137,7 @@ impl Executor {
         if let Some(len) = self.partners[partner].frame_len {
             return Ok(Some(len));
         }
-        let pair_counts = run.program.partners[partner].pair_counts;
-        let Some((info, len)) = link.poll()? else { return Ok(None) };
-        let ours = run.signature.info(pair_counts.map(|(_, received)| received), 0);
-        let Some(marks) = Signature::marks_if_equal(info, &ours) else {
-            let theirs = *info;
-            return run.judge(link, ours, theirs).map(|()| None);
-        };
+        let Some((marks, len)) = run.peek(link, partner)? else { return Ok(None) };
         // The sender of a token has yet to start the program, and will show its signature again.
         self.unchecked.take_if(|unchecked| *unchecked == partner && marks & NEGOTIATION == 0);
         self.marks |= marks & INEXACT;
@@ -133,9 +145,27 @@ impl Executor {
         if marks & PROBE != 0 {
             run.take_probe(link, len);
             return Ok(None);
+        } else if marks & (OFFER | REFERENCE) != 0 {
+            return self.take_lent(link, partner, (marks, len));
         }
-        self.partners[partner].frame_len = Some(len);
+        let state = &mut self.partners[partner];
+        (state.frame_len, state.may_offer) = (Some(len), false);
         Ok(Some(len))
+    }
+
+    /// What reads the frame that has come from `partner`, if that is a reference.
+    #[inline]
+    fn borrower(&self, partner: usize) -> Option<&Borrower> {
+        if self.partners[partner].is_reference { self.borrowers[partner].as_ref() } else { None }
+    }
+
+    /// Fails if `write` has just read what a peer no longer lends.
+    #[inline]
+    fn check_reads(&self, write: &WriteStep) -> Result<(), Fault> {
+        write
+            .messages()
+            .filter_map(|message| self.borrower(message.partner))
+            .try_for_each(Borrower::check_lease)
     }
 
     /// Gives the device the step's contiguous bytes at `cursor`, up to `limit`, and counts them.
@@ -157,6 +187,13 @@ impl Executor {
             }
         }
         let to = lane.span(run, &write.to, cursor, limit);
+        if let (Action::Copy, Input::Remote(message)) = (write.action, &write.inputs[0])
+            && let Some(Some(borrower)) = self.borrowers.get_mut(message.partner)
+        {
+            let state = &self.partners[message.partner];
+            borrower.copy(queue, to, (!state.is_reference).then(|| links[0].payload()), state.frame_used)?;
+            return Ok(to.len);
+        }
         let reader = Reader { executor: self, run, lane, write, cursor, len: to.len };
         let divisor = match (write.action, &write.inputs[0]) {
             (Action::Reduce { completes }, _) => run.divisor.filter(|_| completes),
@@ -178,12 +215,17 @@ impl Executor {
             // The result may go back to a peer whose frame is an operand.
             let held = write.messages().position(|operand| operand.partner == message.partner);
             if self.may_send(run, lane, message)
+                && self.partners[message.partner].lender.is_none()
                 && (held.is_some() || run.lock(message.partner).map(|link| links.push(link)).is_ok())
             {
                 let target = held.unwrap_or(links.len() - 1);
                 let (before, rest) = links.split_at_mut(target);
                 let (link, after) = rest.split_first_mut().expect("the target is locked");
+                // The kernels have no stores that pass the cache.
+                let streams =
+                    to.len > Cost::UNTIMED_BYTES && link.stores.as_ref().is_some_and(Chooser::prefers_other);
                 if to.len <= link.max_payload()
+                    && !streams
                     && let Some((slot, inbox)) = link.reserve(to.len)?
                 {
                     let (before, after): (&[LinkGuard], &[LinkGuard]) = (before, after);
@@ -199,6 +241,7 @@ impl Executor {
                         divisor,
                         slot,
                     )?;
+                    self.check_reads(write)?;
                     link.commit(self.info(run, message.partner, DATA), to.len)?;
                     self.partners[message.partner].next_send += 1;
                     self.lanes[lane.index].forwarded = Some(forward);
@@ -226,14 +269,21 @@ struct Reader<'a> {
     len: usize,
 }
 
-impl Reader<'_> {
+impl<'r> Reader<'r> {
     /// `payload` gives the frame of each of the step's messages.
     #[inline]
-    fn operand<'a>(&self, index: usize, payload: impl Fn(usize) -> &'a [u8]) -> Operand<'a> {
+    fn operand<'a>(&self, index: usize, payload: impl Fn(usize) -> &'a [u8]) -> Operand<'a>
+    where
+        'r: 'a,
+    {
         match &self.write.inputs[index] {
             Input::Local(extents) => Operand::Local(self.lane.span(self.run, extents, self.cursor, self.len)),
             Input::Remote(MessageRef { partner, operand, .. }) => {
-                Operand::Remote(&payload(*operand)[self.executor.partners[*partner].frame_used..][..self.len])
+                let used = self.executor.partners[*partner].frame_used;
+                match self.executor.borrower(*partner) {
+                    Some(borrower) => borrower.operand(used, self.len),
+                    None => Operand::Remote(&payload(*operand)[used..][..self.len]),
+                }
             }
         }
     }

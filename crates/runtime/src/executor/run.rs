@@ -1,17 +1,19 @@
 //! Lanes, rounds and sequence numbers: which step may move next.
 
-use allfold_device::{Area, Queue, Span};
+use allfold_device::{Export, Queue, Route};
 use allfold_transport::mux::{FrameInfo, LinkGuard, PeerLink};
 use smallvec::SmallVec;
 
 use super::{
     Program,
-    steps::{Extent, MessageRef},
+    lane::{Cursor, Lane},
+    steps::Extent,
 };
 use crate::{
     frames::{self, Outbox},
     names::{self, Names, PeerLabel},
     outcome::{Counters, Fault, Progress},
+    references::{Borrower, Imports, Lender, Offer},
     signature::{INEXACT, PROBE, Signature},
 };
 
@@ -49,6 +51,25 @@ impl<'a> Run<'a> {
         frames::lock(&self.program.partners[partner].endpoint)
     }
 
+    /// The info of this rank's frames to `partner`.
+    #[inline]
+    pub(super) fn info(&self, partner: usize, marks: u8) -> FrameInfo {
+        self.signature.info(self.program.partners[partner].pair_counts.map(|(sent, _)| sent), marks)
+    }
+
+    /// The marks and the length of this call's next frame from `partner`, if it has come.
+    #[inline(always)]
+    pub(super) fn peek(&self, link: &mut PeerLink, partner: usize) -> Result<Option<(u8, usize)>, Fault> {
+        let pair_counts = self.program.partners[partner].pair_counts;
+        let Some((info, len)) = link.poll()? else { return Ok(None) };
+        let ours = self.signature.info(pair_counts.map(|(_, received)| received), 0);
+        let Some(marks) = Signature::marks_if_equal(info, &ours) else {
+            let theirs = *info;
+            return self.judge(link, ours, theirs).map(|()| None);
+        };
+        Ok(Some((marks, len)))
+    }
+
     /// Sends a frame with the call's names in place of data, and tells whether there was room.
     #[inline]
     pub(super) fn send_probe(&self, link: &mut PeerLink, info: FrameInfo) -> Result<bool, Fault> {
@@ -72,7 +93,7 @@ impl<'a> Run<'a> {
     /// With another number, the peer took another way through some call. A rank's ring check finds
     /// where, and says so. It does for another label too, whose text only a probe carries.
     #[cold]
-    pub(super) fn judge(&self, link: &PeerLink, ours: FrameInfo, theirs: FrameInfo) -> Result<(), Fault> {
+    fn judge(&self, link: &PeerLink, ours: FrameInfo, theirs: FrameInfo) -> Result<(), Fault> {
         let [ours, theirs]: [Signature; 2] = bytemuck::cast([ours, theirs]);
         let their_label = if theirs.number != ours.number {
             return Ok(());
@@ -101,6 +122,10 @@ pub(crate) struct Executor {
     /// For each lane, its round's sends and then its writes.
     pub(super) cursors: Vec<Cursor>,
     pub(super) partners: Vec<PartnerState>,
+    /// By partner, while a run that may lend lasts.
+    pub(super) borrowers: Vec<Option<Borrower>>,
+    pub(super) export: Option<Export>,
+    pub(super) imports: Imports,
     pub(super) counters: Counters,
     /// The partner that is still owed a probe.
     pub(super) probe: Option<usize>,
@@ -122,26 +147,6 @@ pub(crate) struct Executor {
     spins: u32,
 }
 
-#[derive(Clone, Copy, Default)]
-pub(super) struct Lane {
-    pub index: usize,
-    pub segment: usize,
-    pub round: usize,
-    pub open_sends: usize,
-    pub open_writes: usize,
-    /// The send of the next round that a reduction has already made.
-    pub forwarded: Option<usize>,
-}
-
-/// How far a step has come in its lane's segment.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Cursor {
-    pub extent: usize,
-    pub offset: usize,
-    pub bytes_left: usize,
-    pub done: bool,
-}
-
 #[derive(Default)]
 pub(super) struct PartnerState {
     pub next_send: usize,
@@ -150,16 +155,29 @@ pub(super) struct PartnerState {
     pub frame_len: Option<usize>,
     /// The bytes of that frame that have been used.
     pub frame_used: usize,
+    /// Whether that frame was a reference, which has left the link.
+    pub is_reference: bool,
     pub outbox: Outbox,
+    pub lender: Option<Lender>,
+    /// Whether messages to it wait for this rank's offer to be made and answered.
+    pub awaits_answer: bool,
+    /// Whether its first frame, which may be an offer, has yet to come.
+    pub may_offer: bool,
+    /// That offer, until it is opened.
+    pub offer: Option<Box<Offer>>,
 }
 
 impl Executor {
+    pub fn new(imports: Imports) -> Self {
+        Self { imports, ..Self::default() }
+    }
+
     /// Forgets the last run and prepares for `run` on `queue`.
     ///
     /// A short run looks for frames that have not come up to `spins` more times in all, which is much
     /// quicker than being polled again.
     #[inline]
-    pub fn start(&mut self, run: &Run, queue: &dyn Queue, spins: u32) {
+    pub fn start(&mut self, run: &Run, queue: &mut dyn Queue, spins: u32) {
         let program = run.program;
         if self.partners.len() < program.partners.len() {
             self.partners.resize_with(program.partners.len(), PartnerState::default);
@@ -182,6 +200,10 @@ impl Executor {
         (self.walking, self.moves_made, self.spins) = (true, 0, spins);
         if program.moves.is_none() || self.staged || !run.output_ends.is_empty() {
             self.start_lanes(program, 0);
+            self.counters.route = if self.staged { Route::Staged } else { Route::Link };
+            if program.may_lend {
+                self.start_lending(run, queue);
+            }
         }
     }
 
@@ -220,6 +242,9 @@ impl Executor {
             self.check_predecessor(run, partner)?;
         }
         Ok(if ended && self.probe.is_none() && self.unchecked.is_none() {
+            if run.program.may_lend {
+                self.end_loans();
+            }
             Progress::Finished
         } else if self.advanced {
             Progress::Advanced
@@ -249,6 +274,10 @@ impl Executor {
     /// Advances every lane, and tells whether all have ended and the device is done.
     #[inline(never)]
     fn poll_lanes(&mut self, run: &Run, queue: &mut dyn Queue) -> Result<bool, Fault> {
+        let may_lend = run.program.may_lend;
+        if may_lend {
+            self.exchange_offers(run, queue)?;
+        }
         // Sends go first, so that peers have work while this rank reduces.
         for lane in 0..self.lanes.len() {
             self.send_all(run, queue, lane)?;
@@ -256,9 +285,10 @@ impl Executor {
         for lane in 0..self.lanes.len() {
             self.advance_lane(run, queue, lane)?;
         }
-        let delivered = !self.staged || self.deliver_downloads(run, queue)?;
+        let delivered = !self.staged || self.deliver_outboxes(run, queue)?;
+        let is_settled = !may_lend || self.settle_loans(run, queue)?;
         self.device_busy |= self.staged && !queue.is_finished()?;
-        Ok(self.running_lanes == 0 && delivered && !self.device_busy)
+        Ok(self.running_lanes == 0 && delivered && is_settled && !self.device_busy)
     }
 
     /// What the run has done.
@@ -326,62 +356,9 @@ impl Executor {
         }
     }
 
-    /// The info of this rank's frames to `partner`.
+    /// [`Run::info`] with this rank's marks.
     #[inline]
     pub(super) fn info(&self, run: &Run, partner: usize, kind: u8) -> FrameInfo {
-        run.signature.info(run.program.partners[partner].pair_counts.map(|(sent, _)| sent), kind | self.marks)
-    }
-}
-
-impl Lane {
-    /// The sequence number of `message` in this lane's segment, on a link with `per_segment` messages.
-    #[inline]
-    pub(super) fn sequence(&self, program: &Program, message: MessageRef, per_segment: usize) -> usize {
-        let batch_start = self.segment - self.index;
-        let batch_width = program.lanes.min(program.segments - batch_start);
-        batch_start * per_segment + message.index * batch_width + self.index
-    }
-
-    #[inline]
-    pub(super) fn bytes_of(&self, program: &Program, extent: &Extent) -> usize {
-        extent.len.saturating_sub(self.segment * program.segment_bytes).min(program.segment_bytes)
-    }
-
-    /// Moves `cursor`, which has bytes left, past the extents that it has used up.
-    #[inline]
-    pub(super) fn seek(&self, program: &Program, extents: &[Extent], cursor: &mut Cursor) {
-        while cursor.offset == self.bytes_of(program, &extents[cursor.extent]) {
-            (cursor.extent, cursor.offset) = (cursor.extent + 1, 0);
-        }
-    }
-
-    /// The contiguous bytes at `cursor`, up to `limit`.
-    #[inline]
-    pub(super) fn span(&self, run: &Run, extents: &[Extent], cursor: &Cursor, limit: usize) -> Span {
-        let (program, extent) = (run.program, &extents[cursor.extent]);
-        let len = limit.min(self.bytes_of(program, extent) - cursor.offset);
-        let start = match extent.area {
-            Area::Scratch => self.index * program.lane_scratch,
-            _ => self.segment * program.segment_bytes,
-        };
-        let offset = start + extent.offset + cursor.offset;
-        if run.output_ends.is_empty() || extent.area != Area::Output(0) {
-            return Span { area: extent.area, offset, len };
-        }
-        let buffer = run.output_ends.partition_point(|&end| end <= offset);
-        let buffer_start = buffer.checked_sub(1).map_or(0, |before| run.output_ends[before]);
-        Span {
-            area: Area::Output(buffer),
-            offset: offset - buffer_start,
-            len: len.min(run.output_ends[buffer] - offset),
-        }
-    }
-}
-
-impl Cursor {
-    #[inline]
-    pub(super) fn advance(&mut self, bytes: usize) {
-        self.offset += bytes;
-        self.bytes_left -= bytes;
+        run.info(partner, kind | self.marks)
     }
 }

@@ -1,17 +1,22 @@
 //! From the device's memory into links.
 
-use allfold_device::{BULK_BYTES, Queue, copy_bytes};
+use allfold_device::{BULK_BYTES, Queue, Span};
+use allfold_transport::mux::PeerLink;
 
 use super::{
     Executor, Run,
-    run::Lane,
-    steps::{MessageRef, SendStep},
+    lane::{Cursor, Lane},
+    lending::check_leases,
+    steps::{Extent, MessageRef, SendStep},
 };
 use crate::{
-    frames::{frame_len, memory},
+    frames::{frame_len, memory, send_pieces},
     outcome::Fault,
-    signature::DATA,
+    signature::{DATA, REFERENCE},
 };
+
+/// The system copies less than 2 GiB at once, and a call's deadline is checked only between copies.
+const LONGEST_REFERENCE: usize = 64 << 20;
 
 impl Executor {
     /// Advances the sends of `lane`'s round.
@@ -23,15 +28,28 @@ impl Executor {
         }
         let first_cursor = lane * run.program.widest_round;
         for (cursor, send) in (first_cursor..).zip(&run.program.rounds[state.round].sends) {
-            if !self.cursors[cursor].done
-                && self.may_send(run, &state, send.message)
-                && self.send(run, queue, &state, send, cursor)?
-            {
-                self.cursors[cursor].done = true;
-                self.partners[send.message.partner].next_send += 1;
-                self.lanes[lane].open_sends -= 1;
+            let partner = send.message.partner;
+            if self.cursors[cursor].done {
+                continue;
+            } else if self.cursors[cursor].awaited.is_none() {
+                if !(self.may_send(run, &state, send.message)
+                    && self.send(run, queue, &state, send, cursor)?)
+                {
+                    continue;
+                }
+                self.partners[partner].next_send += 1;
                 self.advanced = true;
             }
+            if let Some(lender) = &self.partners[partner].lender
+                && send.is_overwritten
+                && !lender.has_pool()
+                && !lender.has_released(*self.cursors[cursor].awaited.get_or_insert(lender.lent()))
+            {
+                continue;
+            }
+            self.cursors[cursor].done = true;
+            self.lanes[lane].open_sends -= 1;
+            self.advanced = true;
         }
         Ok(())
     }
@@ -40,7 +58,8 @@ impl Executor {
     #[inline]
     pub(super) fn may_send(&self, run: &Run, lane: &Lane, message: MessageRef) -> bool {
         let sequence = lane.sequence(run.program, message, run.program.partners[message.partner].sends);
-        self.partners[message.partner].next_send == sequence && self.probe != Some(message.partner)
+        let partner = &self.partners[message.partner];
+        partner.next_send == sequence && !partner.awaits_answer && self.probe != Some(message.partner)
     }
 
     /// Sends as much of a message as fits, and tells whether that was the rest.
@@ -54,70 +73,122 @@ impl Executor {
         cursor: usize,
     ) -> Result<bool, Fault> {
         let partner = send.message.partner;
-        let info = self.info(run, partner, DATA);
-        let cursor = &mut self.cursors[cursor];
         // An empty message is a signal, which only the first segment needs.
-        if cursor.bytes_left == 0 && lane.segment > 0 {
+        if self.cursors[cursor].bytes_left == 0 && lane.segment > 0 {
             return Ok(true);
         }
         let link = &mut *run.lock(partner)?;
         loop {
-            let mut len = frame_len(link, cursor.bytes_left, run.program.element_bytes)?;
-            let mut whole = None;
-            if len >= BULK_BYTES && !self.staged && link.sends_in_place() {
-                lane.seek(run.program, &send.from, cursor);
-                whole = Some(lane.span(run, &send.from, cursor, len)).filter(|span| span.len == len);
-            }
-            let mut next_span = |limit| {
-                lane.seek(run.program, &send.from, cursor);
-                let span = lane.span(run, &send.from, cursor, limit);
-                cursor.advance(span.len);
-                span
-            };
-            if self.staged {
-                let outbox = &mut self.partners[partner].outbox;
-                if outbox.is_full() {
-                    return Ok(false);
-                }
-                let span = (len > 0).then(|| next_span(len));
-                len = span.map_or(0, |span| span.len);
-                outbox.push(queue, span)?;
-            } else if let Some(span) = whole {
-                if !link.try_send(info, memory(queue, span)?)? {
-                    return Ok(false);
-                }
-                cursor.advance(len);
+            let mut source = Source { run, lane, extents: &send.from, cursor: self.cursors[cursor] };
+            let sent = if source.cursor.bytes_left > 0 && self.partners[partner].lender.is_some() {
+                self.lend(link, queue, partner, &mut source)?
             } else {
-                let Some((slot, _)) = link.reserve(len)? else { return Ok(false) };
-                let mut filled = 0;
-                while filled < len {
-                    let span = next_span(len - filled);
-                    copy_bytes(&mut slot[filled..][..span.len], memory(queue, span)?);
-                    filled += span.len;
-                }
-                link.commit(info, len)?;
-            }
+                self.send_frame(link, queue, partner, &mut source)?
+            };
+            let Some(len) = sent else { return Ok(false) };
+            self.cursors[cursor] = source.cursor;
             self.counters.bytes_sent += len as u64;
             self.advanced = true;
-            if cursor.bytes_left == 0 {
+            if source.cursor.bytes_left == 0 {
                 return Ok(true);
             }
         }
     }
 
-    /// Sends the downloads that have arrived, and tells whether none remains.
-    pub(super) fn deliver_downloads(&mut self, run: &Run, queue: &mut dyn Queue) -> Result<bool, Fault> {
+    /// Sends the next bytes of `source` if there is room, and tells how many.
+    #[inline]
+    fn send_frame(
+        &mut self,
+        link: &mut PeerLink,
+        queue: &mut dyn Queue,
+        partner: usize,
+        source: &mut Source,
+    ) -> Result<Option<usize>, Fault> {
+        let len = frame_len(link, source.cursor.bytes_left, source.run.program.element_bytes)?;
+        if self.staged {
+            let outbox = &mut self.partners[partner].outbox;
+            if outbox.is_full() {
+                return Ok(None);
+            }
+            let span = (len > 0).then(|| source.take(len));
+            outbox.push(queue, span)?;
+            return Ok(Some(span.map_or(0, |span| span.len)));
+        }
+        let info = self.info(source.run, partner, DATA);
+        if len >= BULK_BYTES && link.sends_in_place() && source.peek(len).len == len {
+            return Ok(link.try_send(info, memory(queue, source.take(len))?)?.then_some(len));
+        }
+        Ok(send_pieces(link, info, len, |limit| memory(queue, source.take(limit)))?.then_some(len))
+    }
+
+    /// [`Executor::send_frame`] by reference, unless the bytes lie where the peer cannot read them.
+    #[inline(never)]
+    fn lend(
+        &mut self,
+        link: &mut PeerLink,
+        queue: &mut dyn Queue,
+        partner: usize,
+        source: &mut Source,
+    ) -> Result<Option<usize>, Fault> {
+        let (info, bytes_left) = (self.info(source.run, partner, REFERENCE), source.cursor.bytes_left);
+        let (state, element_bytes) = (&mut self.partners[partner], source.run.program.element_bytes);
+        let lender = state.lender.as_mut().expect("the partner has one");
+        let len = if lender.has_pool() {
+            lender.lend_from_pool(queue, &mut state.outbox, (bytes_left, element_bytes), |limit| {
+                source.take(limit)
+            })?
+        } else {
+            let span = source.peek(bytes_left.min(LONGEST_REFERENCE / element_bytes * element_bytes));
+            match lender.lend_in_place(queue, span, |reference| link.try_send(info, reference))? {
+                Some(true) => source.take(span.len).len,
+                Some(false) => 0,
+                None => return self.send_frame(link, queue, partner, source),
+            }
+        };
+        self.counters.route = self.counters.route.max(lender.route);
+        Ok((len > 0).then_some(len))
+    }
+
+    /// Sends the frames that the device has made ready, and tells whether none remains.
+    pub(super) fn deliver_outboxes(&mut self, run: &Run, queue: &mut dyn Queue) -> Result<bool, Fault> {
         let mut delivered = true;
-        for index in 0..run.program.partners.len() {
-            let info = self.info(run, index, DATA);
-            let outbox = &mut self.partners[index].outbox;
-            while !outbox.is_empty()
-                && outbox.deliver(&mut *run.lock(index)?, queue, info, &mut self.device_busy)?
-            {
+        for partner in 0..run.program.partners.len() {
+            let send = |is_reference, payload: &[u8]| {
+                check_leases(&self.borrowers)?;
+                let info = run.info(partner, self.marks | if is_reference { REFERENCE } else { DATA });
+                Ok(run.lock(partner)?.try_send(info, payload)?)
+            };
+            let outbox = &mut self.partners[partner].outbox;
+            while outbox.deliver(queue, &mut self.device_busy, send)? {
                 self.advanced = true;
             }
             delivered &= outbox.is_empty();
         }
         Ok(delivered)
+    }
+}
+
+/// What is left of a message in one segment.
+struct Source<'a> {
+    run: &'a Run<'a>,
+    lane: &'a Lane,
+    extents: &'a [Extent],
+    cursor: Cursor,
+}
+
+impl Source<'_> {
+    /// The next contiguous bytes, up to `limit`.
+    #[inline]
+    fn peek(&mut self, limit: usize) -> Span {
+        self.lane.seek(self.run.program, self.extents, &mut self.cursor);
+        self.lane.span(self.run, self.extents, &self.cursor, limit)
+    }
+
+    /// The same, and moves past them.
+    #[inline]
+    fn take(&mut self, limit: usize) -> Span {
+        let span = self.peek(limit);
+        self.cursor.advance(span.len);
+        span
     }
 }

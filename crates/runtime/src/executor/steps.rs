@@ -23,6 +23,8 @@ pub(super) struct MessageRef {
 pub(super) struct SendStep {
     pub message: MessageRef,
     pub from: Vec<Extent>,
+    /// Whether a later step writes there.
+    pub is_overwritten: bool,
 }
 
 #[derive(Debug)]

@@ -14,16 +14,17 @@ pub(super) const MESSAGE_COST: u64 = 64;
 
 /// A whole small message.
 pub(super) const EAGER: u8 = 1;
-/// Announces the message of send `id`.
+/// Announces the message of send `id`. Any payload is an offer of references.
 pub(super) const REQUEST_TO_SEND: u8 = 2;
-/// Asks send `id` for its bytes, on behalf of receive `tag`.
+/// Asks send `id` for its bytes, on behalf of receive `tag`. Unless `count` is zero, it is the latest
+/// receipt for the offer, and more follow.
 pub(super) const CLEAR_TO_SEND: u8 = 3;
 /// Some bytes for receive `id`.
 pub(super) const DATA: u8 = 4;
 /// Gives `count` of the eager credit back.
 pub(super) const CREDIT: u8 = 5;
-/// Tells request `id` that the device of request `tag` has copied `count` pieces.
-pub(super) const PIECES: u8 = 6;
+/// A reference to some bytes for receive `id`.
+pub(super) const REFERENCE: u8 = 6;
 /// The label and type name of the messages that follow.
 pub(super) const NAMES: u8 = 7;
 

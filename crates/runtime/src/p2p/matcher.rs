@@ -10,16 +10,16 @@ use std::{
 };
 
 use allfold_transport::{
-    Doorbell,
+    Doorbell, Leases,
     mux::{PeerLink, Stream},
 };
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::header::{
-    CLEAR_TO_SEND, CREDIT, DATA, EAGER, EAGER_BYTES, MessageHeader, NAMES, PIECES, REQUEST_TO_SEND,
+    CLEAR_TO_SEND, CREDIT, DATA, EAGER, EAGER_BYTES, MessageHeader, NAMES, REFERENCE, REQUEST_TO_SEND,
 };
-use crate::outcome::Fault;
+use crate::{outcome::Fault, references::Imports};
 
 /// How many buffers of received eager messages are kept for the next ones.
 const SPARE_PAYLOADS: usize = 16;
@@ -30,6 +30,8 @@ pub(super) struct Arrival {
     pub header: MessageHeader,
     pub payload: Vec<u8>,
     pub names: Option<Arc<[u8]>>,
+    /// Those of its link, if the payload is an offer.
+    pub leases: Option<Leases>,
 }
 
 /// What has happened to a request since it last looked.
@@ -38,7 +40,7 @@ pub(super) enum Event {
     Cancelled,
     /// The earlier sends with its peer and tag have been announced.
     Next,
-    /// A clear to send or a count of pieces, from the request at the other end.
+    /// A clear to send, from the request at the other end.
     Reply(MessageHeader),
 }
 
@@ -74,6 +76,7 @@ pub(super) struct PeerState {
 /// One rank's sends and receives in one group. Peers are ranks of the world.
 pub(crate) struct TagMatcher {
     pub(super) stream: Stream,
+    pub(super) imports: Imports,
     ids_used: AtomicU64,
     /// Locked after a link, and never around a link's or a device's work.
     state: Mutex<State>,
@@ -103,9 +106,10 @@ pub(super) struct State {
 
 impl TagMatcher {
     /// A matcher that has `stream` to itself.
-    pub fn new(stream: Stream, doorbell: Doorbell) -> Self {
+    pub fn new(stream: Stream, doorbell: Doorbell, imports: Imports) -> Self {
         Self {
             stream,
+            imports,
             ids_used: AtomicU64::new(0),
             state: Mutex::new(State { doorbell, ..State::default() }),
         }
@@ -152,21 +156,25 @@ impl TagMatcher {
         self.state.lock()
     }
 
-    /// Sorts a link's frames up to the first with bytes of a large message, and gives the id of its
-    /// receive. That frame stays in the link.
-    pub(super) fn drain(&self, link: &mut PeerLink, advanced: &mut bool) -> Result<Option<u64>, Fault> {
+    /// Sorts a link's frames up to the first with bytes of a large message, and gives its
+    /// header. That frame stays in the link.
+    pub(super) fn drain(
+        &self,
+        link: &mut PeerLink,
+        advanced: &mut bool,
+    ) -> Result<Option<MessageHeader>, Fault> {
         let peer = link.peer();
         while let Some((&info, len)) = link.poll()? {
             let (header, payload): (MessageHeader, _) = (bytemuck::cast(info), link.payload());
             let mut state = self.lock();
             match header.kind {
-                DATA => {
+                DATA | REFERENCE => {
                     state.wake(header.id);
-                    return Ok(Some(header.id));
+                    return Ok(Some(header));
                 }
-                CLEAR_TO_SEND | PIECES => state.deliver(header.id, Event::Reply(header)),
+                CLEAR_TO_SEND => state.deliver(header.id, Event::Reply(header)),
                 CREDIT => state.peer(peer).spent = state.peer(peer).spent.saturating_sub(header.count),
-                EAGER | REQUEST_TO_SEND if len <= EAGER_BYTES => state.arrive(peer, header, payload),
+                EAGER | REQUEST_TO_SEND if len <= EAGER_BYTES => state.arrive(link, header),
                 NAMES => state.peer(peer).names_seen = (len > 0).then(|| payload.into()),
                 _ => return Err(Fault::Malformed(peer)),
             }
@@ -219,12 +227,15 @@ impl State {
         self.unexpected.remove(&key)
     }
 
-    fn arrive(&mut self, peer: usize, header: MessageHeader, bytes: &[u8]) {
+    fn arrive(&mut self, link: &PeerLink, header: MessageHeader) {
+        let (peer, bytes) = (link.peer(), link.payload());
+        let leases =
+            if header.kind == REQUEST_TO_SEND && !bytes.is_empty() { link.peer_leases() } else { None };
         let mut payload = self.spare_payloads.pop().unwrap_or_default();
         bytes.clone_into(&mut payload);
         let (tag, sender) = (header.tag, self.peer(peer));
         sender.messages_seen += 1;
-        let arrival = Arrival { peer, header, payload, names: sender.names_seen.clone() };
+        let arrival = Arrival { peer, header, payload, names: sender.names_seen.clone(), leases };
         let oldest = |source| {
             self.posted.range((tag, source, 0)..).next().filter(|key| (key.0, key.1) == (tag, source))
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::TerminalError;
-use crate::{Frame, Header, Link, Receiver, Result, Sender};
+use crate::{Frame, Header, Leases, Link, Receiver, Result, Sender};
 
 /// Where the halves of a link wait for their user.
 #[derive(Default)]
@@ -64,6 +64,10 @@ impl Sender for Half<dyn Sender> {
     fn send(&mut self, header: &Header, payload: &[u8]) -> Result<bool> {
         self.get(|slot| &slot.sender)?.map_or(Ok(false), |sender| sender.send(header, payload))
     }
+
+    fn leases(&self) -> Option<Leases> {
+        self.inner.as_ref()?.leases()
+    }
 }
 
 impl Receiver for Half<dyn Receiver> {
@@ -77,5 +81,9 @@ impl Receiver for Half<dyn Receiver> {
 
     fn release(&mut self) {
         self.inner.iter_mut().for_each(|receiver| receiver.release());
+    }
+
+    fn leases(&self) -> Option<Leases> {
+        self.inner.as_ref()?.leases()
     }
 }

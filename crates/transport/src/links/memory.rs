@@ -10,8 +10,8 @@ use std::{
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
-    Doorbell, Event, Frame, Header, Link, Listener, Receiver, Result, Sender, Transport, TransportError,
-    TransportErrorKind,
+    Doorbell, Event, Frame, Header, Leases, Link, Listener, Receiver, Result, Sender, Transport,
+    TransportError, TransportErrorKind, lease,
 };
 
 const DEFAULT_MAX_PAYLOAD: usize = 128 << 10;
@@ -183,6 +183,7 @@ struct Queue {
     /// Payloads that are reserved, committed or being read.
     in_use: usize,
     wants_room: bool,
+    leases: Arc<lease::Words>,
 }
 
 /// A buffer that keeps its largest size, so that reusing it neither allocates nor clears it.
@@ -209,6 +210,10 @@ struct QueueEnd {
 impl QueueEnd {
     fn peer(&self) -> &Endpoint {
         &self.world.ranks[self.peer]
+    }
+
+    fn leases(&self) -> Leases {
+        Leases(self.queue.lock().leases.clone())
     }
 }
 
@@ -239,6 +244,10 @@ impl Sender for MemorySender {
         self.end.queue.lock().committed.push_back((*header, payload));
         self.end.peer().doorbell.ring();
         Ok(())
+    }
+
+    fn leases(&self) -> Option<Leases> {
+        Some(self.end.leases())
     }
 }
 
@@ -275,6 +284,10 @@ impl Receiver for MemoryReceiver {
         if sender_waits {
             self.end.peer().doorbell.ring();
         }
+    }
+
+    fn leases(&self) -> Option<Leases> {
+        Some(self.end.leases())
     }
 }
 

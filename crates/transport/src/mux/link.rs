@@ -1,17 +1,19 @@
 //! The streams on the link to one peer: their credit, and the frames that are set aside.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, num::NonZeroU32, sync::Arc};
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 
-use crate::{Header, Link, MemoryTransport, Receiver, Result, Sender, Transport};
+use crate::{Chooser, Header, Leases, Link, MemoryTransport, Receiver, Result, Sender, Transport};
 
-/// The part of a header that a stream's user fills in. It is never all zeros.
+/// The part of a header that a stream's user fills in. Its first word is never zero.
 pub type FrameInfo = [u32; 7];
 
-/// The info of a frame that only returns credit.
-const CREDIT_ONLY: FrameInfo = [0; 7];
+/// The info of a frame that only returns credit, and gives a `receipt` unless that is zero.
+const fn credit_only(receipt: u32) -> FrameInfo {
+    [0, receipt, 0, 0, 0, 0, 0]
+}
 
 /// What a frame costs beyond its payload, so that empty frames are bounded too.
 const FRAME_COST: u32 = 64;
@@ -25,10 +27,9 @@ struct Envelope {
     info: FrameInfo,
 }
 
-/// Word by word, because the first nearly always decides.
 #[inline]
 fn is_credit_only(info: &FrameInfo) -> bool {
-    info.iter().all(|&word| word == 0)
+    info[0] == 0
 }
 
 /// The streams that were closed last, so that their late frames are dropped and not kept.
@@ -57,6 +58,8 @@ struct Flow {
     acknowledged: u32,
     consumed: u32,
     reported: u32,
+    /// The latest that has come, until it is taken.
+    receipt: Option<NonZeroU32>,
     set_aside: VecDeque<(FrameInfo, Vec<u8>)>,
 }
 
@@ -89,6 +92,8 @@ pub struct PeerLink {
     /// How much is owed before credit is sent by itself. The peer's window is at least twice this.
     max_debt: u32,
     sends_in_place: bool,
+    /// Whether to fill slots past the cache, if the peer reads them where they lie.
+    pub stores: Option<Chooser>,
     /// The link's oldest frame, once it has been looked at.
     head: Option<Head>,
     /// The flow of the selected stream. Before the first, and after it closes, it is a blank.
@@ -118,6 +123,8 @@ impl PeerLink {
             window,
             max_debt: window.min(Link::WINDOW as u32) / 2,
             sends_in_place: link.sends_in_place,
+            stores: (peer != transport.rank() && transport.link_name(peer) == "shm")
+                .then(Chooser::for_streaming),
             head: None,
             flow: Flow::default(),
             is_selected: false,
@@ -168,6 +175,33 @@ impl PeerLink {
     #[inline]
     pub fn sends_in_place(&self) -> bool {
         self.sends_in_place
+    }
+
+    /// The leases on what this rank lends the peer, once [`PeerLink::reserve`] has found room.
+    pub fn own_leases(&self) -> Option<Leases> {
+        self.sender.leases()
+    }
+
+    /// The leases on what the peer lends this rank, once a frame has come.
+    pub fn peer_leases(&self) -> Option<Leases> {
+        self.receiver.leases()
+    }
+
+    /// Sends a number that does not wait for the stream's earlier frames to be used, and that replaces
+    /// any earlier one. Tells whether there was room.
+    pub fn send_receipt(&mut self, receipt: NonZeroU32) -> Result<bool> {
+        self.try_send(credit_only(receipt.get()), &[])
+    }
+
+    /// Takes the peer's latest receipt. To `look_past` this stream's frames costs a copy of each.
+    pub fn poll_receipt(&mut self, look_past: bool) -> Result<Option<NonZeroU32>> {
+        while self.flow.receipt.is_none() && (look_past || self.head.is_none()) {
+            self.set_head_aside();
+            if !self.fetch()? {
+                break;
+            }
+        }
+        Ok(self.flow.receipt.take())
     }
 
     /// The info and the length of the oldest frame, if one has come.
@@ -286,11 +320,15 @@ impl PeerLink {
         let has_data = !is_credit_only(&info);
         let flow =
             if stream == self.flow.stream { Some(&mut self.flow) } else { self.other_flow(stream, has_data) };
-        if flow.map(|flow| flow.acknowledged = consumed).is_some() && has_data {
-            self.head = Some(Head { stream, info, len });
-        } else {
-            self.receiver.release();
+        if let Some(flow) = flow {
+            flow.acknowledged = consumed;
+            if has_data {
+                self.head = Some(Head { stream, info, len });
+                return Ok(true);
+            }
+            flow.receipt = NonZeroU32::new(info[1]).or(flow.receipt);
         }
+        self.receiver.release();
         Ok(true)
     }
 
@@ -327,6 +365,6 @@ impl PeerLink {
     #[cold]
     fn send_credit(&mut self) {
         // A peer that has gone needs no credit, and what it sent before is still good.
-        let _ = self.try_send(CREDIT_ONLY, &[]);
+        let _ = self.try_send(credit_only(0), &[]);
     }
 }

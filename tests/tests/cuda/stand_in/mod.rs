@@ -196,6 +196,14 @@ impl Drop for Hold {
     }
 }
 
+/// From now on GPUs work only once this many threads all wait for them, or freely again with 0. Tells how
+/// often that has happened so far.
+pub fn run_in_lockstep(threads: usize) -> u64 {
+    // SAFETY: that is its type.
+    let run = unsafe { function::<extern "C" fn(usize) -> u64>("standInLockstep") };
+    run(threads)
+}
+
 /// Breaks every context of this process for good.
 pub fn fail() {
     // SAFETY: that is its type.

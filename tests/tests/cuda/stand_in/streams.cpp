@@ -1,5 +1,6 @@
 // Devices, contexts, streams and events.
 
+#include <map>
 #include <random>
 #include <set>
 #include <thread>
@@ -51,7 +52,31 @@ void run_some_other_work() {
     for (int tasks = dice() % 4; tasks > 0 && step_towards(end); tasks--) {}
 }
 
+// In lockstep, all work waits until every thread has polled for long with nothing new to enqueue.
+struct {
+    size_t threads = 0;
+    uint64_t steps = 0;
+    // Polls are counted twice over, so that a message sent late in the first count is acted on.
+    int counts_ended = 0;
+    std::map<std::thread::id, int> polls;
+} lockstep;
+
+void poll_in_lockstep() {
+    const int LONG = 50;
+    lockstep.polls[std::this_thread::get_id()]++;
+    size_t waiting = 0;
+    for (auto [thread, polls] : lockstep.polls) waiting += polls >= LONG;
+    if (waiting < lockstep.threads) return;
+    lockstep.polls.clear();
+    if (++lockstep.counts_ended < 2) return;
+    while (!busy_streams.empty()) step_towards((*busy_streams.begin())->end());
+    lockstep.counts_ended = 0;
+    lockstep.steps++;
+}
+
 void push(Stream* stream, Task task) {
+    lockstep.polls.clear();
+    lockstep.counts_ended = 0;
     if (stream->capture) return void(stream->captured_tasks++);
     stream->tasks.push_back(std::move(task));
     busy_streams.insert(stream);
@@ -81,6 +106,11 @@ Counts standInCounts() { return counts; }
 void standInHold(Stream* stream, bool is_held) {
     std::lock_guard<std::mutex> lock(big_lock);
     stream->is_held = is_held;
+}
+
+uint64_t standInLockstep(size_t threads) {
+    std::lock_guard<std::mutex> lock(big_lock);
+    return lockstep.threads = threads, lockstep.steps;
 }
 
 // From now on every context is broken, as after a kernel's fault.
@@ -190,6 +220,7 @@ Status cuEventQuery(Event* event) {
     if (event->capture) return spoil(event->capture, CAPTURED_EVENT);
     TRY(check_capture_mode());
     if (has_come(event->point)) return SUCCESS;
+    if (lockstep.threads) return poll_in_lockstep(), NOT_READY;
     run_some_other_work();
     for (int tasks = dice() % 8; tasks > 0 && step_towards(event->point); tasks--) {}
     return NOT_READY;

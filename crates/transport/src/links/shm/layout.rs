@@ -1,7 +1,7 @@
-//! How large a rank's rings are. Each lies in its segment as `| progress | cells | bytes |`.
+//! How large a rank's rings are. Each lies in its segment as `| progress | cells | bytes | leases |`.
 
 use super::ring::{LINE, Progress, Shape};
-use crate::Link;
+use crate::{Link, lease};
 
 /// The most that a rank's rings take together.
 const BUDGET: usize = 16 << 20;
@@ -61,7 +61,8 @@ impl Layout {
 
     /// The size of the segment.
     pub fn bytes(&self) -> usize {
-        size_of::<Progress>() + self.shape.cells as usize * LINE + self.shape.bytes as usize
+        let ring = size_of::<Progress>() + self.shape.cells as usize * LINE + self.shape.bytes as usize;
+        ring + size_of::<lease::Words>()
     }
 }
 

@@ -11,8 +11,8 @@ use super::{
     segment::{InlinePayload, RingMemory, Segment},
 };
 use crate::{
-    Frame, Header, Link, Receiver, Result, Sender, TransportError, TransportErrorKind, doorbell::Futex,
-    links::TerminalError,
+    Frame, Header, Leases, Link, Receiver, Result, Sender, TransportError, TransportErrorKind,
+    doorbell::Futex, links::TerminalError,
 };
 
 /// After a frame of up to this size, the sender fetches the lines for another like it. That takes
@@ -100,6 +100,10 @@ impl Sender for ShmSender {
         }
         Ok(())
     }
+
+    fn leases(&self) -> Option<Leases> {
+        Some(self.end.memory.leases())
+    }
 }
 
 struct ShmReceiver {
@@ -136,6 +140,10 @@ impl Receiver for ShmReceiver {
         if let Some(slot) = self.oldest.take() {
             self.consumer.release(&self.end, slot);
         }
+    }
+
+    fn leases(&self) -> Option<Leases> {
+        Some(self.end.memory.leases())
     }
 }
 

@@ -7,7 +7,10 @@ use std::{
     io,
     os::fd::OwnedFd,
     ptr,
-    sync::atomic::{AtomicU32, AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicU64},
+    },
     time::Duration,
 };
 
@@ -21,7 +24,7 @@ use super::{
     layout::Layout,
     ring::{Apart, INLINE_PAYLOAD, LINE, Progress, Shape, Slot},
 };
-use crate::{Frame, Header, doorbell::Futex};
+use crate::{Frame, Header, Leases, doorbell::Futex, lease};
 
 /// The size of a doorbell's segment.
 pub const FRONT_BYTES: usize = 4096;
@@ -120,7 +123,18 @@ pub struct RingMemory {
     cells: *const Cell,
     bytes: *mut u8,
     shape: Shape,
-    _mapping: Segment,
+    mapping: Arc<RingSegment>,
+}
+
+/// A segment that has the size of a valid layout.
+struct RingSegment(Segment);
+
+impl lease::Table for RingSegment {
+    fn words(&self) -> &lease::Words {
+        let Segment { base, bytes } = self.0;
+        // SAFETY: a valid layout puts them, aligned, at the end of the mapping, and they are atomics.
+        unsafe { &*base.add(bytes - size_of::<lease::Words>()).cast() }
+    }
 }
 
 // SAFETY: the pointers are into the mapping that it keeps alive, which belongs to no thread.
@@ -132,7 +146,11 @@ impl RingMemory {
         let progress = segment.base.cast::<Progress>();
         let cells = progress.wrapping_add(1).cast::<Cell>();
         let bytes = cells.wrapping_add(layout.shape.cells as usize).cast();
-        Self { progress, cells, bytes, shape: layout.shape, _mapping: segment }
+        Self { progress, cells, bytes, shape: layout.shape, mapping: Arc::new(RingSegment(segment)) }
+    }
+
+    pub fn leases(&self) -> Leases {
+        Leases(self.mapping.clone())
     }
 
     #[inline]
