@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BATCHES = 7, BATCH_BYTES = 32 << 20, MAX_ITERATIONS = 1000 };
+enum { BATCHES = 7, BATCH_BYTES = 32 << 20, MAX_ITERATIONS = 1000, WARM_UP_BYTES = 1 << 20 };
 
 typedef enum { ALL_REDUCE, BROADCAST, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL, COLLECTIVES } Collective;
 static const char *const NAMES[] = {"all-reduce", "broadcast", "reduce-scatter", "all-gather", "all-to-all"};
@@ -100,6 +100,8 @@ int main(int argc, char **argv) {
     Collective collective = 0;
     while (argc > 1 && collective < COLLECTIVES && strcmp(argv[1], NAMES[collective]) != 0) collective++;
     if (argc < 3 || collective == COLLECTIVES) fail("usage: mpi_bench COLLECTIVE BYTES...");
+    static unsigned char warm_up[WARM_UP_BYTES];
+    MPI_Allreduce(MPI_IN_PLACE, warm_up, WARM_UP_BYTES, MPI_UNSIGNED_CHAR, MPI_MAX, MPI_COMM_WORLD);
     for (int arg = 2; arg < argc; arg++) measure(collective, atol(argv[arg]));
     return MPI_Finalize();
 }

@@ -1,6 +1,7 @@
 """The command line of each contender, and its turns."""
 
 import json
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from .results import Series
 from .tools import Mpi, Tools
 
 TURN_SECONDS = 600
-KEPT_KEYS = {"bytes", "time_us", "algorithm", "communication_share"}
+KEPT_KEYS = {"bytes", "time_us", "algorithm", "route", "communication_share"}
 
 
 @dataclass
@@ -59,12 +60,13 @@ class Call:
         return Contender(Series(name), [self.bench(*options, transport=transport)])
 
     def mpi(self, mpi: Mpi, *options: str, suffix: str = "") -> Contender:
-        launch = [*mpi.launcher, "-n", str(self.ranks), "--bind-to", "none" if self.cores else "core"]
+        launch = [*mpi.launcher, "-n", str(self.ranks), *(mpi.unbound if self.cores else mpi.bound)]
         program: Command = [mpi.program, self.collective, *map(str, self.sizes)]
         return Contender(Series(mpi.name + suffix), [[*self.place(), *launch, *options, *program]])
 
-    def both_mpis(self) -> list[Contender]:
-        return [self.mpi(self.tools.open_mpi), self.mpi(self.tools.mpich)]
+    def all_mpis(self) -> list[Contender]:
+        intel = [self.tools.intel_mpi] if platform.machine() == "x86_64" else []
+        return [self.mpi(mpi) for mpi in [self.tools.open_mpi, self.tools.mpich, *intel]]
 
     def torch(self, script: Sequence[str], transport: str | None) -> Contender:
         """A script of this folder with its arguments, over a transport of allfold or else over Gloo."""

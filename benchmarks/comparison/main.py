@@ -1,6 +1,6 @@
-"""Compare allfold with Open MPI, MPICH and Gloo, installing them if they are absent.
+"""Compare allfold with Open MPI, MPICH, Intel MPI and Gloo, installing them if they are absent.
 
-Contenders take turns, because times drift between runs, and each one's best counts. Each suite leaves
+Contenders take turns, because times drift between runs, and each one's median counts. Each suite leaves
 NAME.json and NAME.svg in the results folder, and tables.md there shows all suites measured so far.
 """
 

@@ -24,7 +24,9 @@ MAX_TICKS = 7
 def draw(results: Results) -> Figure:
     figure = Figure(figsize=(10, 0.5 + 3.4 * len(results.contests)), layout="constrained")
     figure.suptitle(results.title, fontweight="bold")
-    figure.supxlabel(f"Best of {results.rounds} on {results.machine}", fontsize="small", color="#606060")
+    figure.supxlabel(
+        f"Median of {results.rounds} rounds on {results.machine}", fontsize="small", color="#606060"
+    )
     rows = figure.subplots(len(results.contests), 2, squeeze=False)
     for contest, (time_axes, bandwidth_axes) in zip(results.contests, rows, strict=True):
         draw_contest(contest, time_axes, bandwidth_axes)
@@ -37,7 +39,7 @@ def draw_contest(contest: Contest, time_axes: Axes, bandwidth_axes: Axes) -> Non
     sizes = contest.sizes()
     for width, lines in [(2.2, ours), (1.2, peers)]:
         for series, colour, style in lines:
-            times = series.best()
+            times = series.medians()
             bandwidths = [size * contest.bus_factor / time / 1e3 for size, time in times.items()]
             for axes, values in [(time_axes, list(times.values())), (bandwidth_axes, bandwidths)]:
                 axes.plot(

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,25 @@ class Series:
     name: str
     rows: list[Row] = field(default_factory=list)
 
-    def best_rows(self) -> dict[int, Row]:
-        slowest_first = sorted(self.rows, key=lambda row: (row["bytes"], -row["time_us"]))
-        return {row["bytes"]: row for row in slowest_first}
+    def rounds(self) -> dict[int, list[Row]]:
+        """The rows of each size in bytes, the fastest first."""
+        rows = sorted(self.rows, key=lambda row: (row["bytes"], row["time_us"]))
+        return {size: list(same) for size, same in groupby(rows, key=lambda row: row["bytes"])}
 
-    def best(self) -> dict[int, float]:
-        """Microseconds a call, by size in bytes."""
-        return {size: row["time_us"] for size, row in self.best_rows().items()}
+    def median_rows(self) -> dict[int, Row]:
+        """Of two in the middle, the slower."""
+        return {size: rows[len(rows) // 2] for size, rows in self.rounds().items()}
+
+    def medians(self) -> dict[int, float]:
+        """Microseconds a call, by size."""
+        return {size: row["time_us"] for size, row in self.median_rows().items()}
+
+    def spreads(self) -> dict[int, tuple[float, float]]:
+        """The range of the middle half of the rounds, by size."""
+        middles = {
+            size: rows[len(rows) // 4 : len(rows) - len(rows) // 4] for size, rows in self.rounds().items()
+        }
+        return {size: (rows[0]["time_us"], rows[-1]["time_us"]) for size, rows in middles.items()}
 
 
 @dataclass
@@ -37,13 +50,13 @@ class Contest:
     peers: list[Series]
 
     def sizes(self) -> list[int]:
-        return list(self.ours[0].best())
+        return list(self.ours[0].medians())
 
     def fastest_peer(self, size: int) -> Series:
-        return min(self.peers, key=lambda peer: peer.best()[size])
+        return min(self.peers, key=lambda peer: peer.medians()[size])
 
     def ratios(self, ours: Series) -> list[float]:
-        return [self.fastest_peer(size).best()[size] / time for size, time in ours.best().items()]
+        return [self.fastest_peer(size).medians()[size] / time for size, time in ours.medians().items()]
 
 
 @dataclass

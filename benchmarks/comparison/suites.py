@@ -61,7 +61,15 @@ def processors() -> list[int]:
 
 @suite("Shared memory", rounds=15)
 def shm(call: Call) -> Iterator[Lineup]:
-    yield Lineup("all-reduce, 2 ranks", call, [call.allfold()], call.both_mpis())
+    yield Lineup("all-reduce, 2 ranks", call, [call.allfold()], call.all_mpis())
+
+
+@suite(
+    "Buffers from allocate, against ordinary ones, all written before each call", "1M,4M,16M,128M", rounds=15
+)
+def shared(call: Call) -> Iterator[Lineup]:
+    ours = call.allfold("allocated", "--rewrite", "--shared")
+    yield Lineup("all-reduce, 2 ranks", call, [ours], [call.allfold("ordinary", "--rewrite")])
 
 
 @suite("More ranks than cores", "8,1K,64K,1M,16M")
@@ -75,7 +83,7 @@ def oversubscribed(call: Call) -> Iterator[Lineup]:
 def collectives(call: Call) -> Iterator[Lineup]:
     for collective in ["reduce-scatter", "all-gather", "broadcast", "all-to-all"]:
         call = replace(call, collective=collective)
-        yield Lineup(f"{collective}, 2 ranks", call, [call.allfold()], call.both_mpis())
+        yield Lineup(f"{collective}, 2 ranks", call, [call.allfold()], call.all_mpis())
 
 
 @suite("16-bit types and reproducible mode, against allfold's own f32", rounds=15)
@@ -87,7 +95,7 @@ def types(call: Call) -> Iterator[Lineup]:
 
 @suite("Sizes in between, and odd ones", "100,4K,16K,16388,40004,256K,1000004,4M,8388612,48M", rounds=8)
 def odd_sizes(call: Call) -> Iterator[Lineup]:
-    yield Lineup("all-reduce, 2 ranks", call, [call.allfold()], call.both_mpis())
+    yield Lineup("all-reduce, 2 ranks", call, [call.allfold()], call.all_mpis())
     one_more_a_rank = [size + extra for size in call.sizes if size.bit_count() == 1 for extra in [0, 2]]
     if one_more_a_rank:
         call = replace(call, collective="all-gather", sizes=one_more_a_rank)

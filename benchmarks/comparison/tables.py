@@ -3,31 +3,43 @@
 import statistics
 from collections.abc import Sequence
 
-from .results import Contest, Results
+from .results import Contest, Results, Series
 from .units import size_name, time_name
 
 MAX_PEERS_LISTED = 3
 
 
 def section(results: Results) -> str:
-    method = f"Best of {results.rounds} on {results.machine}, {results.date}. Above 1, a ratio is a win."
+    method = (
+        f"Median of {results.rounds} rounds on {results.machine}, {results.date}, "
+        "with the range of the middle half. Above 1, a ratio is a win."
+    )
     return "\n\n".join([f"### {results.title}", method, *map(table, results.contests)]) + "\n"
+
+
+def times(series: Series) -> list[str]:
+    """Each median, with the middle half of the rounds."""
+    each = zip(series.medians().values(), series.spreads().values(), strict=True)
+    return [
+        time_name(median) + (f" ({time_name(low)}-{time_name(high)})" if low < high else "")
+        for median, (low, high) in each
+    ]
 
 
 def table(contest: Contest) -> str:
     sizes, peers = contest.sizes(), contest.peers
     listed = peers if len(peers) <= MAX_PEERS_LISTED else []
-    rows = [[f"{each.name}, µs", *map(time_name, each.best().values())] for each in [*contest.ours, *listed]]
+    rows = [[f"{each.name}, µs", *times(each)] for each in [*contest.ours, *listed]]
     for each in [*contest.ours, *listed]:
-        shares = [row.get("communication_share") for row in each.best_rows().values()]
+        shares = [row.get("communication_share") for row in each.median_rows().values()]
         if None not in shares:
             rows.append([f"{each.name}, share spent communicating", *(f"{share:.0%}" for share in shares)])
     reference = peers[0].name if len(peers) == 1 else "Fastest other"
     if len(peers) > len(listed):
         fastest = {size: contest.fastest_peer(size) for size in sizes}
         rows += [
-            [f"{reference}, µs", *(time_name(peer.best()[size]) for size, peer in fastest.items())],
-            ["Chosen", *(row["algorithm"] for row in contest.ours[0].best_rows().values())],
+            [f"{reference}, µs", *(time_name(peer.medians()[size]) for size, peer in fastest.items())],
+            ["Chosen", *(row["algorithm"] for row in contest.ours[0].median_rows().values())],
             [reference, *(peer.name for peer in fastest.values())],
         ]
     for ours in contest.ours if peers else []:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from .commands import BENCHMARKS, Command, ComparisonError, output_of, progress
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "allfold"
+COMPILER = os.environ.get("CC", "cc")
 
 
 @dataclass
@@ -19,6 +21,8 @@ class Mpi:
     launcher: Command
     program: Path
     scale_rank: Path
+    bound: Sequence[str] = ("--bind-to", "core")
+    unbound: Sequence[str] = ("--bind-to", "none")
 
 
 @dataclass
@@ -58,6 +62,26 @@ class Tools:
     @cached_property
     def mpich(self) -> Mpi:
         return build_mpi("MPICH", "mpich", [])
+
+    @cached_property
+    def intel_mpi(self) -> Mpi:
+        prefix = CACHE / "impi"
+        if not (prefix / "include" / "mpi.h").exists():
+            progress(f"installing Intel MPI in {prefix}")
+            output_of([sys.executable, "-m", "venv", prefix])
+            output_of([prefix / "bin" / "pip", "install", "--quiet", "impi-rt", "impi-devel"])
+        compiler: Command = [COMPILER, f"-I{prefix / 'include'}", f"-L{prefix / 'lib'}"]
+        programs = build_programs(prefix, compiler, ["-lmpi"])
+        path = f"PATH={prefix / 'bin'}:{os.environ['PATH']}"
+        mpiexec: Command = ["env", path, f"LD_LIBRARY_PATH={prefix / 'lib'}", "I_MPI_FABRICS=shm", "mpiexec"]
+        version = re.search(r"Version (\d+\.\d+)", output_of([*mpiexec, "--version"]))
+        return Mpi(
+            f"Intel MPI {version[1]}" if version else "Intel MPI",
+            [*mpiexec, "-launcher", "fork", "-hosts", "127.0.0.1"],
+            *programs,
+            bound=["-env", "I_MPI_PIN", "1"],
+            unbound=["-env", "I_MPI_PIN", "0"],
+        )
 
     @cached_property
     def torch_python(self) -> Path:
@@ -107,12 +131,17 @@ def build_mpi(name: str, package: str, options: Command) -> Mpi:
     if not launcher.exists():
         progress(f"installing {name} in {prefix}")
         output_of(["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", package])
-    programs = [prefix / "mpi_bench", prefix / "mpi_scale_rank"]
     # The wrappers would otherwise look for conda's own compiler.
-    compiler = [f"{variable}={os.environ.get('CC', 'cc')}" for variable in ["OMPI_CC", "MPICH_CC"]]
-    flags = ["-O2", f"-Wl,-rpath,{prefix / 'lib'}"]
-    for program in programs:
-        source = BENCHMARKS / f"{program.name}.c"
-        output_of(["env", *compiler, prefix / "bin" / "mpicc", *flags, source, "-o", program])
+    wrapper: Command = ["env", f"OMPI_CC={COMPILER}", f"MPICH_CC={COMPILER}", prefix / "bin" / "mpicc"]
+    programs = build_programs(prefix, wrapper, [])
     version = re.search(r"\d+\.\d+(\.\d+)?", output_of([launcher, "--version"]))
     return Mpi(f"{name} {version[0]}" if version else name, [launcher, *options], *programs)
+
+
+def build_programs(prefix: Path, compiler: Command, libraries: Command) -> tuple[Path, Path]:
+    """The benchmark and the rank of `scale`, for the MPI in `prefix`."""
+    programs = (prefix / "mpi_bench", prefix / "mpi_scale_rank")
+    for program in programs:
+        source = BENCHMARKS / f"{program.name}.c"
+        output_of([*compiler, "-O2", f"-Wl,-rpath,{prefix / 'lib'}", source, *libraries, "-o", program])
+    return programs

@@ -65,6 +65,13 @@ fn every_type_and_operation_is_right() {
 }
 
 #[test]
+fn shared_buffers_are_checked_and_show_their_route() {
+    let rows = rows("all-reduce --ranks 2 --sizes 1K,1M --iters 2 --shared --rewrite");
+    let shared = if cfg!(target_os = "linux") { "shared" } else { "link" };
+    assert_eq!([&rows[0]["route"], &rows[1]["route"]], ["link", shared]);
+}
+
+#[test]
 fn json_has_exactly_its_keys_and_shows_the_options() {
     let row = &rows("AllReduce --ranks 2 --bind --sizes 1K -d half --transport quic --algorithm ring")[0];
     let mut keys: Vec<&str> = row.as_object().unwrap().keys().map(String::as_str).collect();

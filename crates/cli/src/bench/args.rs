@@ -72,6 +72,14 @@ pub struct Args {
     #[arg(long, value_enum, ignore_case = true, default_value = "host")]
     pub device: DeviceKind,
 
+    /// Use host buffers from `allocate`, which the ranks of a host read where they lie
+    #[arg(long)]
+    pub shared: bool,
+
+    /// Write the values anew before each call, as a program would, and time only the calls
+    #[arg(long)]
+    pub rewrite: bool,
+
     /// The links between ranks, such as tls or shm,tcp, in place of ALLFOLD_TRANSPORT
     #[arg(long, value_name = "NAMES")]
     pub transport: Option<TransportList>,
@@ -126,6 +134,10 @@ impl Args {
             self.op.check(self.dtype)?;
         }
         ensure!(self.root < ranks, "root {} is not in a world of {ranks}", self.root);
+        ensure!(
+            !self.shared || matches!(self.device, DeviceKind::Host),
+            "--shared is only for the host's memory"
+        );
         let is_direct = self.algorithm.is_none_or(|algorithm| algorithm == Algorithm::Direct);
         ensure!(self.pattern != Pattern::SendRecv || is_direct, "the only algorithm of send-recv is direct");
         Ok(())

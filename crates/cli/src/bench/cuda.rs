@@ -10,7 +10,7 @@ pub fn open(world: &Communicator) -> Result<Cuda> {
     Ok(Cuda::new(world.local_rank() % Cuda::count()?.max(1))?)
 }
 
-impl BenchDevice for Cuda {
+impl BenchDevice<CudaSlice<u8>> for Cuda {
     fn write(&self, buffer: &mut CudaSlice<u8>, fill: impl FnOnce(&mut [u8])) -> Result<()> {
         let mut bytes = vec![0; buffer.len()];
         fill(&mut bytes);

@@ -12,11 +12,12 @@ mod values;
 mod wgpu;
 
 use std::{
+    borrow::BorrowMut,
     io::{self, IsTerminal},
     process::ExitCode,
 };
 
-use allfold::{Communicator, Host};
+use allfold::{Communicator, Host, RankDevice, ReduceOp};
 use anyhow::{Context, Result, ensure};
 
 use crate::launch::{Launch, Node};
@@ -26,9 +27,15 @@ use device::BenchDevice;
 use report::Report;
 use trial::Trial;
 
+/// Passes through all the pages of a link, so that the first size does not pay for their first use.
+const WARM_UP_BYTES: usize = 1 << 20;
+
 pub fn run(args: Args) -> Result<ExitCode> {
     let sizes = args.sizes()?;
-    let sweep_on_device = match args.device {
+    let sweep_on_device: fn(&Args, &Communicator, &[usize]) -> Result<()> = match args.device {
+        DeviceKind::Host if args.shared => {
+            |args, world, sizes| sweep_with(args, world, &Host, sizes, |len| Ok(world.allocate(len)?))
+        }
         DeviceKind::Host => |args, world, sizes| sweep(args, world, &Host, sizes),
         #[cfg(feature = "wgpu")]
         DeviceKind::Wgpu => |args, world, sizes| sweep(args, world, &wgpu::open(world)?, sizes),
@@ -70,11 +77,26 @@ fn launch(ranks: usize, bind: bool) -> Result<ExitCode> {
     .run()
 }
 
-fn sweep<D: BenchDevice>(args: &Args, world: &Communicator, device: &D, sizes: &[usize]) -> Result<()> {
+fn sweep<D, B>(args: &Args, world: &Communicator, device: &D, sizes: &[usize]) -> Result<()>
+where
+    D: RankDevice<u8, Owned = B> + BenchDevice<B>,
+    B: BorrowMut<D::Buffer>,
+{
+    sweep_with(args, world, device, sizes, |len| Ok(device.allocate(len)?))
+}
+
+fn sweep_with<D: BenchDevice<B>, B: BorrowMut<D::Buffer>>(
+    args: &Args,
+    world: &Communicator,
+    device: &D,
+    sizes: &[usize],
+    allocate: impl Fn(usize) -> Result<B>,
+) -> Result<()> {
+    world.on(&Host).all_reduce(&mut vec![0u8; WARM_UP_BYTES], ReduceOp::Max)?;
     let mut report = (world.rank() == 0).then(|| Report::start(args, world, sizes.len())).transpose()?;
     let mut wrong = 0;
     for &bytes in sizes {
-        let trial = Trial::new(args, world, device, bytes)?;
+        let trial = Trial::new(args, world, device, bytes, &allocate)?;
         let measurement = trial.measure(|| report.iter().for_each(Report::advance))?;
         wrong += measurement.wrong;
         if let Some(report) = &mut report {

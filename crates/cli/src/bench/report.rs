@@ -36,6 +36,8 @@ struct Row<'a> {
     ranks: usize,
     algorithm: String,
     transport: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    route: Option<String>,
     time_us: f64,
     algbw: f64,
     busbw: f64,
@@ -80,7 +82,7 @@ impl<'a> Report<'a> {
 
     /// Prints the row of the size `asked_bytes`.
     pub fn add(&mut self, asked_bytes: usize, measurement: &Measurement) -> Result<()> {
-        let Measurement { bytes, count, algorithm, seconds, wrong } = *measurement;
+        let Measurement { bytes, count, algorithm, route, seconds, wrong } = *measurement;
         let Args { pattern, dtype, op, root, json, .. } = *self.args;
         if bytes == 0 && asked_bytes > 0 {
             let share = if pattern.has_equal_blocks() { " for each rank" } else { "" };
@@ -98,6 +100,7 @@ impl<'a> Report<'a> {
             ranks: self.ranks,
             algorithm: algorithm.to_string(),
             transport: &self.transport,
+            route: self.args.shared.then(|| route.to_string()),
             time_us: seconds * 1e6,
             algbw,
             busbw: algbw * pattern.bus_factor(self.ranks),

@@ -1,12 +1,12 @@
 //! The measurement of one size.
 
 use std::{
-    borrow::{Borrow, BorrowMut},
+    borrow::BorrowMut,
     num::NonZeroUsize,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use allfold::{Algorithm, CollectiveStats, Communicator, DeviceCollective, Host, Message, ReduceOp};
+use allfold::{Algorithm, CollectiveStats, Communicator, DeviceCollective, Host, Message, ReduceOp, Route};
 use anyhow::Result;
 
 use super::{
@@ -29,6 +29,7 @@ pub struct Measurement {
     pub bytes: usize,
     pub count: usize,
     pub algorithm: Algorithm,
+    pub route: Route,
     /// For one call: the median over the batches of the slowest rank's mean.
     pub seconds: f64,
     /// The wrong elements of all ranks together.
@@ -36,7 +37,7 @@ pub struct Measurement {
 }
 
 /// One rank's buffers and call for one size.
-pub struct Trial<'a, D: BenchDevice> {
+pub struct Trial<'a, D, B> {
     args: &'a Args,
     world: &'a Communicator,
     device: &'a D,
@@ -45,12 +46,18 @@ pub struct Trial<'a, D: BenchDevice> {
     layout: Layout,
     values: Values,
     /// Empty for a call that is in place.
-    input: D::Owned,
-    output: D::Owned,
+    input: B,
+    output: B,
 }
 
-impl<'a, D: BenchDevice> Trial<'a, D> {
-    pub fn new(args: &'a Args, world: &'a Communicator, device: &'a D, bytes: usize) -> Result<Self> {
+impl<'a, D: BenchDevice<B>, B: BorrowMut<D::Buffer>> Trial<'a, D, B> {
+    pub fn new(
+        args: &'a Args,
+        world: &'a Communicator,
+        device: &'a D,
+        bytes: usize,
+        allocate: impl Fn(usize) -> Result<B>,
+    ) -> Result<Self> {
         let Args { pattern, dtype, root, .. } = *args;
         let (rank, ranks) = (world.rank(), world.world_size());
         let mut calls = world.on(device).as_type(dtype);
@@ -66,8 +73,8 @@ impl<'a, D: BenchDevice> Trial<'a, D> {
         };
         let layout = pattern.layout(bytes / dtype.size(), rank, ranks, root);
         let output_len: usize = layout.output.iter().map(|(_, positions)| positions.len()).sum();
-        let input = device.allocate(if pattern.is_in_place() { 0 } else { layout.input * dtype.size() })?;
-        let output = device.allocate(output_len * dtype.size())?;
+        let input = allocate(if pattern.is_in_place() { 0 } else { layout.input * dtype.size() })?;
+        let output = allocate(output_len * dtype.size())?;
         let values = Values { dtype, op: pattern.reduces().then_some(op), ranks };
         Ok(Self { args, world, device, calls, op, layout, values, input, output })
     }
@@ -78,7 +85,7 @@ impl<'a, D: BenchDevice> Trial<'a, D> {
         let default_iterations = (BATCH_BYTES / bytes.max(1)).clamp(1, MAX_ITERATIONS);
         let iterations = self.args.iters.map_or(default_iterations, NonZeroUsize::get);
 
-        let (algorithm, wrong_before) = self.checked_call()?;
+        let (CollectiveStats { algorithm, route, .. }, wrong_before) = self.checked_call()?;
         let mut seconds = [0.0; BATCHES];
         for batch in &mut seconds {
             *batch = self.time_batch(iterations)?;
@@ -92,24 +99,30 @@ impl<'a, D: BenchDevice> Trial<'a, D> {
         self.world.on(&Host).all_reduce(&mut seconds, ReduceOp::Max)?;
         seconds.sort_by(f64::total_cmp);
         let (seconds, wrong) = (seconds[BATCHES / 2], wrong[0].max(own_wrong));
-        Ok(Measurement { bytes, count: self.layout.count, algorithm, seconds, wrong })
+        Ok(Measurement { bytes, count: self.layout.count, algorithm, route, seconds, wrong })
     }
 
     fn time_batch(&mut self, iterations: usize) -> Result<f64> {
-        if self.args.pattern == Pattern::AllReduce {
-            // Each result is the next input, and only zeros neither overflow nor go subnormal.
-            self.device.write(&mut self.output, |bytes| bytes.fill(0))?;
+        let (runs, calls) = if self.args.rewrite { (iterations, 1) } else { (1, iterations) };
+        let mut time = Duration::ZERO;
+        for _ in 0..runs {
+            // An all-reduce's result is its next input, and only zeros neither overflow nor go subnormal.
+            if self.args.rewrite || self.args.pattern == Pattern::AllReduce {
+                let values = if self.args.pattern.is_in_place() { &mut self.output } else { &mut self.input };
+                self.device.write(values, |bytes| bytes.fill(0))?;
+            }
+            self.world.barrier()?;
+            let start = Instant::now();
+            for _ in 0..calls {
+                self.call()?;
+            }
+            time += start.elapsed();
         }
-        self.world.barrier()?;
-        let start = Instant::now();
-        for _ in 0..iterations {
-            self.call()?;
-        }
-        Ok(start.elapsed().as_secs_f64() / iterations as f64)
+        Ok(time.as_secs_f64() / iterations as f64)
     }
 
-    /// The algorithm of one call on fresh values, and how many elements it got wrong on this rank.
-    fn checked_call(&mut self) -> Result<(Algorithm, u64)> {
+    /// The statistics of one call on fresh values, and how many elements it got wrong on this rank.
+    fn checked_call(&mut self) -> Result<(CollectiveStats, u64)> {
         let fill = |bytes: &mut [u8]| self.values.fill(bytes, self.world.rank());
         if self.args.pattern.is_in_place() {
             self.device.write(&mut self.output, fill)?;
@@ -117,7 +130,7 @@ impl<'a, D: BenchDevice> Trial<'a, D> {
             self.device.write(&mut self.input, fill)?;
             self.device.write(&mut self.output, |bytes| bytes.fill(UNWRITTEN))?;
         }
-        let algorithm = self.call()?.algorithm;
+        let stats = self.call()?;
         let wrong = self.device.read(&self.output, |mut bytes| {
             let pieces = self.layout.output.iter().cloned().map(|(origin, positions)| {
                 let piece = bytes.split_off(..positions.len() * self.args.dtype.size());
@@ -125,7 +138,7 @@ impl<'a, D: BenchDevice> Trial<'a, D> {
             });
             pieces.sum()
         })?;
-        Ok((algorithm, wrong))
+        Ok((stats, wrong))
     }
 
     fn call(&mut self) -> allfold::Result<CollectiveStats> {

@@ -13,7 +13,7 @@ pub fn open(world: &Communicator) -> Result<Wgpu> {
     Ok(Wgpu::open(world.local_rank() % best.max(1))?)
 }
 
-impl BenchDevice for Wgpu {
+impl BenchDevice<WgpuBuffer<u8>> for Wgpu {
     fn write(&self, buffer: &mut WgpuBuffer<u8>, fill: impl FnOnce(&mut [u8])) -> Result<()> {
         let mut bytes = vec![0; buffer.len()];
         fill(&mut bytes);
