@@ -19,6 +19,8 @@ class Contender:
 
     series: Series
     commands: list[Command] = field(default_factory=list)
+    others: dict[str, Series] = field(default_factory=dict)
+    """The series that its commands also print rows for, by the name in those rows."""
 
     def take_turn(self) -> None:
         for command in self.commands:
@@ -26,7 +28,9 @@ class Contender:
             rows = [json.loads(line) for line in lines if line.startswith("{")]
             if not rows:
                 raise ComparisonError(f"{self.series.name} printed no results")
-            self.series.rows += [{key: row[key] for key in row if key in KEPT_KEYS} for row in rows]
+            for row in rows:
+                series = self.others.get(row.get("series"), self.series)
+                series.rows.append({key: row[key] for key in row if key in KEPT_KEYS})
 
 
 @dataclass
@@ -58,6 +62,18 @@ class Call:
 
     def allfold(self, name: str = "allfold", *options: str, transport: str = "shm") -> Contender:
         return Contender(Series(name), [self.bench(*options, transport=transport)])
+
+    def in_turns(self, algorithms: Sequence[str]) -> list[Contender]:
+        """A contender for each algorithm. The first runs them all, in one job."""
+        launch = ["run", "--ranks", str(self.ranks), *([] if self.cores else ["--bind"]), "--"]
+        program: Command = [
+            self.tools.example("algorithm_turns"),
+            ",".join(algorithms),
+            ",".join(map(str, self.sizes)),
+        ]
+        first, *others = map(Series, algorithms)
+        command = [*self.place(), self.tools.allfold, *launch, *program]
+        return [Contender(first, [command], {each.name: each for each in others}), *map(Contender, others)]
 
     def mpi(self, mpi: Mpi, *options: str, suffix: str = "") -> Contender:
         launch = [*mpi.launcher, "-n", str(self.ranks), *(mpi.unbound if self.cores else mpi.bound)]

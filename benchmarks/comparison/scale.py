@@ -76,9 +76,13 @@ class ScaleResults:
 def contenders(tools: Tools, ranks: int, with_peers: bool) -> Iterator[tuple[str, Command, Path]]:
     """Each one's name, launcher and program."""
     run: Command = [tools.allfold, "run", "--ranks", str(ranks), "--"]
-    yield "allfold", run, tools.scale_rank
+    yield "allfold", run, tools.example("scale_rank")
     for transport in ["tls", "quic", "tcp"]:
-        yield f"allfold, {transport}", ["env", f"ALLFOLD_TRANSPORT={transport}", *run], tools.scale_rank
+        yield (
+            f"allfold, {transport}",
+            ["env", f"ALLFOLD_TRANSPORT={transport}", *run],
+            tools.example("scale_rank"),
+        )
     if with_peers:
         yielding = ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
         for mpi, options in [(tools.open_mpi, yielding), (tools.mpich, [])]:

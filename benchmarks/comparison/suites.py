@@ -102,19 +102,12 @@ def odd_sizes(call: Call) -> Iterator[Lineup]:
         yield Lineup("all-gather of u8, 2 ranks", call, [call.allfold("allfold", "-d", "u8")], [])
 
 
-@suite("The planner's choice, against each algorithm forced", "8,1K,16K,128K,1M,4M")
+@suite("The planner's choice, against each algorithm forced", "8,1K,16K,128K,1M,4M", rounds=5)
 def planner(call: Call) -> Iterator[Lineup]:
-    def brief(call: Call, name: str, *options: str) -> Contender:
-        """With fewer calls a batch than usual, as there are 63 contenders, yet enough to touch every ring."""
-        short, long = ([size for size in call.sizes if (size < 1 << 20) == want] for want in [True, False])
-        parts: Sequence[tuple[list[int], str]] = [(short, "200"), (long, "4")]
-        commands = [replace(call, sizes=sizes).bench("--iters", n, *options) for sizes, n in parts if sizes]
-        return Contender(Series(name), commands)
-
     for ranks in range(2, 9):
         call = replace(call, ranks=ranks, cores=processors() if ranks > len(processors()) else ())
-        forced = [brief(call, algorithm, "--algorithm", algorithm) for algorithm in ALGORITHMS]
-        yield Lineup(f"all-reduce, {ranks} ranks", call, [brief(call, "planner")], forced)
+        chosen, *forced = call.in_turns(["planner", *ALGORITHMS])
+        yield Lineup(f"all-reduce, {ranks} ranks", call, [chosen], forced)
 
 
 def over_each_socket_link(call: Call, *options: str) -> list[Contender]:

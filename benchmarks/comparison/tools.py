@@ -48,11 +48,10 @@ class Tools:
         programs = (Path(message["executable"]) for message in messages if message.get("executable"))
         return next(program for program in programs if program.name == "allfold")
 
-    @cached_property
-    def scale_rank(self) -> Path:
-        program = self.allfold.parent / "examples" / "scale_rank"
+    def example(self, name: str) -> Path:
+        program = self.allfold.parent / "examples" / name
         if not program.exists():
-            raise ComparisonError(f"there is no {program}; build it with cargo's --example scale_rank")
+            raise ComparisonError(f"there is no {program}; build it with cargo's --example {name}")
         return program
 
     @cached_property

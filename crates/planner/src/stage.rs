@@ -9,6 +9,9 @@ const PICOSECONDS_PER_US: u128 = 1_000_000;
 /// double the cost of a byte, which by then comes from memory.
 const LINKS_PAST_CACHE: u128 = 8;
 
+/// A message through shared memory costs this many times more once other ranks have had its rank's core.
+const COLD_MESSAGE_FACTOR: u128 = 5;
+
 /// What each end spends on a new connection: mapping a peer's memory, or a TLS handshake.
 const SHARED_MEMORY_CONNECTION_NS: u128 = 100_000;
 const NETWORK_CONNECTION_NS: u128 = 1_000_000;
@@ -93,6 +96,10 @@ impl Stage {
         Self { touched: self.touched + self.received + 2 * self.received / peers.max(1), ..self }
     }
 
+    fn link_class(&self, topology: &Topology) -> LinkClass {
+        if self.remote_hops > 0 { LinkClass::Network } else { topology.within_host() }
+    }
+
     /// The same, with a local copy of `bytes`.
     pub fn copying(self, bytes: u128) -> Self {
         Self { touched: self.touched + 2 * bytes, ..self }
@@ -131,12 +138,15 @@ pub(crate) fn nanoseconds(
     };
     let (mut trip, mut busy, mut cores_busy) = (0u128, 0u128, 0u128);
     for stage in stages {
-        let link = if stage.remote_hops > 0 { far } else { near };
+        let class = stage.link_class(topology);
+        let link = profile.link(class);
         let others = if topology.buffers == Buffers::Any { stage.partners.saturating_sub(1) } else { 0 };
         let crowding = LINKS_PAST_CACHE + others.min(LINKS_PAST_CACHE);
         let copying = per_segment(stage.sent.max(stage.received), near.bytes_per_us).saturating_mul(crowding)
             / LINKS_PAST_CACHE;
-        let computing = stage.messages * u128::from(link.overhead_ns) * PICOSECONDS_PER_NS
+        let coldness =
+            if cores.is_some() && class == LinkClass::SharedMemory { COLD_MESSAGE_FACTOR } else { 1 };
+        let computing = coldness * stage.messages * u128::from(link.overhead_ns) * PICOSECONDS_PER_NS
             + per_segment(stage.touched, link.reduce_bytes_per_us);
         let work = computing + copying.max(per_segment(stage.crossing, far.bytes_per_us));
         let each_core = cores.map_or(0, |cores| {
@@ -161,7 +171,7 @@ pub(crate) fn connecting_nanoseconds(stages: &[Stage], topology: &Topology) -> u
     let sharers = topology.sizes().last().map_or(1, |(size, _)| size);
     let turns = topology.shared_cores().map_or(1, |cores| sharers / cores as u128);
     let cost = |stage: &Stage| {
-        let link = if stage.remote_hops > 0 { LinkClass::Network } else { topology.within_host() };
+        let link = stage.link_class(topology);
         let each =
             if link == LinkClass::Network { NETWORK_CONNECTION_NS } else { SHARED_MEMORY_CONNECTION_NS };
         stage.peers.saturating_sub(neighbours) * each

@@ -29,7 +29,10 @@ def test_numpy_and_torch_views_are_reduced_where_they_lie(tmp_path: Path) -> Non
     """
     with processes(2, tmp_path, script) as ranks:
         for number, rank in enumerate(ranks):
-            assert rank.finish() == "shared 3.0 3.0; " * 3 + f"shared {number + 1}.0 3.0; shared; shared shared 6.0; link"
+            assert (
+                rank.finish()
+                == "shared 3.0 3.0; " * 3 + f"shared {number + 1}.0 3.0; shared; shared shared 6.0; link"
+            )
 
 
 @pytest.mark.parametrize("dtype", ["float16", " Float16", np.float16, np.dtype("f2"), torch.float16])
