@@ -7,10 +7,12 @@
 mod bench;
 mod doctor;
 mod launch;
-mod log;
 mod plan;
+mod report;
 mod run;
 mod size;
+mod status;
+mod table;
 mod tune;
 
 use std::{
@@ -23,7 +25,7 @@ use std::{
 
 use clap::Parser;
 
-/// Collective communication: launch ranks and measure them.
+/// Collective communication: launch ranks, measure them, and see inside a job.
 #[derive(Parser)]
 #[command(name = "allfold", version)]
 enum Command {
@@ -32,6 +34,8 @@ enum Command {
     Plan(plan::Args),
     Doctor(doctor::Args),
     Tune(tune::Args),
+    Status(status::Args),
+    Report(report::Args),
 }
 
 /// How this process was started, so that it can start itself again as a job's ranks.
@@ -50,13 +54,15 @@ static INVOCATION: OnceLock<Invocation> = OnceLock::new();
 pub fn main(invocation: Invocation) -> ExitCode {
     let arguments = INVOCATION.get_or_init(|| invocation).arguments.iter().cloned();
     let command = Command::parse_from(["allfold".into()].into_iter().chain(arguments));
-    let outcome = log::start().and_then(|()| match command {
+    let outcome = match command {
         Command::Run(args) => run::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Tune(args) => tune::run(args),
-    });
+        Command::Status(args) => status::run(args),
+        Command::Report(args) => report::run(args),
+    };
     outcome.unwrap_or_else(|error| {
         print_message(format_args!("{error:#}"));
         ExitCode::FAILURE

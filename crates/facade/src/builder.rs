@@ -1,15 +1,23 @@
 //! Settings for joining a job.
 
-use std::{path::PathBuf, sync::Arc, thread, time::Duration};
+use std::{
+    hash::{BuildHasher, RandomState},
+    path::{Path, PathBuf},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use allfold_algorithms::Algorithm;
 use allfold_runtime::{Member, Profile, Settings, SimulatedClock};
 use allfold_transport::{
     Config, DEFAULT_LIVENESS, DEFAULT_TIMEOUT, Link, MAX_WORLD_SIZE, MemoryStore, MemoryTransport, Roster,
-    Store, Transport, TransportKind, TransportList, env_flag, env_value,
+    Store, Transport, TransportKind, TransportList, env_duration, env_flag, env_value,
 };
 
-use crate::{Communicator, Error, ErrorKind, Result};
+use crate::{Communicator, Error, ErrorKind, Result, recorder};
+
+const DEFAULT_WARN_AFTER: Duration = Duration::from_secs(60);
 
 /// Settings for joining a job, from [`Communicator::builder`]. Each overrides the environment
 /// variable that its method names.
@@ -35,6 +43,10 @@ pub struct Builder {
     profile_path: Option<PathBuf>,
     profile: Profile,
     is_growable: bool,
+    warn_after: Option<Duration>,
+    trace: Option<PathBuf>,
+    /// Tells the traces of a world whose transport has no id from those of other worlds.
+    trace_id: u64,
 }
 
 macro_rules! setters {
@@ -84,6 +96,12 @@ impl Builder {
         /// The file of a profile from `allfold tune`, which the planner then goes by
         /// (`ALLFOLD_PROFILE`). All ranks need the same contents. An empty path means none.
         profile: impl Into<PathBuf> => profile_path;
+        /// How long a call waits before it says on standard error whom it waits for
+        /// (`ALLFOLD_WARN_AFTER`; 60 seconds). Zero means never.
+        warn_after: Duration => warn_after;
+        /// A folder in which each rank records its calls, for `allfold report` (`ALLFOLD_TRACE`).
+        /// An empty path means none.
+        trace: impl Into<PathBuf> => trace;
         /// Shrinks every link to about one frame of this many bytes, 64 at least, so that small
         /// tests reach the paths of large messages.
         link_capacity: usize => config.max_payload;
@@ -140,6 +158,11 @@ impl Builder {
         if self.algorithm.is_none() {
             self.algorithm = env_value("ALLFOLD_ALGORITHM")?;
         }
+        if self.warn_after.is_none() {
+            self.warn_after = env_duration("ALLFOLD_WARN_AFTER")?;
+        }
+        self.trace = self.trace.or_else(recorder::folder_from_env);
+        self.prepare_trace()?;
         self.profile_path =
             self.profile_path.or_else(|| std::env::var_os("ALLFOLD_PROFILE").map(PathBuf::from));
         self.load_profile()?;
@@ -158,6 +181,7 @@ impl Builder {
     ///
     /// They are linked through memory, unless [`Builder::transport`] asks for a real link.
     pub fn connect_local(mut self, size: usize) -> Result<Vec<Communicator>> {
+        self.prepare_trace()?;
         self.load_profile()?;
         self.check(size)?;
         if size > MAX_WORLD_SIZE {
@@ -191,6 +215,16 @@ impl Builder {
         format!("reproducible {reproducible}, algorithm {algorithm}, profile {profile}")
     }
 
+    /// Finds a bad folder before anybody waits for this rank.
+    fn prepare_trace(&mut self) -> Result<()> {
+        self.trace_id = RandomState::new().hash_one(());
+        self.trace_folder().map_or(Ok(()), recorder::make_folder)
+    }
+
+    fn trace_folder(&self) -> Option<&Path> {
+        self.trace.as_deref().filter(|folder| !folder.as_os_str().is_empty())
+    }
+
     fn load_profile(&mut self) -> Result<()> {
         self.profile = Profile::load(self.profile_path.as_deref())?;
         self.config.profile = self.profile.fingerprint();
@@ -218,7 +252,17 @@ impl Builder {
         if rank >= size {
             return Err(Error::new(ErrorKind::Config, format!("rank {rank} is not in a world of {size}")));
         }
+        let host_name = recorder::host_name(self.config.host.as_deref());
+        let create = |folder| recorder::create(folder, &*transport, self.trace_id, &host_name);
+        let (recorder, is_recording) = match self.trace_folder().map(create).transpose() {
+            Ok(recorder) => (recorder, Ok(())),
+            Err(error) => (None, Err(error)),
+        };
+        let warn_after = self.warn_after.unwrap_or(DEFAULT_WARN_AFTER);
         let settings = Settings {
+            warn_after: Some(warn_after).filter(|after| !after.is_zero() && self.clock.is_none()),
+            recorder,
+            host_name,
             timeout: self.config.timeout.unwrap_or(DEFAULT_TIMEOUT),
             liveness: self.config.liveness.unwrap_or(DEFAULT_LIVENESS),
             reproducible: self.reproducible.unwrap_or(false),
@@ -241,6 +285,6 @@ impl Builder {
         let local_rank = self.config.local_rank.unwrap_or_else(neighbours_before);
         // A refused world still says goodbye, so that the others get as far as their own refusal.
         let world = Communicator(Member::world(transport, settings, local_rank));
-        fits.map(|()| world)
+        fits.and(is_recording).map(|()| world)
     }
 }

@@ -26,6 +26,7 @@ mod builder;
 mod calls;
 mod communicator;
 mod elastic;
+mod recorder;
 mod reduction;
 mod work;
 
@@ -42,7 +43,7 @@ pub use allfold_runtime::SimulatedClock;
 pub use allfold_runtime::{Error, ErrorKind, Result};
 pub use allfold_transport::{FolderStore, MemoryStore, Store, TransportKind, TransportList};
 #[doc(hidden)]
-pub use allfold_transport::{MAX_WORLD_SIZE, unknown_variables, warn_once};
+pub use allfold_transport::{MAX_WORLD_SIZE, log, unknown_variables, warn_once};
 pub use builder::Builder;
 pub use bytemuck;
 pub use calls::{CollectiveStats, DeviceCollective, Gathered, Local, Message, NonBlocking, Sparse};

@@ -46,6 +46,7 @@ fn builder(timeout: Option<f64>, source: &str) -> PyResult<Builder> {
 
 fn join(py: Python<'_>, mut builder: Builder, store: Option<&Object<'_>>) -> PyResult<allfold::Communicator> {
     py.import("allfold._exit")?.call_method0("watch_multiprocessing")?;
+    crate::logging::follow_logger(py)?;
     let mut python_store = None;
     if let Some(store) = store {
         builder = match store.extract::<PathBuf>() {
@@ -132,6 +133,7 @@ impl Communicator {
     #[pyo3(signature = (size, *, timeout = None))]
     fn local(py: Python<'_>, size: usize, timeout: Option<f64>) -> PyResult<Vec<Py<Self>>> {
         let builder = builder(timeout, TIMEOUT_KEYWORD)?;
+        crate::logging::follow_logger(py)?;
         let ranks = released(py, || builder.connect_local(size))?;
         ranks.into_iter().map(|rank| Self::wrap(py, rank)).collect()
     }

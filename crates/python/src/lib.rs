@@ -16,6 +16,7 @@ mod errors;
 mod interrupt;
 mod late_host;
 mod lightgbm;
+mod logging;
 mod membership;
 mod memory;
 mod store;
@@ -39,6 +40,7 @@ fn run_command(py: Python<'_>, program: OsString, prefix: Vec<OsString>, argumen
 #[pyfunction]
 fn at_exit(py: Python<'_>, uncaught: Option<&Bound<'_, PyAny>>) {
     membership::close_all(py, uncaught, || callback_thread::stop(py));
+    logging::stop(py);
 }
 
 /// A forked child has its parent's links but none of its threads, and must touch neither.
@@ -47,6 +49,7 @@ fn after_fork() {
     membership::disown_all();
     memory::ClaimTable::reset_after_fork();
     callback_thread::disown();
+    logging::disown();
 }
 
 #[pymodule(gil_used = true)]

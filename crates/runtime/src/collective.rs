@@ -37,7 +37,7 @@ impl Group {
             let reason = "reproducible mode needs a device that rounds as the host does";
             return Err(Error::new(ErrorKind::Unsupported, reason));
         }
-        let mut call = ActiveCall::enter(self, plan.signature, descriptor.options);
+        let mut call = ActiveCall::enter(self, plan.signature, descriptor.options, Some(descriptor));
         let mut phase = Phase::new(&mut call, plan.signature, plan, descriptor);
         // Inside `poll_fn`, which is not inlined, a short call takes 2% more instructions.
         while phase.poll(&mut call, queue)?.is_pending() {

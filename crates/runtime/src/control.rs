@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use allfold_transport::{Requests, Transport};
 use serde::{Deserialize, Serialize};
 
-use crate::error::Cause;
+use crate::{error::Cause, observe::SurveyMessage};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct ControlMessage {
@@ -30,6 +30,8 @@ pub(crate) enum GroupEvent {
     Agreed(u64),
     /// The lowest rank, as far as the sender knows, that means to send every member a query.
     Asker(usize),
+    /// It concerns the whole job, and no group.
+    Survey(SurveyMessage),
 }
 
 /// The first cause of a group's failure.
@@ -110,7 +112,10 @@ mod tests {
     use strum::{EnumCount, IntoEnumIterator};
 
     use super::*;
-    use crate::ErrorKind;
+    use crate::{
+        ErrorKind,
+        observe::{GroupState, Links, Part, Roll, Snapshot, Stall, Wait},
+    };
 
     #[test]
     fn every_message_has_its_pinned_bytes() {
@@ -127,14 +132,31 @@ mod tests {
             GroupEvent::Agreed(8),
             GroupEvent::Asker(9),
         ];
+        let (age, ranks) = (std::time::Duration::new(1, 2), || [2, 3, 5].into_iter().collect());
+        let stall = Stall { round: 3, collective: Some((4, 5)), min_age: age };
+        let surveys = [SurveyMessage::Query((1, 2), Some(stall)), SurveyMessage::Answer((1, 2), vec![3])];
+        events.extend(surveys.map(GroupEvent::Survey));
         events.extend(ErrorKind::iter().map(failed));
         events.extend(ballots.map(GroupEvent::Ballot));
         let kinds = std::collections::HashSet::<_>::from_iter(events.iter().map(std::mem::discriminant));
         assert_eq!(kinds.len(), GroupEvent::COUNT);
         let line =
             |event| (format!("{event:?}"), postcard::to_stdvec(&ControlMessage { group: 6, event }).unwrap());
-        let (pinned, lines) =
-            (include_str!("../../../tests/wire/group_control.txt"), events.into_iter().map(line));
+        let (text, waits) =
+            (|| Some("t".to_owned()), vec![Wait { call: "c".into(), number: Some(1), ranks: ranks(), age }]);
+        let (id, name, entered, finished) = (1, "g".into(), 3, 2);
+        let groups =
+            vec![GroupState { id, name, entered, finished, last_call: text(), waits, failure: text() }];
+        let links = vec![Links { kind: "k".into(), reason: text(), peers: ranks() }];
+        let snapshot =
+            Snapshot { rank: 1, host: "h".into(), pid: 2, links, bytes: [3, 4], groups, is_cut: true };
+        let parts = [
+            ("status Roll", Part::Roll(Roll { total: 2, ranks: vec![(1, "at".into(), text())] })),
+            ("status Snapshot", Part::Snapshot(snapshot)),
+        ];
+        let lines =
+            events.into_iter().map(line).chain(parts.map(|(name, part)| (name.into(), part.encode())));
+        let pinned = include_str!("../../../tests/wire/group_control.txt");
         golden::assert_pinned(pinned, allfold_transport::WIRE_VERSION, &Vec::from_iter(lines));
     }
 }

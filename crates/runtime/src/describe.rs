@@ -82,6 +82,17 @@ pub(crate) fn element(code: u8, bytes: u16) -> ElementType {
     DType::ALL.get(usize::from(code)).map_or(ElementType::Plain(bytes.into()), |&dtype| dtype.into())
 }
 
+/// Whether `code` is that of a call of one collective.
+pub(crate) fn is_single(code: u8) -> bool {
+    code < FIRST_COMPOSITE
+}
+
+/// The call with this `code`, such as `all_reduce`.
+pub(crate) fn name(code: u8) -> String {
+    let call = call(&Signature { name: code, ..Signature::default() });
+    call.split_once('(').map_or(&*call, |(name, _)| name).to_owned()
+}
+
 /// A call as its user wrote it, such as `reduce(f32, 4, sum, root 0)`.
 pub(crate) fn call(signature: &Signature) -> String {
     let Signature { name, count, root, .. } = *signature;

@@ -4,10 +4,12 @@ use std::{sync::Arc, thread, time::Duration};
 
 use allfold_algorithms::Algorithm;
 use allfold_planner::Tuning;
+use allfold_trace::Writer;
 use allfold_transport::{Site, Transport, mux::Mux};
 
 use crate::{
     control::{ControlMessage, GroupEvent},
+    observe::Monitor,
     progress::ProgressThread,
     registry::Registry,
     wait::{Interrupt, SimulatedClock, Waiter},
@@ -29,6 +31,12 @@ pub struct Settings {
     pub hosts: Option<Vec<usize>>,
     /// Tells whether a blocking call should abort its group.
     pub interrupt: Option<Interrupt>,
+    /// How long a call waits before the job is warned, if it ever is.
+    pub warn_after: Option<Duration>,
+    /// Where calls are recorded.
+    pub recorder: Option<Writer>,
+    /// What to call this rank's host.
+    pub host_name: String,
     /// The simulation's time, in place of the real one.
     pub clock: Option<Arc<dyn SimulatedClock>>,
 }
@@ -50,24 +58,26 @@ pub(crate) struct Engine {
     pub progress: ProgressThread,
     pub mux: Arc<Mux>,
     pub registry: Arc<Registry>,
+    pub monitor: Arc<Monitor>,
 }
 
 impl Engine {
-    pub fn new(transport: Arc<dyn Transport>, settings: Settings, ranks: &[usize]) -> Self {
+    pub fn new(transport: Arc<dyn Transport>, mut settings: Settings, ranks: &[usize]) -> Self {
         let first = settings.site(&*transport, ranks[0]);
         let is_all_shared = ranks.iter().all(|&rank| {
             let site = settings.site(&*transport, rank);
             site.shares_memory && site.host == first.host
         });
+        let waiter =
+            Waiter::new(transport.clone(), settings.interrupt.clone(), settings.clock.clone(), is_all_shared);
+        let registry = Arc::<Registry>::default();
+        let monitor = Monitor::start(&transport, registry.clone(), &mut settings, waiter.epoch);
+        registry.listen(&transport, monitor.clone());
         Self {
-            waiter: Waiter::new(
-                transport.clone(),
-                settings.interrupt.clone(),
-                settings.clock.clone(),
-                is_all_shared,
-            ),
+            waiter,
             mux: Mux::new(transport.clone()),
-            registry: Registry::listening_to(&transport),
+            registry,
+            monitor,
             progress: ProgressThread::default(),
             transport,
             settings,

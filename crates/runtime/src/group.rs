@@ -12,8 +12,9 @@ use std::{
 
 use allfold_device::ElementType;
 use allfold_planner::{Cluster, Overrides, Topology, Tuning};
-use allfold_transport::mux::Stream;
+use allfold_transport::{log, mux::Stream};
 use parking_lot::Mutex;
+use tracing::Level;
 
 use crate::{
     Error, ErrorKind, Result,
@@ -41,8 +42,10 @@ pub struct Group {
     pub(crate) engine: Arc<Engine>,
     pub(crate) health: Arc<Health>,
     in_flight: InFlight,
-    /// The number of the collective that may run.
-    pub(crate) serving: AtomicU64,
+    /// Whether the log wants a line for each call.
+    pub(crate) is_logged: bool,
+    /// Whether the log or a trace wants each call.
+    pub(crate) is_observed: bool,
     /// Counts this rank's aborts, which end a shrink although the group has failed already.
     pub(crate) aborts: AtomicU64,
     pub(crate) has_shrunk: AtomicBool,
@@ -67,10 +70,13 @@ impl Group {
         let health = Arc::new(Health::new(id, name.to_owned(), members, position, also_needs));
         engine.registry.add(&*engine.transport, &health);
         let imports = Imports::default();
+        engine.monitor.add(&health);
+        let is_logged = log::is_enabled(Level::DEBUG);
         Self {
             health,
             in_flight: InFlight::default(),
-            serving: AtomicU64::new(0),
+            is_logged,
+            is_observed: is_logged || engine.monitor.recorder.is_some(),
             aborts: AtomicU64::new(0),
             has_shrunk: AtomicBool::new(false),
             stream: engine.mux.stream(id),
@@ -209,7 +215,7 @@ impl Group {
     /// Fails every call that has not ended on this rank.
     pub(crate) fn fail_now(&self, cause: Cause) -> Error {
         let cause = cause.within(format_args!("group {:?}", self.health.name));
-        self.fail(cause, self.serving.load(Ordering::Acquire))
+        self.fail(cause, self.health.serving.load(Ordering::Acquire))
     }
 
     /// Fails the group on every rank.
@@ -277,7 +283,7 @@ impl Sequencer for Group {
     }
 
     fn serving(&self) -> u64 {
-        self.serving.load(Ordering::Acquire)
+        self.health.serving.load(Ordering::Acquire)
     }
 
     fn show_woken_requests(&self, each: &mut dyn FnMut(u64)) {
@@ -288,5 +294,6 @@ impl Sequencer for Group {
 impl Drop for Group {
     fn drop(&mut self) {
         self.engine.registry.remove(&self.health);
+        self.engine.monitor.remove(&self.health);
     }
 }

@@ -6,20 +6,21 @@
 //! the rank's neighbours in the group, and each passes it on, so that it reaches all at once.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
 };
 
-use allfold_transport::{Transport, control::neighbours};
+use allfold_transport::{Transport, control::neighbours, log};
 use parking_lot::Mutex;
 
 use crate::{
     control::{Ballot, ControlMessage, Departure, Failure, GroupEvent},
     describe,
     error::{Cause, Error, ErrorKind},
+    observe::Activity,
     signature::Signature,
 };
 
@@ -39,6 +40,9 @@ pub(crate) struct Health {
     is_sorted: bool,
     /// The sorted ranks whose loss fails it though they are no members.
     pub also_needs: Arc<[usize]>,
+    /// The number of the collective that may run.
+    pub serving: AtomicU64,
+    pub activity: Activity,
     /// The first collective that a failure or a departure rules out.
     ruled_out_from: AtomicU64,
     state: Mutex<State>,
@@ -49,7 +53,8 @@ struct State {
     calls: u64,
     /// One past the last collective, unless the thread that called it has returned before its end.
     occupied_until: u64,
-    history: VecDeque<Signature>,
+    /// The last collectives, by their numbers, wrapping.
+    history: [Signature; HISTORY],
     failure: Option<Failure>,
     /// The failure has changed since the members were last told.
     must_spread: bool,
@@ -69,6 +74,13 @@ struct State {
     votes: Votes,
 }
 
+impl State {
+    /// One of the last collectives.
+    fn describe(&self, number: u64) -> String {
+        describe::call(&self.history[number as usize % HISTORY])
+    }
+}
+
 /// What the members that are shrinking the group have told this rank.
 #[derive(Clone, Default)]
 pub(crate) struct Votes {
@@ -86,7 +98,6 @@ impl Health {
         position: usize,
         also_needs: Arc<[usize]>,
     ) -> Self {
-        let state = Mutex::new(State { history: VecDeque::with_capacity(HISTORY), ..State::default() });
         let is_sorted = members.is_sorted();
         Self {
             id,
@@ -95,8 +106,10 @@ impl Health {
             position,
             is_sorted,
             also_needs,
+            serving: AtomicU64::new(0),
+            activity: Activity::default(),
             ruled_out_from: AtomicU64::new(u64::MAX),
-            state,
+            state: Mutex::default(),
         }
     }
 
@@ -114,13 +127,9 @@ impl Health {
     #[inline(always)]
     pub(crate) fn enter(&self, signature: Signature) -> (u64, u64) {
         let mut state = self.state.lock();
-        if state.history.len() == HISTORY {
-            state.history.pop_front();
-        }
-        state.history.push_back(signature);
-        state.calls += 1;
-        let calls = state.calls;
-        (calls - 1, std::mem::replace(&mut state.occupied_until, calls))
+        let number = state.calls;
+        (state.history[number as usize % HISTORY], state.calls) = (signature, number + 1);
+        (number, std::mem::replace(&mut state.occupied_until, number + 1))
     }
 
     /// Notes that the thread that started the non-blocking collective `number` is about to return.
@@ -136,13 +145,16 @@ impl Health {
         self.state.lock().calls
     }
 
+    /// [`Health::calls`], and the last of them.
+    pub(crate) fn last_call(&self) -> (u64, Option<String>) {
+        let state = self.state.lock();
+        (state.calls, state.calls.checked_sub(1).map(|number| state.describe(number)))
+    }
+
     pub fn recent_calls(&self) -> Vec<String> {
         let state = self.state.lock();
-        let numbers = state.calls - state.history.len() as u64..;
-        numbers
-            .zip(&state.history)
-            .map(|(number, call)| format!("call {number}: {}", describe::call(call)))
-            .collect()
+        let numbers = state.calls.saturating_sub(HISTORY as u64)..state.calls;
+        numbers.map(|number| format!("call {number}: {}", state.describe(number))).collect()
     }
 
     /// Whether collective `number` is ruled out.
@@ -234,7 +246,10 @@ impl Health {
             GroupEvent::Asker(rank) if state.lowest_asker.is_none_or(|lowest| rank < lowest) => {
                 (state.lowest_asker, state.has_new_asker) = (Some(rank), true);
             }
-            GroupEvent::Closed { .. } | GroupEvent::Asker(_) | GroupEvent::ProgressQuery => {}
+            GroupEvent::Closed { .. }
+            | GroupEvent::Asker(_)
+            | GroupEvent::ProgressQuery
+            | GroupEvent::Survey(_) => {}
             GroupEvent::Progress(calls) => _ = state.answers.insert(sender, calls),
             GroupEvent::Ballot(ballot) => {
                 if state.votes.ballots.get(&sender).is_none_or(|known| ballot.follows(known)) {
@@ -284,7 +299,7 @@ impl Health {
             let (failure, is_first) = (failure.clone(), !std::mem::replace(&mut state.was_logged, true));
             drop(state);
             if is_first {
-                tracing::warn!(target: "allfold", rank = self.own_rank(), "{}", failure.cause.message);
+                log!(WARN, self.own_rank(), "{}", failure.cause.message);
             }
             let mut peers = BTreeSet::from_iter(self.connected(transport));
             peers.extend(neighbours_among(&present, self.own_rank()));

@@ -24,6 +24,7 @@ mod group;
 mod health;
 mod membership;
 mod names;
+pub mod observe;
 mod outcome;
 mod p2p;
 mod plan;
@@ -38,7 +39,6 @@ mod requests;
 mod sequence;
 mod shape;
 mod signature;
-mod trace;
 mod wait;
 
 pub use describe::{CallName, Reducer};

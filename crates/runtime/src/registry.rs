@@ -13,6 +13,7 @@ use crate::{
     control::{ControlMessage, GroupEvent},
     error::Cause,
     health::Health,
+    observe::Monitor,
 };
 
 /// How many control messages are kept for groups that this rank has not made yet. Failures go last.
@@ -38,16 +39,27 @@ struct Entries {
 }
 
 impl Registry {
-    pub fn listening_to(transport: &Arc<dyn Transport>) -> Arc<Self> {
-        let registry = Arc::new(Self::default());
-        let (listener, weak_transport) = (registry.clone(), Arc::downgrade(transport));
+    /// Hears the events of `transport` from now on. Surveys go to `monitor`.
+    pub fn listen(self: &Arc<Self>, transport: &Arc<dyn Transport>, monitor: Arc<Monitor>) {
+        let (listener, weak_transport) = (self.clone(), Arc::downgrade(transport));
         transport.listen(Arc::new(move |event| {
             if let Some(transport) = weak_transport.upgrade() {
-                listener.hear(&*transport, event);
+                listener.hear(&*transport, &monitor, event);
                 transport.doorbell().ring();
             }
         }));
-        registry
+    }
+
+    /// The ranks that are lost or have left, each with words for that.
+    pub fn gone(&self) -> BTreeMap<usize, String> {
+        let entries = self.0.lock();
+        let left = entries.closed.keys().map(|&rank| (rank, "left".to_owned()));
+        entries
+            .lost
+            .iter()
+            .map(|(rank, cause)| (*rank, format!("lost: {}", cause.message)))
+            .chain(left)
+            .collect()
     }
 
     /// Adds a group, and gives it the events that came before it.
@@ -97,7 +109,7 @@ impl Registry {
     }
 
     // Nothing is sent with the lock held, since a transport may deliver on the sender's thread.
-    fn hear(&self, transport: &dyn Transport, event: Event) {
+    fn hear(&self, transport: &dyn Transport, monitor: &Monitor, event: Event) {
         let mut entries = self.0.lock();
         let concerned = match event {
             Event::Notice(sender, bytes) => match postcard::from_bytes(&bytes) {
@@ -109,6 +121,10 @@ impl Registry {
                     drop(entries);
                     let event = GroupEvent::Progress(health.map_or(0, |health| health.calls()));
                     return ControlMessage { group, event }.send(transport, [sender]);
+                }
+                Ok(ControlMessage { event: GroupEvent::Survey(message), .. }) => {
+                    drop(entries);
+                    return monitor.hear(transport, sender, message);
                 }
                 Ok(message) => Vec::from_iter(entries.deliver(sender, message)),
                 Err(_) => return,

@@ -10,10 +10,10 @@ use crate::{
     error::Cause,
     fault::{GracePeriod, contain, explain},
     names::{Names, PeerLabel},
+    observe::Probe,
     outcome::Progress,
     p2p::{Contents, Transfer, TransferFault},
     progress::{self, Blocker},
-    trace::CallSpan,
     wait::Deadline,
 };
 
@@ -108,9 +108,7 @@ impl Group {
         let (health, waiter) = (&*self.health, &self.engine.waiter);
         let (mut deadline, mut grace) = (Deadline::new(options.timeout), GracePeriod::default());
         let mut counters = Counters { steps: 1, ..Counters::default() };
-        let calls =
-            || requests.iter().map(|request| describe_own(&request.transfer)).collect::<Vec<_>>().join(", ");
-        let _span = CallSpan::open(health, None, calls);
+        let mut probe = Probe::of_messages(self, requests.iter().map(|request| &request.transfer), options);
         let ids = first_id..first_id + requests.len() as u64;
         requests.iter_mut().zip(ids.clone()).for_each(|(request, id)| request.transfer.id = id);
         let may_park = !options.is_blocking || requests.len() > FEW_REQUESTS;
@@ -145,7 +143,11 @@ impl Group {
                         kept += 1;
                     }
                     Step::Parked => parked += 1,
-                    Step::Finished => counters += transfer.counters(queue),
+                    Step::Finished => {
+                        let done = transfer.counters(queue);
+                        probe.finish_message(self, active[at], transfer, &done);
+                        counters += done;
+                    }
                     Step::Cancelled => {
                         let message = format!("{} was cancelled", describe_own(transfer));
                         return Poll::Ready(Err(Error::new(ErrorKind::Cancelled, message)));
@@ -163,6 +165,11 @@ impl Group {
                     self.time_out(transfers.min_by_key(|transfer| transfer.is_done()), options)
                 ));
             }
+            probe.wait_in_messages(
+                self,
+                |place| requests.get(place).map(|request| &request.transfer),
+                options,
+            );
             if kept == 0 && !options.is_blocking {
                 progress::park(Blocker::Requests(ids.clone()));
             }
@@ -170,6 +177,7 @@ impl Group {
         })
         .await;
         std::mem::forget(unfinished);
+        probe.end(self);
         outcome
     }
 
@@ -262,11 +270,11 @@ impl Drop for Unfinished<'_> {
     }
 }
 
-fn describe_own(transfer: &Transfer) -> String {
+pub(crate) fn describe_own(transfer: &Transfer) -> String {
     describe(transfer.is_send, transfer.peer, transfer.tag, transfer.contents)
 }
 
-fn describe(is_send: bool, peer: Option<usize>, tag: u64, contents: Contents) -> String {
+pub(crate) fn describe(is_send: bool, peer: Option<usize>, tag: u64, contents: Contents) -> String {
     let (name, direction) = if is_send { ("send", "to") } else { ("receive", "from") };
     let peer = peer.map_or("any rank".to_owned(), |peer| format!("rank {peer}"));
     let element = describe::element(contents.element, contents.element_bytes);

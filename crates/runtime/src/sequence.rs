@@ -11,13 +11,13 @@ use crate::{
     Error, ErrorKind, Group, Result,
     absentees::Query,
     describe::{self, CallName},
-    descriptor::Options,
+    descriptor::{Descriptor, Options},
     error::Cause,
     fault::{GracePeriod, contain, local_cause},
+    observe::Probe,
     outcome::{Counters, Progress},
     progress::{self, Blocker},
     signature::Signature,
-    trace::CallSpan,
     wait::Deadline,
 };
 
@@ -38,18 +38,24 @@ pub struct ActiveCall<'a> {
     grace: GracePeriod,
     pub(crate) counters: Counters,
     ended: bool,
-    _span: CallSpan,
+    probe: Probe,
 }
 
 impl<'a> ActiveCall<'a> {
     #[inline(always)]
-    pub(crate) fn enter(group: &'a Group, signature: Signature, options: &'a Options<'a>) -> Self {
+    pub(crate) fn enter(
+        group: &'a Group,
+        signature: Signature,
+        options: &'a Options<'a>,
+        descriptor: Option<&Descriptor>,
+    ) -> Self {
         let (number, occupied_until) = group.health.enter(signature);
-        if group.serving.load(Ordering::Acquire) < occupied_until {
+        if group.health.serving.load(Ordering::Acquire) < occupied_until {
             warn_of_race(group, options);
         }
+        let count = move || descriptor.map_or(0, |it| it.output.max(it.input.unwrap_or(0)));
         Self {
-            _span: CallSpan::open(&group.health, Some(number), move || describe::call(&signature)),
+            probe: Probe::of_collective(group, number, signature, options, count),
             group,
             options,
             number,
@@ -65,7 +71,7 @@ impl<'a> ActiveCall<'a> {
 
     /// Enters a call of several phases. `count` is compared beside its name and type.
     pub fn enter_composite(group: &'a Group, name: CallName, count: usize, options: &'a Options<'a>) -> Self {
-        Self::enter(group, describe::signature(name, options.element, count), options)
+        Self::enter(group, describe::signature(name, options.element, count), options, None)
     }
 
     /// The number in the frames of the call's next program.
@@ -84,7 +90,8 @@ impl<'a> ActiveCall<'a> {
     #[inline]
     pub fn finish(&mut self) -> Counters {
         self.ended = true;
-        self.group.serving.store(self.number + 1, Ordering::Release);
+        self.probe.finish_collective(self.group, &self.counters);
+        self.group.health.serving.store(self.number + 1, Ordering::Release);
         self.group.engine.waiter.wake_others();
         self.counters
     }
@@ -101,7 +108,7 @@ impl<'a> ActiveCall<'a> {
         {
             return Poll::Ready(Err(self.fail(cause)));
         }
-        let may_run = self.group.serving.load(Ordering::Acquire) == self.number;
+        let may_run = health.serving.load(Ordering::Acquire) == self.number;
         if may_run {
             match contain(health, || step(&mut self.counters)) {
                 Ok(Progress::Finished) => return Poll::Ready(Ok(())),
@@ -124,7 +131,9 @@ impl<'a> ActiveCall<'a> {
         if self.deadline.has_ended(&self.group.engine.waiter) {
             return self.time_out();
         }
-        if !may_run && !self.options.is_blocking {
+        if may_run {
+            self.probe.wait_in_collective(self.group, self.number, &self.signature, self.options);
+        } else if !self.options.is_blocking {
             progress::park(Blocker::EarlierCalls(self.number));
         }
         Poll::Pending
@@ -144,8 +153,9 @@ impl<'a> ActiveCall<'a> {
     #[cold]
     fn fail(&mut self, cause: Cause) -> Error {
         self.ended = true;
+        self.probe.end(self.group);
         // An earlier call that is still running keeps its own.
-        if self.group.serving.load(Ordering::Acquire) == self.number {
+        if self.group.health.serving.load(Ordering::Acquire) == self.number {
             self.group.executor.lock().end_loans();
         }
         let context = format!("call {} in group {:?}", self.number, self.group.health.name);

@@ -68,6 +68,12 @@ impl Deadline {
         Self { span, end: None }
     }
 
+    /// One that ends at this time on the waiter's clock.
+    #[inline]
+    pub fn at(end: Duration) -> Self {
+        Self { span: Duration::ZERO, end: Some(nanos(end)) }
+    }
+
     /// Whether it has never been asked.
     #[inline]
     pub fn is_new(&self) -> bool {
@@ -99,7 +105,7 @@ pub(crate) struct Waiter {
     doorbell: Doorbell,
     interrupt: Option<Interrupt>,
     clock: Option<Arc<dyn SimulatedClock>>,
-    epoch: Instant,
+    pub epoch: Instant,
     /// The time of the last look at the clock.
     now: AtomicU64,
     /// The earliest deadline. Once it passes it is cleared, and every call is polled and sets it anew.
@@ -257,6 +263,12 @@ impl Waiter {
             thread::sleep(BUSY_SLEEP);
         }
         done
+    }
+
+    /// What [`Waiter::tick`] last read, on any thread.
+    #[inline]
+    pub fn last_tick(&self) -> Duration {
+        Duration::from_nanos(self.now.load(Relaxed))
     }
 
     /// Reads the clock, and rings the alarm if it is due.

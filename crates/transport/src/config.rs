@@ -1,6 +1,6 @@
 //! The settings with which a rank joins its world.
 
-mod ancestry;
+pub(crate) mod ancestry;
 mod env;
 mod launcher;
 mod spelling;
@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use env::{env_flag, env_value};
+pub use env::{env_duration, env_flag, env_value, parse_duration};
 pub use spelling::unknown_variables;
 pub use transports::{TransportKind, TransportList};
 
@@ -94,7 +94,14 @@ impl Config {
         let variables = env::Variables(&|name| std::env::var_os(name));
         let doubts = launcher::doubts(&variables).filter(|_| self.world_size.is_none());
         unknown_variables().into_iter().chain(doubts).for_each(|warning| crate::warn_once(&warning));
+        crate::log::check_setting()?;
         variables.fill(self)
+    }
+
+    /// The address and the secret that the environment gives, and nothing else.
+    pub fn address_from_env() -> Result<Self> {
+        let mut config = Self::default();
+        env::Variables(&|name| std::env::var_os(name)).fill_address(&mut config).map(|()| config)
     }
 
     /// The links that this rank takes, the best first.

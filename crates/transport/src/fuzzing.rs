@@ -11,6 +11,7 @@ use crate::{
         End, Inbox, MAX_MESSAGE, ProtocolId, Socket, decode, encode, record,
         tls::{Credentials, TlsSocket},
     },
+    status,
 };
 
 /// Reads `bytes` as each thing that a peer or a store can hold.
@@ -22,6 +23,8 @@ pub fn read_message(bytes: &[u8]) {
     for read in [read::<Version>, read::<Posting>, read::<message::Message>, read::<control::Message>] {
         read(bytes);
     }
+    read::<status::Query>(bytes);
+    read::<status::Answer>(bytes);
 }
 
 /// Reads `stream`, in pieces of `piece_len` bytes, as control messages, as frames and as a TLS handshake.

@@ -16,6 +16,7 @@ use crate::{
     control::ControlPlane,
     links::{LinkKind, socket},
     sockets::quic,
+    status::{Handler, HandlerSlot, Inspection},
 };
 
 /// Meets the other ranks as `config` says, and gives this rank's connection to them.
@@ -32,13 +33,14 @@ pub fn connect(config: &Config) -> Result<Box<dyn Transport>> {
         _ if world_size == 1 => return Ok(Box::new(MemoryTransport::world(1).remove(0))),
         _ => (bootstrap::run(config, rank, world_size)?, None),
     };
-    let World { control, endpoint, doorbell, shm_sizes, shrunk_to } = world;
+    let World { control, endpoint, doorbell, status_handler, shm_sizes, shrunk_to } = world;
     let (endpoint, polls_sockets) = (Arc::downgrade(&endpoint.quic), false.into());
     Ok(Box::new(Network {
         job,
         control,
         endpoint,
         doorbell,
+        status_handler,
         world_size,
         shm_sizes,
         shrunk_to,
@@ -51,6 +53,7 @@ struct Network {
     control: Arc<ControlPlane>,
     endpoint: Weak<quic::Endpoint>,
     doorbell: Doorbell,
+    status_handler: HandlerSlot,
     world_size: usize,
     shm_sizes: (usize, usize),
     shrunk_to: Option<usize>,
@@ -140,6 +143,28 @@ impl Transport for Network {
 
     fn admission(&self) -> Option<&dyn Admission> {
         self.job.as_ref().map(|job| job as _)
+    }
+
+    fn inspection(&self) -> Option<&dyn Inspection> {
+        Some(self)
+    }
+}
+
+impl Inspection for Network {
+    fn job_id(&self) -> u64 {
+        self.control.table.job_id()
+    }
+
+    fn locate(&self, rank: usize) -> String {
+        self.control.table.get(rank).info.location()
+    }
+
+    fn link_reason(&self, peer: usize) -> Option<String> {
+        self.control.table.link_reason(peer)
+    }
+
+    fn serve(&self, handler: Handler) {
+        self.status_handler.get_or_init(|| handler);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::{Admission, Doorbell, Link, Result, TransportError};
+use crate::{Admission, Doorbell, Link, Result, TransportError, status::Inspection};
 
 /// One rank's connection to the other ranks of its world.
 ///
@@ -71,6 +71,12 @@ pub trait Transport: Send + Sync + 'static {
     /// How the job changes its members, if it can grow. No part of the public API.
     #[doc(hidden)]
     fn admission(&self) -> Option<&dyn Admission> {
+        None
+    }
+
+    /// What logs and `allfold status` need. No part of the public API.
+    #[doc(hidden)]
+    fn inspection(&self) -> Option<&dyn Inspection> {
         None
     }
 }

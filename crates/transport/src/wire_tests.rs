@@ -21,6 +21,7 @@ use crate::{
     },
     links::checks::seeded,
     sockets::{MAX_MESSAGE, ProtocolId, decode, encode, record},
+    status::{self, Answer, Query},
 };
 
 fn contact() -> Contact {
@@ -110,6 +111,8 @@ fn the_bytes_are_those_of_this_wire_version() {
         variants("admission", admission),
         variants("control", control),
         variants("end", ends),
+        vec![("status query".into(), encode(&Query { wire: 2, proof: Some(status::proof("secret")) }))],
+        variants("status", [("Refusal", Answer::Refusal("why".into())), ("Part", Answer::Part(vec![1, 2]))]),
         variants(
             "link",
             [

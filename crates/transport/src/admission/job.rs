@@ -24,6 +24,7 @@ use crate::{
     control::{ControlPlane, host::Process, peers::PeerTable},
     error::refused,
     sockets::{Endpoint, ProtocolId, decode, encode, system::Acceptor},
+    status::{self, HandlerSlot},
 };
 
 /// How often a member looks for a server that needs replacing or telling of the job.
@@ -42,6 +43,7 @@ pub(crate) struct GrowingJob {
 
 struct Shared {
     control: Arc<ControlPlane>,
+    status_handler: HandlerSlot,
     /// What the last newcomers are told.
     welcome: Mutex<Arc<Welcome>>,
     next_rank: AtomicUsize,
@@ -84,6 +86,7 @@ impl GrowingJob {
         agent.set_status(Status::Member);
         let shared = Arc::new(Shared {
             control: world.control.clone(),
+            status_handler: world.status_handler.clone(),
             next_rank: roster.members.last().map_or(0, |last| last + 1).into(),
             welcome: Arc::new(welcome).into(),
             requests: Mutex::default(),
@@ -185,9 +188,15 @@ impl Shared {
         self.control.table.get(rank).error.get().is_none()
     }
 
+    /// `allfold status` dials the bootstrap address too.
+    fn serve_status(&self, agent: &Agent) {
+        status::Server::start(&agent.server.endpoint, self.status_handler.clone(), None);
+    }
+
     /// Runs until this rank leaves the job, or is expelled from it.
     fn serve(&self, mut agent: Agent) {
         let (mut server, mut next_look) = (None::<KnownServer>, Instant::now());
+        self.serve_status(&agent);
         while !self.is_stopped.load(SeqCst) {
             let welcome = self.welcome.lock().clone();
             agent.send_welcome(&welcome, |rank| self.is_present(rank));
@@ -210,8 +219,9 @@ impl Shared {
                     break;
                 }
                 let pause = self.look(&mut agent, &welcome, &mut server);
-                let pause =
-                    pause.inspect_err(|error| tracing::warn!("newcomers may not find the job: {error}"));
+                let pause = pause.inspect_err(|error| {
+                    crate::log!(WARN, self.control.table.rank, "newcomers may not find the job: {error}");
+                });
                 next_look = Instant::now() + pause.unwrap_or(TAKE_OVER_AFTER);
             }
             *self.bell.lock() = agent.server.endpoint.reactor.has_run.clone();
@@ -250,6 +260,7 @@ impl Shared {
         let is_unanswered = server.is_some_and(|server| server.answered.elapsed() > TAKE_OVER_AFTER);
         if agent.bind(!is_served && host == Some(own_host) && is_unanswered)? {
             *server = None;
+            self.serve_status(agent);
         }
         // From afar, a server's death shows only after the liveness timeout, so the first member there keeps asking.
         let is_first_afar = host != Some(own_host) && earlier.iter().all(|&other| Some(other) == host);

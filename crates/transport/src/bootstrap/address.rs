@@ -14,8 +14,9 @@ use crate::{
 };
 
 /// Lists of addresses to listen on, of which the first that the host has is taken.
-const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
-const EVERYWHERE: [IpAddr; 2] = [IpAddr::V6(Ipv6Addr::UNSPECIFIED), IpAddr::V4(Ipv4Addr::UNSPECIFIED)];
+pub(crate) const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+pub(crate) const EVERYWHERE: [IpAddr; 2] =
+    [IpAddr::V6(Ipv6Addr::UNSPECIFIED), IpAddr::V4(Ipv4Addr::UNSPECIFIED)];
 
 /// How often a name is looked up again.
 const LOOKUP_PAUSE: Duration = Duration::from_millis(100);
@@ -176,29 +177,34 @@ fn means_loopback(host: &str) -> bool {
 
 /// The addresses of `host`, at least one, in an order that is the same for every rank.
 ///
-/// It tries until set-up's deadline, since a scheduler may publish a name only once its host is up.
-fn resolve(config: &Config, started: Instant, setting: &str, host: &str) -> Result<Vec<IpAddr>> {
+/// The inner error says why a name that is well formed has none, which may change.
+pub(crate) fn look_up(setting: &str, host: &str) -> Result<Result<Vec<IpAddr>, String>> {
     if let Some(ip) = literal(host) {
-        return Ok(vec![ip]);
+        return Ok(Ok(vec![ip]));
     } else if means_loopback(host) {
-        return Ok(LOOPBACK.to_vec());
+        return Ok(Ok(LOOPBACK.to_vec()));
+    } else if host.contains([':', '/', ' ']) {
+        return Err(invalid(format!("{setting} is {host:?}: expected a host name or an IP address")));
     }
-    let unknown = |reason: &dyn std::fmt::Display| invalid(format!("{setting} is {host:?}: {reason}"));
-    if host.contains([':', '/', ' ']) {
-        return Err(unknown(&"expected a host name or an IP address"));
-    }
+    Ok(match (host, 0).to_socket_addrs().map(|found| BTreeSet::from_iter(found.map(|at| at.ip()))) {
+        Ok(ips) if !ips.is_empty() => Ok(ips.into_iter().collect()),
+        Ok(_) => Err("it has no address".into()),
+        Err(error) => Err(error.to_string()),
+    })
+}
+
+/// [`look_up`] until set-up's deadline, since a scheduler may publish a name only once its host is up.
+fn resolve(config: &Config, started: Instant, setting: &str, host: &str) -> Result<Vec<IpAddr>> {
     loop {
-        let reason =
-            match (host, 0).to_socket_addrs().map(|found| BTreeSet::from_iter(found.map(|at| at.ip()))) {
-                Ok(ips) if !ips.is_empty() => return Ok(ips.into_iter().collect()),
-                Ok(_) => "it has no address".into(),
-                Err(error) => error.to_string(),
-            };
+        let reason = match look_up(setting, host)? {
+            Ok(ips) => return Ok(ips),
+            Err(reason) => reason,
+        };
         if let Some(within) = config.expired(started) {
-            return Err(unknown(&format_args!("it did not resolve {within}: {reason}")));
+            return Err(invalid(format!("{setting} is {host:?}: it did not resolve {within}: {reason}")));
         }
         config.check_interrupt()?;
-        warn_once(&format!("{}; trying again until the timeout", unknown(&reason)));
+        warn_once(&format!("{setting} is {host:?}: {reason}; trying again until the timeout"));
         thread::sleep(LOOKUP_PAUSE);
     }
 }

@@ -47,6 +47,7 @@ use crate::{
         socket,
     },
     sockets::{Endpoint, ProtocolId, record, system::Acceptor},
+    status::{self, HandlerSlot},
     warn_once,
 };
 
@@ -61,6 +62,7 @@ pub(crate) struct World {
     pub control: Arc<ControlPlane>,
     pub endpoint: Arc<Endpoint>,
     pub doorbell: Doorbell,
+    pub status_handler: HandlerSlot,
     /// The `max_payload` and the `window` of its links through shared memory.
     pub shm_sizes: (usize, usize),
     /// The least `max_payload` that any rank asked for.
@@ -125,7 +127,7 @@ pub(crate) fn open(
     let endpoint =
         Endpoint::start(udp, config.max_payload.map(|payload| socket::SHRUNK_FRAMES * frame(payload)))
             .map_err(|error| refused("cannot start the network thread", &error))?;
-    let listening = listen(&endpoint, bound, tcp, master_tcp, &mut info);
+    let listening = listen(rank, &endpoint, bound, tcp, master_tcp, &mut info);
     let (is_advertised, profile, max_payload) =
         (config.advertise.is_some(), config.profile, config.max_payload);
     Ok((endpoint, Join { rank, world_size, info, is_advertised, cores, profile, max_payload }, listening))
@@ -194,7 +196,7 @@ fn form(
 }
 
 impl World {
-    /// Starts the control plane. `local` is the socket for shared memory, with the number of peers to
+    /// Starts the control plane, and answers `allfold status`. `local` is the socket for shared memory, with the number of peers to
     /// size its rings for.
     pub fn start(
         config: &Config,
@@ -214,12 +216,16 @@ impl World {
         let settings = Settings { endpoint: endpoint.clone(), memory, liveness, is_udp_closed };
         let cores = config.cores.unwrap_or_else(|| table.own_cores());
         let control = ControlPlane::start(table, settings, cores, shrunk_to)?;
-        Ok(Self { control, endpoint, doorbell, shm_sizes, shrunk_to })
+        let (status_handler, proof) = (HandlerSlot::default(), config.secret.as_deref().map(status::proof));
+        let local = status::listen(config, &control.table).map(|acceptor| (acceptor, proof));
+        status::Server::start(&endpoint, status_handler.clone(), local);
+        Ok(Self { control, endpoint, doorbell, status_handler, shm_sizes, shrunk_to })
     }
 }
 
 /// Listens for the links that `info` lists, and strikes out those that cannot work if others remain.
 fn listen(
+    rank: usize,
     endpoint: &Endpoint,
     udp: SocketAddr,
     tcp: Option<Result<Acceptor>>,
@@ -232,7 +238,7 @@ fn listen(
             Ok(acceptor) => listening.local = Some(acceptor),
             Err(error) if info.links.len() == 1 => return Err(refused("cannot share memory", &error)),
             Err(error) => {
-                tracing::debug!(%error, "no shared memory");
+                crate::log!(INFO, rank, "no shm: {error}");
                 info.links.remove(0);
             }
         }

@@ -1,4 +1,4 @@
-//! Who started this process, as far as Linux's `/proc` tells.
+//! Who started a process, as far as Linux's `/proc` tells.
 
 use std::{fs, iter, process};
 
@@ -24,8 +24,17 @@ impl Process {
 
 /// The id of the nearest ancestor with this `name`.
 pub(super) fn find(name: &str) -> Option<u32> {
-    let mut line = iter::successors(Process::read(process::id()), |child| Process::read(child.parent));
-    line.find(|process| process.name == name).map(|process| process.pid)
+    line_of(process::id()).find(|process| process.name == name).map(|process| process.pid)
+}
+
+/// Whether process `pid` is `ancestor`, or was started by it.
+pub(crate) fn descends_from(pid: u32, ancestor: u32) -> bool {
+    line_of(pid).any(|process| process.pid == ancestor)
+}
+
+/// Process `pid`, and then its ancestors.
+fn line_of(pid: u32) -> impl Iterator<Item = Process> {
+    iter::successors(Process::read(pid), |child| Process::read(child.parent))
 }
 
 pub(super) fn parent() -> Option<u32> {

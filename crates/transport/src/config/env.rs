@@ -15,15 +15,18 @@ pub fn env_flag(name: &str) -> Result<Option<bool>> {
     Variables(&|name| std::env::var_os(name)).parsed(name, parse_flag)
 }
 
+/// Reads the variable `name` as `30s`, `5m` or a number of seconds.
+pub fn env_duration(name: &str) -> Result<Option<Duration>> {
+    Variables(&|name| std::env::var_os(name)).parsed(name, parse_duration)
+}
+
 /// An environment, as the function that looks a variable up.
 pub(super) struct Variables<'a>(pub &'a dyn Fn(&str) -> Option<OsString>);
 
 impl Variables<'_> {
     pub fn fill(&self, config: &mut Config) -> Result<()> {
         launcher::fill(self, config)?;
-        fill(&mut config.master_addr, || self.text("MASTER_ADDR"))?;
-        fill(&mut config.master_port, || self.parsed("MASTER_PORT", parse_port))?;
-        fill(&mut config.secret, || self.text("ALLFOLD_SECRET"))?;
+        self.fill_address(config)?;
         fill(&mut config.transport, || self.value("ALLFOLD_TRANSPORT"))?;
         fill(&mut config.timeout, || self.parsed("ALLFOLD_TIMEOUT", parse_duration))?;
         fill(&mut config.liveness, || self.parsed("ALLFOLD_LIVENESS", parse_duration))?;
@@ -34,6 +37,12 @@ impl Variables<'_> {
         config.waiting_file =
             (self.0)("ALLFOLD_WAITING_FILE").filter(|path| !path.is_empty()).map(Into::into);
         config.validate().map(drop)
+    }
+
+    pub fn fill_address(&self, config: &mut Config) -> Result<()> {
+        fill(&mut config.master_addr, || self.text("MASTER_ADDR"))?;
+        fill(&mut config.master_port, || self.parsed("MASTER_PORT", parse_port))?;
+        fill(&mut config.secret, || self.text("ALLFOLD_SECRET"))
     }
 
     pub fn text(&self, name: &str) -> Result<Option<String>> {
@@ -87,7 +96,8 @@ fn parse_port(text: &str) -> Result<u16, &'static str> {
     text.parse().ok().filter(|&port| port != 0).ok_or("expected a port from 1 to 65535")
 }
 
-fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+/// Reads `30s`, `5m` or a number of seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let duration = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(text).ok(),

@@ -427,7 +427,7 @@ impl Connector {
         let kept = self.attempts.get_mut(&peer).map(|attempt| &mut attempt.kept);
         match kept.and_then(|kept| kept.take_if(|(connection, _)| has_quic && connection.quic().is_some())) {
             Some((connection, _)) => {
-                tracing::info!(peer, "using quic: {}", self.describe(peer));
+                crate::log!(INFO, self.table.rank, "quic to rank {peer} (no tls: {})", self.describe(peer));
                 self.is_tcp_open.get_or_insert(false);
                 self.finish(peer, connection, Data::Quic, None)
             }

@@ -50,8 +50,13 @@ impl PeerInfo {
 
     /// Such as `rank 2 (10.0.0.7, pid 411)`.
     pub fn name(&self, rank: usize) -> String {
+        format!("rank {rank} ({})", self.location())
+    }
+
+    /// Such as `10.0.0.7, pid 411`.
+    pub fn location(&self) -> String {
         let address = self.contact.addresses.first().map_or("no address".into(), |at| at.ip().to_string());
-        format!("rank {rank} ({address}, pid {})", self.process.pid)
+        format!("{address}, pid {}", self.process.pid)
     }
 }
 
@@ -135,6 +140,31 @@ impl PeerTable {
             None if self.shares_memory(rank) == Some(true) => vec![LinkKind::Shm],
             None => self.socket_links(rank),
         }
+    }
+
+    /// Why the link to `rank` is not a faster one, unless it is the fastest.
+    pub fn link_reason(&self, rank: usize) -> Option<String> {
+        let (own, other) = (self.get(self.rank), self.get(rank));
+        let kind = *self.possible_links(rank).first()?;
+        let no_shm = match kind {
+            LinkKind::Shm => return None,
+            _ if own.info.host != other.info.host => "on another host",
+            _ if own.info.would_share_with(&other.info) => "of another user, or in another container",
+            _ => "not first in ALLFOLD_TRANSPORT at both ends",
+        };
+        let no_tls = match (kind, self.socket_links(rank).first()) {
+            (LinkKind::Quic, Some(LinkKind::Quic)) => {
+                "; no tls: not before quic in ALLFOLD_TRANSPORT at both ends"
+            }
+            (LinkKind::Quic, _) => "; no tls: TCP got no answer",
+            _ => "",
+        };
+        Some(format!("no shm: {no_shm}{no_tls}"))
+    }
+
+    /// Tells the job from others, and gives nothing of its key away.
+    pub fn job_id(&self) -> u64 {
+        u64::from_le_bytes(*hmac::sign(&self.key, b"job").as_ref().first_chunk().expect("a tag has 32 bytes"))
     }
 
     /// What `from` shows to `to`, since a job may have no secret.

@@ -1,14 +1,11 @@
 //! Shared memory on the systems that lack it. No value of these types can exist.
 
-use std::io;
+use std::{fmt::Display, io};
 
 use super::TerminalError;
 use crate::{
     Doorbell, Link,
-    sockets::{
-        ProtocolId,
-        system::{Acceptor, SystemSocket},
-    },
+    sockets::system::{Acceptor, SystemSocket},
 };
 
 pub(crate) enum Segment {}
@@ -19,7 +16,7 @@ fn unsupported<T>() -> io::Result<T> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "that needs Linux"))
 }
 
-pub(crate) fn listen(_: ProtocolId) -> io::Result<Acceptor> {
+pub(crate) fn listen(_: impl Display) -> io::Result<Acceptor> {
     unsupported()
 }
 
@@ -27,7 +24,7 @@ pub(crate) fn accept(_: &Acceptor) -> io::Result<Option<socket2::Socket>> {
     unsupported()
 }
 
-pub(crate) fn connect(_: ProtocolId) -> io::Result<Option<socket2::Socket>> {
+pub(crate) fn connect(_: impl Display) -> io::Result<Option<socket2::Socket>> {
     unsupported()
 }
 

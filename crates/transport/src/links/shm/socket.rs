@@ -1,6 +1,7 @@
 //! Abstract Unix sockets, over which the ranks of one user find each other. Nothing blocks.
 
 use std::{
+    fmt::Display,
     io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     os::fd::{AsRawFd, BorrowedFd, OwnedFd},
@@ -17,14 +18,14 @@ use rustix::{
 };
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::sockets::{ProtocolId, system::Acceptor};
+use crate::sockets::system::Acceptor;
 
-fn socket_for(id: ProtocolId) -> io::Result<(Socket, SockAddr)> {
+fn socket_for(id: impl Display) -> io::Result<(Socket, SockAddr)> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-    Ok((socket, SockAddr::unix(format!("\0allfold-{:016x}", id.0))?))
+    Ok((socket, SockAddr::unix(format!("\0allfold-{id}"))?))
 }
 
-pub(crate) fn listen(id: ProtocolId) -> io::Result<Acceptor> {
+pub(crate) fn listen(id: impl Display) -> io::Result<Acceptor> {
     let (socket, address) = socket_for(id)?;
     socket.bind(&address)?;
     Acceptor::new(socket)
@@ -41,7 +42,7 @@ pub(crate) fn accept(acceptor: &Acceptor) -> io::Result<Option<Socket>> {
 }
 
 /// Connects to the rank that listens as `id`, or gives `None` if it is not on this host.
-pub(crate) fn connect(id: ProtocolId) -> io::Result<Option<Socket>> {
+pub(crate) fn connect(id: impl Display) -> io::Result<Option<Socket>> {
     let (socket, address) = socket_for(id)?;
     match socket.connect(&address) {
         Ok(()) => Ok(is_same_user(&socket).then_some(socket)),

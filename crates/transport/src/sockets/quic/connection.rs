@@ -13,6 +13,7 @@ use std::{
 use bytes::Bytes;
 use mio::Token;
 use parking_lot::Mutex;
+use quinn_proto::crypto::rustls::HandshakeData;
 use quinn_proto::{
     ConnectionError, ConnectionEvent, ConnectionHandle, Dir, Event, StreamEvent, StreamId, Transmit,
     TransportErrorCode, VarInt,
@@ -20,7 +21,7 @@ use quinn_proto::{
 use rustls::AlertDescription;
 
 use super::{Endpoint, congestion::Exemption, stream::Incoming};
-use crate::sockets::End;
+use crate::sockets::{End, ProtocolId};
 
 /// The streams, by the order in which each side opens them.
 pub(super) const CONTROL: usize = 0;
@@ -170,7 +171,7 @@ impl Connection {
             state.quic.handle_timeout(now);
             if state.quic.is_handshaking() && now >= state.handshake_deadline {
                 state.close(End::Silent(HANDSHAKE_LIMIT), Bytes::new());
-                self.report_end(endpoint);
+                self.report_end(state, endpoint);
             }
             self.report(state, endpoint);
         }
@@ -186,7 +187,7 @@ impl Connection {
                     if let Some(control) = state.outgoing[CONTROL] {
                         let _ = state.quic.send_stream(control).set_priority(1);
                     }
-                    endpoint.end_handshake(self);
+                    endpoint.end_handshake(self, state.is_for_status());
                     endpoint.reactor.signal(self.token);
                 }
                 Event::Stream(StreamEvent::Opened { .. }) => {
@@ -205,7 +206,7 @@ impl Connection {
                         state.last_message = Some(close.reason.clone()).filter(|bytes| !bytes.is_empty());
                     }
                     state.end.get_or_insert(reason.into());
-                    self.report_end(endpoint);
+                    self.report_end(state, endpoint);
                 }
                 _ => {}
             }
@@ -222,8 +223,8 @@ impl Connection {
         if stream == DATA { endpoint.reactor.ring() } else { endpoint.reactor.signal(self.token) }
     }
 
-    fn report_end(self: &Arc<Self>, endpoint: &Endpoint) {
-        endpoint.end_handshake(self);
+    fn report_end(self: &Arc<Self>, state: &State, endpoint: &Endpoint) {
+        endpoint.end_handshake(self, state.is_for_status());
         [CONTROL, DATA].into_iter().for_each(|stream| self.report_readable(stream, endpoint));
     }
 
@@ -270,6 +271,12 @@ thread_local! {
 }
 
 impl State {
+    fn is_for_status(&self) -> bool {
+        let data = self.quic.crypto_session().handshake_data();
+        let protocol = data.and_then(|data| data.downcast::<HandshakeData>().ok()?.protocol);
+        protocol == Some(ProtocolId::STATUS.name())
+    }
+
     fn close(&mut self, end: End, last_message: Bytes) {
         self.quic.close(Instant::now(), VarInt::from_u32(0), last_message);
         self.end.get_or_insert(end);

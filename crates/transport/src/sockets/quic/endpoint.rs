@@ -63,6 +63,8 @@ struct Router {
     handshakes: HashSet<ConnectionHandle>,
     /// Those whose handshakes have ended, well or badly.
     accepted: Vec<Arc<Connection>>,
+    /// The same from `allfold status`, which neither set-up nor the control plane may see.
+    accepted_for_status: Vec<Arc<Connection>>,
 }
 
 impl Endpoint {
@@ -76,6 +78,7 @@ impl Endpoint {
             connections: HashMap::new(),
             handshakes: HashSet::new(),
             accepted: Vec::new(),
+            accepted_for_status: Vec::new(),
         };
         let endpoint = Arc::new(Self {
             reactor: Reactor::start(poll)?,
@@ -128,6 +131,11 @@ impl Endpoint {
         mem::take(&mut self.router.lock().accepted)
     }
 
+    /// [`Endpoint::accept`] for the connections that dialed [`ProtocolId::STATUS`](crate::sockets::ProtocolId).
+    pub fn accept_status(&self) -> Vec<Arc<Connection>> {
+        mem::take(&mut self.router.lock().accepted_for_status)
+    }
+
     /// Does the socket's input and output on the caller's thread, which the reactor then leaves.
     pub fn poll(self: &Arc<Self>) {
         if self.has_links.load(Relaxed) && !self.reactor.owner.is_forked() {
@@ -170,10 +178,15 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn end_handshake(&self, connection: &Arc<Connection>) {
+    pub(super) fn end_handshake(&self, connection: &Arc<Connection>, is_for_status: bool) {
         let mut router = self.router.lock();
-        if router.handshakes.remove(&connection.handle) {
-            router.accepted.push(connection.clone());
+        match (router.handshakes.remove(&connection.handle), is_for_status) {
+            (true, false) => router.accepted.push(connection.clone()),
+            // Nobody takes them during set-up.
+            (true, true) if router.accepted_for_status.len() < MAX_HANDSHAKES => {
+                router.accepted_for_status.push(connection.clone());
+            }
+            _ => {}
         }
     }
 

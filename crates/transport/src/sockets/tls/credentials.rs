@@ -3,7 +3,7 @@
 //! Every rank derives the same Ed25519 key from the secret, and accepts only a peer that signs the
 //! handshake with it. The key travels raw (RFC 7250), so no certificate, name or clock is involved.
 
-use std::{num::NonZeroU32, sync::Arc};
+use std::{fmt, num::NonZeroU32, sync::Arc};
 
 use aws_lc_rs::{hmac, pbkdf2, signature::Ed25519KeyPair};
 use parking_lot::Mutex;
@@ -42,8 +42,18 @@ const SALT: &[u8] = b"allfold identity";
 pub(crate) struct ProtocolId(pub u64);
 
 impl ProtocolId {
-    fn names(self) -> Vec<Vec<u8>> {
-        vec![format!("allfold/{:x}", self.0).into_bytes()]
+    /// What `allfold status` dials. Every endpoint answers to it, beside its own id.
+    pub const STATUS: Self = Self(2);
+
+    pub fn name(self) -> Vec<u8> {
+        format!("allfold/{:x}", self.0).into_bytes()
+    }
+}
+
+/// As in the name of a Unix socket.
+impl fmt::Display for ProtocolId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
     }
 }
 
@@ -81,7 +91,7 @@ impl Credentials {
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(self.verifier.clone())
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(self.key.clone())));
-        tls.alpn_protocols = id.names();
+        tls.alpn_protocols = vec![id.name(), ProtocolId::STATUS.name()];
         tls.send_tls13_tickets = 0;
         Ok(Arc::new(tls))
     }
@@ -93,7 +103,7 @@ impl Credentials {
             .dangerous()
             .with_custom_certificate_verifier(self.verifier.clone())
             .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.key.clone())));
-        tls.alpn_protocols = id.names();
+        tls.alpn_protocols = vec![id.name()];
         tls.resumption = Resumption::disabled();
         Ok(Arc::new(tls))
     }
