@@ -5,7 +5,7 @@ Torch fixes the methods' names, and passes their arguments by position.
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from math import prod
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from allfold import Communicator, Error, InvalidArgumentError, UnsupportedError
 from allfold.torch import _calls
 from allfold.torch._group import Group
 from allfold.torch._names import GroupNames
+from allfold.torch._observe import is_profiling, profiled
 from allfold.torch._tensors import buffer, check_alike, only, reduction, source, target
 from allfold.torch._work import Transfer, Work
 
@@ -256,15 +257,14 @@ class Backend(TorchBackend):
     def send(self, tensors: list[Tensor], to: int, tag: int) -> Work:
         tensor = only(tensors)
         check_alike("send", tensors)
-        native = self._group.calls.non_blocking.send(buffer(source(tensor)), to, tag)
-        return self._noted(Transfer(native, tensor, tensor, self._group.transfer_callbacks))
+        send = self._group.calls.non_blocking.send
+        return self._transfer("send", lambda: send(buffer(source(tensor)), to, tag), tensor, tensor)
 
     def recv(self, tensors: list[Tensor], sender: int | None, tag: int) -> Work:
         tensor = only(tensors)
         check_alike("recv", tensors)
-        plain = target(tensor)
-        native = self._group.calls.non_blocking.receive(buffer(plain), sender, tag)
-        return self._noted(Transfer(native, tensor, plain, self._group.transfer_callbacks))
+        plain, receive = target(tensor), self._group.calls.non_blocking.receive
+        return self._transfer("recv", lambda: receive(buffer(plain), sender, tag), tensor, plain)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
@@ -278,8 +278,14 @@ class Backend(TorchBackend):
         works, self._coalesced, self._run = self._coalesced or [], None, self._group.run
         return self._group.start([], _wait_all, works)
 
+    def _transfer(self, name: str, begin: Callable[[], Any], tensor: Tensor, plain: Tensor) -> Work:
+        def start() -> Work:
+            return Transfer(begin(), tensor, plain, self._group.transfer_callbacks)
+
+        return self._noted(profiled(name, start) if is_profiling() else start())
+
     def _noted(self, work: _Started) -> _Started:
-        if self._coalesced is not None and work is not None:
+        if self._coalesced is not None and isinstance(work, Work):
             self._coalesced.append(work)
         return work
 

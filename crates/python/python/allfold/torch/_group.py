@@ -19,6 +19,7 @@ from torch import Tensor
 
 from allfold import Communicator, Error, UnsupportedError, _exit
 from allfold.torch._calls import Calls
+from allfold.torch._observe import FINISHED, is_profiling, profiled, recorded_groups, span
 from allfold.torch._order import CallQueue, pending, wait_for_slots
 from allfold.torch._threads import Worker
 from allfold.torch._work import Collective, Work, attempt
@@ -60,11 +61,19 @@ class Group:
         timeout = opts.timeout
         calls = self.calls if timeout <= _UNSET else self._with_timeout(timeout)
         if opts.asyncOp:
-            return self.start(outputs, _keeping_its_place, call, calls, *arguments)
+            start = functools.partial(self.start, outputs, _keeping_its_place, call, calls, *arguments)
+            return profiled(call.__name__, start) if is_profiling() else start()
+        if is_profiling():
+            with span(call.__name__):
+                self._block(call, calls, arguments)
+        else:
+            self._block(call, calls, arguments)
+        return FINISHED if recorded_groups else None
+
+    def _block(self, call: Callable[..., None], calls: Calls, arguments: tuple[Any, ...]) -> None:
         if (pending or self._in_flight) and (marker := self._queue_marker()):
             marker.join()
         call(calls, *arguments)
-        return None
 
     def start(self, outputs: list[Tensor], call: Callable[..., None], *arguments: Any) -> Work:
         """Run `call(*arguments)` on the group's thread, after what the caller's CUDA stream holds now."""

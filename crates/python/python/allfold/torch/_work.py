@@ -13,6 +13,7 @@ from torch.futures import Future
 
 import allfold
 from allfold.torch._futures import Origin, failable, note_origin, on_their_gpu, settle
+from allfold.torch._observe import recorded_groups, report_end
 from allfold.torch._order import CallQueue, Slot, current
 from allfold.torch._tensors import deliver
 from allfold.torch._threads import Worker, is_callback_thread
@@ -37,11 +38,19 @@ class Work(torch.distributed.Work):
         # What completes the future, until some thread takes it to do so.
         self._promise: Future[list[Tensor]] | None = None
         self._slot: Slot | None = None
+        self._result: Future[int] | None = None
 
     def end(self, error: Exception | None) -> None:
         """Wake those who wait. Callbacks run elsewhere, as they may make calls and wait for them."""
-        self._error, self._ended = error, True
-        self._running.release()
+        with self._state:
+            self._error, self._ended = error, True
+            result = self._result
+        try:
+            # First, so that the profiler and the flight recorder know of the end before a waiter does.
+            if result is not None:
+                report_end(result, error)
+        finally:
+            self._running.release()
 
     def join(self, seconds: float | None = None) -> bool:
         """Wait for the end, good or bad, and tell whether it came."""
@@ -95,6 +104,15 @@ class Work(torch.distributed.Work):
         elif self._slot is not None:
             note_origin(Origin(self._slot, self._gpus()))
         return future
+
+    def get_future_result(self) -> Future[int]:
+        """A future of the call's success. The flight recorder asks every call for it."""
+        with self._state:
+            if self._result is None:
+                self._result = Future()
+                if self._ended:
+                    report_end(self._result, self._error)
+            return self._result
 
     def _gpus(self) -> list[Any]:
         return list({tensor.device for tensor in self._outputs if tensor.is_cuda})
@@ -162,6 +180,12 @@ class Transfer(Work):
             if not self._ended and self._native.done():
                 self.end(self._native.exception() or attempt(self._deliver))
             return self._ended
+
+    def get_future_result(self) -> Future[int]:
+        # The flight recorder asks first, and can learn of the end from `wait`. That saves waking a thread.
+        if self._result is not None or not recorded_groups:
+            self._native.add_done_callback(lambda _: self.is_completed())
+        return super().get_future_result()
 
     def source_rank(self) -> int:
         self.wait()
