@@ -65,6 +65,10 @@ named_enum! {
         AllToAll = "all-to-all",
         /// No rank returns before all have called.
         Barrier = "barrier",
+        /// Each rank gets the reduction of its own buffer and those of the ranks before it.
+        Scan = "scan",
+        /// Each rank but the first gets the reduction of the buffers of the ranks before it.
+        ExclusiveScan = "exclusive-scan",
     }
 }
 
@@ -112,9 +116,9 @@ pub struct Method {
 /// The lengths of a call, in elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Counts<'a> {
-    /// The whole buffer of an all-reduce, a reduce or a broadcast; one rank's block otherwise.
+    /// The whole buffer of an all-reduce, a reduce, a broadcast or a scan; one rank's block otherwise.
     Equal(usize),
-    /// Each rank's block of a reduce-scatter or an all-gather-v.
+    /// Each rank's block of a reduce-scatter, an all-gather-v, a gather or a scatter.
     PerRank(Cow<'a, [usize]>),
     /// This rank's blocks of an all-to-all. Other ranks have other counts.
     PerPair {
@@ -146,7 +150,7 @@ pub enum Scaling {
     /// Yes: a pre-multiplied sum, in a group of one too.
     Always,
     /// Only if the method stores partial sums, which could overflow: an `f16` average. Either every
-    /// rank's schedule scales, or none does.
+    /// rank's schedule scales, or none does. A scan has no average, and never does.
     IfPartial,
 }
 
@@ -157,7 +161,7 @@ pub enum Scaling {
 ///
 /// | Collective | In place |
 /// |---|---|
-/// | all-reduce, all-to-all (equal counts) | The buffer is replaced |
+/// | all-reduce, scans, all-to-all (equal counts) | The buffer is replaced |
 /// | reduce, broadcast | The root's buffer is the result, or the origin |
 /// | reduce-scatter, all-gather(-v) | The buffer is whole; this rank's block is the result, or the origin |
 /// | gather, scatter | The root's buffer is whole and its block stays; other ranks' hold one block |

@@ -16,12 +16,12 @@ pub(crate) struct Cut {
 impl Cut {
     /// Cuts the data into `parts`, and each part into one block a channel.
     ///
-    /// Only an all-reduce, a reduce or a broadcast can have other than one part a member.
+    /// Only an all-reduce, a reduce, a broadcast or a scan can have other than one part a member.
     pub fn new(call: &Call, position: usize, parts: usize, channels: usize) -> Self {
         use Collective::*;
         let (sent, received) = match &call.counts {
             _ if call.collective == Barrier => (Vec::new(), None),
-            Counts::Equal(count) if matches!(call.collective, AllReduce | Reduce | Broadcast) => {
+            Counts::Equal(count) if call.collective.counts_whole_buffer() => {
                 (split(*count, parts).collect(), None)
             }
             Counts::Equal(count) => (vec![*count; parts], None),
@@ -33,7 +33,8 @@ impl Cut {
         let own = position * channels..(position + 1) * channels;
         let at_root = if position == call.root { all.clone() } else { 0..0 };
         let (origins, results) = match call.collective {
-            AllReduce | AllToAll | Barrier => (all.clone(), all.clone()),
+            ExclusiveScan if position == 0 => (all.clone(), 0..0),
+            AllReduce | AllToAll | Barrier | Scan | ExclusiveScan => (all.clone(), all.clone()),
             Reduce => (all.clone(), at_root),
             Broadcast => (at_root, all.clone()),
             ReduceScatter => (all.clone(), own),

@@ -6,7 +6,9 @@ use crate::{
     cut::Cut,
     group::{Blocks, Group},
     hosts::Hosts,
-    patterns::{bruck, circulant, direct, dissemination, hierarchical, pairwise, recursive, ring, tree},
+    patterns::{
+        bruck, circulant, direct, dissemination, hierarchical, pairwise, recursive, ring, scan, tree,
+    },
     placement::place,
 };
 
@@ -113,6 +115,15 @@ impl Task<'_> {
 
             (C::Barrier, A::Direct) => direct::barrier(schedule, world),
             (C::Barrier, A::Dissemination) => dissemination::barrier(schedule, world),
+
+            (C::Scan, A::Direct) => scan::direct(schedule, world, own + 1, WHOLE),
+            (C::Scan, A::Ring) => scan::chain(schedule, world, WHOLE),
+            (C::Scan, A::RecursiveDoubling) => scan::doubling(schedule, world, WHOLE),
+            (C::ExclusiveScan, A::Direct) => scan::direct(schedule, world, own, WHOLE),
+            (C::ExclusiveScan, A::Ring) => scan::exclusive(schedule, world, WHOLE, scan::chain),
+            (C::ExclusiveScan, A::RecursiveDoubling) => {
+                scan::exclusive(schedule, world, WHOLE, scan::doubling)
+            }
             (collective, algorithm) => unreachable!("the table offers no {algorithm} {collective}"),
         }
     }

@@ -62,7 +62,7 @@ pub enum Step {
         to: Vec<Chunk>,
         /// The operands, in order.
         operands: Vec<Source>,
-        /// Whether the result holds every rank's share, which is when an average divides.
+        /// Whether the result holds every share that is due to it, which is when an average divides.
         completes: bool,
     },
     /// Multiplies this rank's own share by the call's factor.

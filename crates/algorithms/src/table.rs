@@ -39,14 +39,17 @@ const TABLE: &[Row] = &[
     },
     Row {
         channels: &[AllReduce, ReduceScatter, AllGather, AllGatherV],
-        ..row(Algorithm::Ring, &[AllReduce, Reduce, ReduceScatter, Broadcast, AllGather, AllGatherV])
+        ..row(
+            Algorithm::Ring,
+            &[AllReduce, Reduce, ReduceScatter, Broadcast, AllGather, AllGatherV, Scan, ExclusiveScan],
+        )
     },
     Row {
         per_pair: true,
         folds_once: |call, _, _| call.reproducible,
         ..row(Algorithm::Pairwise, &[AllReduce, ReduceScatter, AllGather, AllGatherV, AllToAll])
     },
-    row(Algorithm::RecursiveDoubling, &[AllReduce, AllGather, AllGatherV]),
+    row(Algorithm::RecursiveDoubling, &[AllReduce, AllGather, AllGatherV, Scan, ExclusiveScan]),
     row(Algorithm::RecursiveHalving, &[AllReduce, ReduceScatter]),
     row(Algorithm::Circulant, &[AllReduce, ReduceScatter, AllGather, AllGatherV]),
     Row {
@@ -77,7 +80,19 @@ pub struct NotApplicable(String);
 impl Collective {
     /// Whether it combines the ranks' values, and does not only move them.
     pub fn reduces(self) -> bool {
-        matches!(self, AllReduce | Reduce | ReduceScatter)
+        matches!(self, AllReduce | Reduce | ReduceScatter) || self.is_scan()
+    }
+
+    /// Whether its count is that of the whole buffer, and not of one rank's block.
+    #[doc(hidden)]
+    pub fn counts_whole_buffer(self) -> bool {
+        matches!(self, AllReduce | Reduce | Broadcast) || self.is_scan()
+    }
+
+    /// Whether it is one of the two scans.
+    #[doc(hidden)]
+    pub fn is_scan(self) -> bool {
+        matches!(self, Scan | ExclusiveScan)
     }
 }
 
@@ -129,7 +144,7 @@ impl Method {
             (AllReduce, Algorithm::RecursiveDoubling | Algorithm::Tree, _) => 1,
             (Reduce, Algorithm::Direct, true) => hosts.len(),
             (Broadcast, Algorithm::Hierarchical, true) => Hosts::new(hosts).largest(),
-            (Reduce | Broadcast, ..) => 1,
+            (Reduce | Broadcast | Scan | ExclusiveScan, ..) => 1,
             _ => hosts.len(),
         }
     }
@@ -140,7 +155,7 @@ impl Method {
             && match call.scaling {
                 Scaling::Never => false,
                 Scaling::Always => true,
-                Scaling::IfPartial => !self.folds_once(call, hosts),
+                Scaling::IfPartial => !call.collective.is_scan() && !self.folds_once(call, hosts),
             }
     }
 

@@ -60,11 +60,13 @@ impl Variant {
         let each = |count: &dyn Fn(usize) -> usize| (0..size).map(count).collect::<Vec<_>>().into();
         match (collective, self.counts % 4) {
             (Barrier, _) => Counts::Equal(0),
-            (AllReduce | Reduce | Broadcast, kind) => {
+            (AllReduce | Reduce | Broadcast | Scan | ExclusiveScan, kind) => {
                 Counts::Equal([6 * size, 5 * size + 3, size.div_ceil(2), 0][kind])
             }
-            (ReduceScatter | AllGatherV, 1) => Counts::PerRank(each(&|rank| uneven(rank, 0))),
-            (ReduceScatter | AllGatherV, 2) => {
+            (ReduceScatter | AllGatherV | Gather | Scatter, 1) => {
+                Counts::PerRank(each(&|rank| uneven(rank, 0)))
+            }
+            (ReduceScatter | AllGatherV | Gather | Scatter, 2) => {
                 Counts::PerRank(each(&|rank| 2 * usize::from(rank == size / 2)))
             }
             (AllToAll, 1) => Counts::PerPair {
@@ -172,6 +174,30 @@ fn reproducible_mode_admits_exactly_the_rank_order_folds() {
                     "{method:?} {collective} of {size}"
                 );
             }
+        }
+    }
+}
+
+#[test]
+fn reproducible_scans_fold_in_rank_order() {
+    for (size, number) in (1..=12).flat_map(|size| (0..9).map(move |number| (size, number))) {
+        for collective in [Collective::Scan, Collective::ExclusiveScan] {
+            check_every_method(collective, size, Variant { reproducible: true, ..Variant::numbered(number) });
+        }
+    }
+}
+
+#[test]
+fn one_scan_does_not_pass_for_another_or_for_an_all_reduce() {
+    let (hosts, kinds) = ([0; 4], [Collective::Scan, Collective::ExclusiveScan, Collective::AllReduce]);
+    for built in kinds {
+        let (plans, _) = checked(&Variant::PLAIN.calls(built, 4), method(Algorithm::Direct, false), &hosts);
+        for asked in kinds {
+            assert_eq!(
+                check(&Variant::PLAIN.calls(asked, 4), &plans).is_ok(),
+                asked == built,
+                "{built} as {asked}"
+            );
         }
     }
 }

@@ -181,7 +181,7 @@ pub fn equal_call(
     ranks: usize,
 ) -> (Call<'static>, usize) {
     use Collective::*;
-    let blocks = if matches!(collective, AllReduce | Reduce | Broadcast) { 1 } else { ranks };
+    let blocks = if collective.counts_whole_buffer() { 1 } else { ranks };
     let count = if collective == Barrier { 0 } else { size / element_bytes / blocks };
     let (counts, scaling) = (Counts::Equal(count), Scaling::Never);
     (

@@ -54,7 +54,8 @@ pub struct Scoped;
 /// The buffers and the reduction of one call.
 #[non_exhaustive]
 pub struct Bindings<'a, B: ?Sized, K> {
-    /// The type of the elements: `T`'s own, or any type when `T` is `u8`.
+    /// The type of the elements: `T`'s own, that of its numbers when a [`ReduceOp`] combines arrays, or
+    /// any type when `T` is `u8`.
     pub element: ElementType,
     /// The buffer behind [`Area::Input`](crate::Area::Input).
     pub input: Option<&'a B>,

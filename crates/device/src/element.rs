@@ -6,10 +6,27 @@ use half::{bf16, f16};
 
 use crate::{DeviceError, DeviceErrorKind};
 
-/// A type that collectives can carry: one of [`DType`]'s, or a user's [`PlainData`].
+/// A type that collectives can carry: one of [`DType`]'s, `usize`, `isize`, a user's [`PlainData`], or an
+/// array of any of those but `bool`.
+///
+/// `usize` and `isize` are the integers of their width. An array counts as one element, and a
+/// [`ReduceOp`](crate::ReduceOp) combines each of its numbers with those in the same place.
 pub trait Element: bytemuck::NoUninit + bytemuck::Zeroable + Send + Sync + sealed::Sealed {
     /// The type's tag.
     const TYPE: ElementType;
+
+    /// The type of the numbers in an array.
+    #[doc(hidden)]
+    const SCALAR: Option<DType> = None;
+
+    /// Whether a device may take a buffer of this type for one of `element`.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn can_be_read_as(element: ElementType) -> bool {
+        element == Self::TYPE
+            || Self::TYPE == DType::U8.into()
+            || Self::SCALAR.map(Into::into) == Some(element)
+    }
 }
 
 /// Marks a user's own struct as an [`Element`]. It can be moved, and reduced by a kernel.
@@ -18,6 +35,25 @@ pub trait PlainData: bytemuck::Pod + Send + Sync {}
 impl<T: PlainData> sealed::Sealed for T {}
 impl<T: PlainData> Element for T {
     const TYPE: ElementType = ElementType::Plain(size_of::<T>());
+}
+
+impl<T: Element + bytemuck::Pod, const N: usize> sealed::Sealed for [T; N] {}
+impl<T: Element + bytemuck::Pod, const N: usize> Element for [T; N] {
+    const TYPE: ElementType = ElementType::Plain(size_of::<Self>());
+    const SCALAR: Option<DType> = match T::TYPE {
+        ElementType::Builtin(dtype) => Some(dtype),
+        ElementType::Plain(_) => T::SCALAR,
+    };
+}
+
+impl sealed::Sealed for usize {}
+impl Element for usize {
+    const TYPE: ElementType = if Self::BITS == 64 { u64::TYPE } else { u32::TYPE };
+}
+
+impl sealed::Sealed for isize {}
+impl Element for isize {
+    const TYPE: ElementType = if Self::BITS == 64 { i64::TYPE } else { i32::TYPE };
 }
 
 mod sealed {

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use crate::{DeviceError, DeviceErrorKind, ElementType, Result};
 
-/// A built-in reduction. It parses from its command-line name, in any letter case.
+/// A built-in reduction. It parses from its command-line name, `mean` or `product`, in any letter case.
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
@@ -69,6 +69,11 @@ impl FromStr for ReduceOp {
 
     fn from_str(text: &str) -> Result<Self> {
         let name = text.trim().to_ascii_lowercase().replace('_', "-");
+        let name = match name.as_str() {
+            "mean" => "avg",
+            "product" => "prod",
+            name => name,
+        };
         Self::ALL.iter().copied().find(|op| op.to_string() == name).ok_or_else(|| {
             let known: Vec<String> = Self::ALL.iter().map(Self::to_string).collect();
             let message = format!("unknown operation {text:?}; the operations are {}", known.join(", "));

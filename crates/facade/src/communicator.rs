@@ -6,7 +6,7 @@ use allfold_device::{Element, Host, RankDevice, SharedBuffer};
 use allfold_planner::{Cluster, Topology, Tuning};
 use allfold_runtime::{Member, Quorum};
 
-use crate::{Builder, DeviceCollective, Result};
+use crate::{Builder, CallOptions, DeviceCollective, Result};
 
 /// One rank's membership of a group of ranks: the whole world, or a part of it.
 ///
@@ -35,6 +35,23 @@ impl Communicator {
     /// thread. [`Builder::connect_local`] does the same over any link.
     pub fn local(size: usize) -> Result<Vec<Self>> {
         Self::builder().connect_local(size)
+    }
+
+    /// Runs `rank` as each rank of a [`local`](Self::local) world, and returns its results in rank order.
+    ///
+    /// ```
+    /// use allfold::{Communicator, Host, ReduceOp};
+    ///
+    /// let sums = Communicator::run_local(4, |world| world.on(&Host).all_reduce_value(world.rank(), ReduceOp::Sum))?;
+    /// assert!(sums.iter().all(|sum| matches!(sum, Ok(6))));
+    /// # Ok::<(), allfold::Error>(())
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// With the first panic of a rank, which also ends the others' calls.
+    pub fn run_local<R: Send>(size: usize, rank: impl Fn(&Self) -> R + Sync) -> Result<Vec<R>> {
+        Self::builder().run_local(size, rank)
     }
 
     /// This rank's number in the group, from 0.
@@ -72,7 +89,13 @@ impl Communicator {
     /// The group's calls on buffers of `device`.
     #[inline]
     pub fn on<'a, T: Element, D: RankDevice<T>>(&'a self, device: &'a D) -> DeviceCollective<'a, T, D> {
-        DeviceCollective::new(&self.0.group, device)
+        self.options().on(device)
+    }
+
+    /// The group's default options, to set once for calls on any device and element type.
+    #[inline]
+    pub fn options(&self) -> CallOptions<'_> {
+        CallOptions::new(&self.0.group)
     }
 
     /// `len` zeros in host memory that this host's ranks read where it lies, so that long calls copy less.

@@ -28,13 +28,42 @@ mod communicator;
 mod elastic;
 mod recorder;
 mod reduction;
+mod run_local;
 mod work;
 
 pub use allfold_algorithms::{Algorithm, Collective};
+/// The derives come with allfold, if you tell them where it keeps `bytemuck`. The struct must have no
+/// padding.
+///
+/// ```
+/// use allfold::{Communicator, Host, HostKernel, PlainData, Reduction, bytemuck};
+///
+/// #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+/// #[bytemuck(crate = "allfold::bytemuck")]
+/// #[repr(C)]
+/// struct Bounds {
+///     low: f64,
+///     high: f64,
+/// }
+///
+/// impl PlainData for Bounds {}
+///
+/// let hull = Reduction::kernel(HostKernel::new(|so_far: &mut [Bounds], next: &[Bounds]| {
+///     for (a, b) in so_far.iter_mut().zip(next) {
+///         *a = Bounds { low: a.low.min(b.low), high: a.high.max(b.high) };
+///     }
+/// }));
+/// let world = Communicator::from_env()?;
+/// let all = world.on(&Host).all_reduce_value(Bounds { low: -1.0, high: 2.0 }, &hull)?;
+/// assert!(all.low <= -1.0 && all.high >= 2.0);
+/// # Ok::<(), allfold::Error>(())
+/// ```
+///
+pub use allfold_device::PlainData;
 #[cfg(feature = "cuda")]
 pub use allfold_device::{Cuda, CudaBuffer, CudaKernel, CudaPointer};
 pub use allfold_device::{
-    DType, Element, ElementType, Host, HostKernel, PlainData, RankDevice, ReduceOp, Route, SharedBuffer,
+    DType, Element, ElementType, Host, HostKernel, RankDevice, ReduceOp, Route, SharedBuffer,
 };
 #[cfg(feature = "wgpu")]
 pub use allfold_device::{Wgpu, WgpuBuffer, WgpuKernel};
@@ -46,7 +75,10 @@ pub use allfold_transport::{FolderStore, MemoryStore, Store, TransportKind, Tran
 pub use allfold_transport::{MAX_WORLD_SIZE, log, unknown_variables, warn_once};
 pub use builder::Builder;
 pub use bytemuck;
-pub use calls::{CollectiveStats, DeviceCollective, Gathered, Local, Message, NonBlocking, Sparse};
+pub use calls::{
+    CallOptions, CollectiveStats, DeviceCollective, Gathered, Local, Message, NonBlocking, Received, Scope,
+    Sparse, scope,
+};
 pub use communicator::Communicator;
 #[cfg(feature = "cuda")]
 pub use cudarc;

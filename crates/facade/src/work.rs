@@ -96,7 +96,7 @@ impl<B, R> Work<B, R> {
         self
     }
 
-    /// Withdraws a `receive` or a `receive_any` that no message has matched, and tells whether it did.
+    /// Withdraws a receive of any kind that no message has matched, and tells whether it did.
     ///
     /// After `true`, later receives get the message, and this one soon ends with
     /// [`Cancelled`](crate::ErrorKind::Cancelled) and its buffer. After `false` the call goes on, so

@@ -41,7 +41,7 @@ impl Formulas<'_> {
             return Vec::new();
         }
         match (collective, method.algorithm) {
-            (C::AllReduce, A::Direct) if !method.bulk => {
+            (C::AllReduce | C::Scan | C::ExclusiveScan, A::Direct) if !method.bulk => {
                 vec![self.all_pairs(whole).reducing(ranks - 1).copying(whole)]
             }
             (C::AllReduce, A::RecursiveDoubling) => {
@@ -79,6 +79,8 @@ impl Formulas<'_> {
             (C::Barrier, A::Dissemination) => {
                 (0..log_up(ranks)).map(|exponent| self.shift(1 << exponent, 0)).collect()
             }
+            (C::Scan, _) => self.scan(method, ranks),
+            (C::ExclusiveScan, _) => [vec![self.shift(1, whole)], self.scan(method, ranks - 1)].concat(),
             // What is left is the direct all-to-all and barrier.
             _ => vec![self.all_pairs(self.part)],
         }
@@ -135,13 +137,7 @@ impl Formulas<'_> {
         let (ranks, hosts, whole) = (self.ranks(), self.hosts(), self.whole);
         let hand_round = Stage::fan_out(self.largest_host() - 1, whole);
         match (method.algorithm, method.bulk) {
-            (Algorithm::Ring, _) => {
-                let link = Stage::exchange(ranks - 1, whole).leaving_host(hosts.min(2) - 1, whole);
-                vec![
-                    Stage { relays: ranks - 1, messages: 1, remote_hops: hosts - 1, ..link }
-                        .in_all(ranks - 1),
-                ]
-            }
+            (Algorithm::Ring, _) => vec![self.chain(ranks)],
             (Algorithm::Tree, false) => {
                 // A run of ranks that starts at the root sends to the same run at each larger distance.
                 let remote_hops = log_up(hosts).min(log_down(ranks));
@@ -177,6 +173,22 @@ impl Formulas<'_> {
             (Algorithm::Tree, true) => backwards(self.broadcast(method), peers.min(2)),
             _ => backwards(self.broadcast(method), 1),
         }
+    }
+
+    /// The inclusive scan among `members`, along a chain or by doubling.
+    fn scan(&self, method: Method, members: u128) -> Vec<Stage> {
+        let round = |exponent: u128| self.shift(1 << exponent, self.whole).reducing(1);
+        match method.algorithm {
+            Algorithm::Ring if members > 1 => vec![self.chain(members).reducing(1)],
+            _ => (0..log_up(members)).map(round).collect(),
+        }
+    }
+
+    /// The whole buffer passes from each of `members` to the next.
+    fn chain(&self, members: u128) -> Stage {
+        let (links, hosts) = (members - 1, self.hosts());
+        let link = Stage::exchange(links, self.whole).leaving_host(hosts.min(2) - 1, self.whole);
+        Stage { relays: links, messages: 1, remote_hops: links.min(hosts - 1), ..link }.in_all(links)
     }
 
     fn scatter(&self, method: Method) -> Stage {

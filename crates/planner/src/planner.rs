@@ -207,7 +207,8 @@ impl Planner {
         let pipelining = Pipelining {
             segments: longest_chunk.div_ceil(segment).max(1) as u128,
             lanes: lanes as u128,
-            one_way: matches!(call.collective, Collective::Reduce | Collective::Broadcast),
+            one_way: matches!(call.collective, Collective::Reduce | Collective::Broadcast)
+                || call.collective.is_scan(),
         };
         let nanoseconds = stage::nanoseconds(&stages, pipelining, &self.profile, &self.topology);
         let total = |amount: fn(&Stage) -> u128| saturate(stages.iter().map(amount).sum());
@@ -230,7 +231,7 @@ fn lengths(call: &Call, parts: usize, element_bytes: usize) -> (u128, usize) {
     let equal = |count: usize| (count as u128 * parts as u128, count);
     match (call.collective, &call.counts) {
         (Collective::Barrier, _) => (0, 0),
-        (Collective::AllReduce | Collective::Reduce | Collective::Broadcast, &Counts::Equal(count)) => {
+        (collective, &Counts::Equal(count)) if collective.counts_whole_buffer() => {
             (count as u128, count.div_ceil(parts))
         }
         (_, &Counts::Equal(count)) => equal(count),

@@ -25,6 +25,7 @@ pub(crate) fn scratch_slots(call: &Call, method: Method, hosts: &[usize], blocks
     match (call.collective, method.algorithm) {
         (C::AllReduce | C::ReduceScatter, A::Pairwise) if call.reproducible => scaled + ranks,
         (C::AllReduce, _) if method.is_redundant(call, hosts) => 2,
+        (C::Scan | C::ExclusiveScan, _) => 2,
         (C::Reduce, _) => scaled.max(1),
         (C::ReduceScatter, A::Ring) => scaled.max(2 * method.channels),
         (C::ReduceScatter, A::Circulant) => scaled.max(ranks / 2),

@@ -75,7 +75,11 @@ fn rounds_bytes_and_scratch_are_never_more_than_predicted() {
             ) {
                 call.root = (number + variant) % size;
             }
-            if matches!(collective, Collective::ReduceScatter | Collective::AllGatherV) && variant % 4 != 0 {
+            if matches!(
+                collective,
+                Collective::ReduceScatter | Collective::AllGatherV | Collective::Gather | Collective::Scatter
+            ) && variant % 4 != 0
+            {
                 call.counts = Counts::PerRank((0..size).map(|rank| (rank * 7 + variant) % 5 * 3).collect());
             }
             for_each_candidate(&planner, &call, 1 + variant % 3, |predicted, measured, case| {

@@ -20,9 +20,27 @@ pub enum CallName {
     AllGatherNew,
     /// `all_to_all_v_new`
     AllToAllNew,
+    /// `broadcast_new`
+    BroadcastNew,
+    /// `gather_v_new`
+    GatherNew,
+    /// `all_reduce_loc` of a minimum
+    MinLoc,
+    /// `all_reduce_loc` of a maximum
+    MaxLoc,
 }
 
-const COMPOSITES: [&str; 4] = ["split", "all_reduce_sparse", "all_gather_v_new", "all_to_all_v_new"];
+/// The calls of several phases as users wrote them, with `T` for the type and `N` for the count.
+const COMPOSITES: [&str; 8] = [
+    "split()",
+    "all_reduce_sparse(T, rows of N)",
+    "all_gather_v_new(T)",
+    "all_to_all_v_new(T)",
+    "broadcast_new(T, root N)",
+    "gather_v_new(T, root N)",
+    "all_reduce_loc(T, N, min)",
+    "all_reduce_loc(T, N, max)",
+];
 const FIRST_COMPOSITE: u8 = 128;
 /// The code of a user's own type.
 const PLAIN: u8 = 255;
@@ -36,6 +54,10 @@ impl CallName {
             Self::Sparse => FIRST_COMPOSITE + 1,
             Self::AllGatherNew => FIRST_COMPOSITE + 2,
             Self::AllToAllNew => FIRST_COMPOSITE + 3,
+            Self::BroadcastNew => FIRST_COMPOSITE + 4,
+            Self::GatherNew => FIRST_COMPOSITE + 5,
+            Self::MinLoc => FIRST_COMPOSITE + 6,
+            Self::MaxLoc => FIRST_COMPOSITE + 7,
         }
     }
 }
@@ -57,6 +79,8 @@ impl Reducer {
     pub const KERNEL: Self = Self(254);
     /// No reduction.
     pub const NONE: Self = Self(255);
+    /// The low bits name a built-in operation, and the rest the numbers in an array.
+    const OP_BITS: u32 = 4;
 
     /// A built-in operation.
     #[inline]
@@ -65,8 +89,17 @@ impl Reducer {
         Self(index.expect("every operation is listed") as u8)
     }
 
+    /// This built-in operation, on the numbers of elements that are arrays of `scalar`.
+    pub fn on_arrays_of(self, scalar: DType) -> Self {
+        Self(self.0 | (scalar as u8 + 1) << Self::OP_BITS)
+    }
+
     pub(crate) fn op(self) -> Option<ReduceOp> {
-        ReduceOp::ALL.get(usize::from(self.0)).copied()
+        ReduceOp::ALL.get(usize::from(self.0 % (1 << Self::OP_BITS))).copied()
+    }
+
+    pub(crate) fn scalar(self) -> Option<DType> {
+        self.op().and(DType::ALL.get(usize::from(self.0 >> Self::OP_BITS).checked_sub(1)?).copied())
     }
 }
 
@@ -99,15 +132,15 @@ pub(crate) fn call(signature: &Signature) -> String {
     let element = element(signature.element, signature.element_bytes);
     let Some(&collective) = Collective::ALL.get(usize::from(name)) else {
         return match COMPOSITES.get(usize::from(name.wrapping_sub(FIRST_COMPOSITE))) {
-            Some(text) if name == CallName::Split.code() => format!("{text}()"),
-            Some(text) if name == CallName::Sparse.code() => format!("{text}({element}, rows of {count})"),
-            Some(text) => format!("{text}({element})"),
+            Some(text) => text.replace('N', &count.to_string()).replace('T', &element.to_string()),
             None => "an unknown collective".to_owned(),
         };
     };
     let mut arguments = vec![element.to_string(), count.to_string()];
+    let of_scalar =
+        Reducer(signature.op).scalar().map_or(String::new(), |scalar| format!(" of each {scalar}"));
     match Reducer(signature.op).op() {
-        Some(op) => arguments.push(op.to_string()),
+        Some(op) => arguments.push(format!("{op}{of_scalar}")),
         None if signature.op == Reducer::KERNEL.0 => arguments.push("kernel".to_owned()),
         None => {}
     }

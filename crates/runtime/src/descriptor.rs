@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold_device::ElementType;
+use allfold_device::{DType, ElementType};
 use allfold_planner::Overrides;
 
 use crate::{Error, Result, describe::Reducer, names::Names, shape::Shape};
@@ -15,6 +15,8 @@ const MAX_ELEMENT_BYTES: usize = 16 << 10;
 pub struct Options<'a> {
     /// The type of the elements.
     pub element: ElementType,
+    /// The type of the numbers in each element, if that is an array. Built-in reductions work on those.
+    pub scalar: Option<DType>,
     /// The deadline, from the call's start.
     pub timeout: Duration,
     /// Whether a reduction is the left fold in rank order.
@@ -31,9 +33,9 @@ impl Options<'_> {
     /// The same options with another label.
     #[inline]
     pub fn labelled(self, label: &str) -> Options<'_> {
-        let Self { element, timeout, reproducible, overrides, names, is_blocking } = self;
+        let Self { element, scalar, timeout, reproducible, overrides, names, is_blocking } = self;
         let names = Names { label, element: names.element };
-        Options { element, timeout, reproducible, overrides, names, is_blocking }
+        Options { element, scalar, timeout, reproducible, overrides, names, is_blocking }
     }
 
     /// The number of elements in `bytes`.

@@ -131,7 +131,7 @@ impl Group {
     pub fn options(&self, element: ElementType) -> Options<'static> {
         let (settings, overrides, names) = (&self.engine.settings, Overrides::default(), Names::default());
         let (timeout, reproducible) = (settings.timeout, settings.reproducible);
-        Options { element, timeout, reproducible, overrides, names, is_blocking: true }
+        Options { element, scalar: None, timeout, reproducible, overrides, names, is_blocking: true }
     }
 
     /// Checks a collective, and finds its plan. Nothing is sent.

@@ -83,19 +83,20 @@ impl CachedPlan {
         // Ranks that name different element types are still at the same barrier.
         let element = if collective == Collective::Barrier { DType::U8.into() } else { key.element };
         let op = reducer.op();
-        op.map_or(Ok(()), |op| op.check(element))?;
+        let number = reducer.scalar().map_or(element, Into::into);
+        op.map_or(Ok(()), |op| shape.check_op(op, number))?;
         let counts = shape.resolve(position, size, *input, *output)?;
         let (count, form, per_rank): (usize, usize, &[usize]) = match &counts {
             Counts::Equal(count) => (*count, 0, &[]),
             Counts::PerRank(counts) => (counts.iter().sum(), 1, counts),
             Counts::PerPair { .. } => (input.unwrap_or(*output), 2, &[]),
         };
-        let is_float = matches!(element, ElementType::Builtin(dtype) if dtype.is_float());
+        let is_float = matches!(number, ElementType::Builtin(dtype) if dtype.is_float());
         // Built-in reductions of integers give the same in any order.
         let order_matters = *reducer == Reducer::KERNEL || (op.is_some() && is_float);
         let scaling = match op {
             Some(ReduceOp::PremulSum(_)) => Scaling::Always,
-            Some(ReduceOp::Avg) if element == DType::F16.into() => Scaling::IfPartial,
+            Some(ReduceOp::Avg) if number == DType::F16.into() => Scaling::IfPartial,
             _ => Scaling::Never,
         };
         let (root, reproducible) = (shape.root, key.reproducible && order_matters);
@@ -167,8 +168,7 @@ impl CachedPlan {
 /// buffers differ, as in a gather, find the same.
 fn whole_array(collective: Collective, counts: &Counts, count: usize, ranks: usize) -> usize {
     match (collective, counts) {
-        (Collective::AllReduce | Collective::Reduce | Collective::Broadcast, _) => count,
-        (_, Counts::Equal(_)) => count.saturating_mul(ranks),
+        (_, Counts::Equal(_)) if !collective.counts_whole_buffer() => count.saturating_mul(ranks),
         _ => count,
     }
 }

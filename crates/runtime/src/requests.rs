@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::{
     Counters, Error, ErrorKind, Group, Options, Result, describe,
     error::Cause,
-    fault::{GracePeriod, contain, explain},
+    fault::{GracePeriod, contain, explain, local_cause},
     names::{Names, PeerLabel},
     observe::Probe,
     outcome::Progress,
@@ -34,6 +34,14 @@ pub struct Request<Q> {
     /// Dropped first, so that a lease ends before its memory is given back.
     transfer: Transfer,
     queue: Q,
+}
+
+impl<Q> Request<Q> {
+    /// Makes a receive end as soon as a message of any length has matched it. [`Group::resume`] goes on.
+    pub fn of_any_length(mut self) -> Self {
+        self.transfer.contents.count = Contents::ANY_COUNT;
+        self
+    }
 }
 
 /// What a poll made of one request.
@@ -69,6 +77,22 @@ impl Group {
         Ok(Request {
             queue: begin().map_err(E::into)?,
             transfer: Transfer::new(is_send, peer, tag, contents),
+        })
+    }
+
+    /// The rest of a receive of any length, into the buffer that `begin` makes for its count. An error
+    /// fails the group, since the message has been taken.
+    pub fn resume<P, Q>(
+        &self,
+        probe: Request<P>,
+        begin: impl FnOnce(usize) -> Result<Q>,
+    ) -> Result<Request<Q>> {
+        let mut transfer = probe.transfer;
+        transfer.contents.count = transfer.probed_count().expect("the probe has ended");
+        let queue = begin(transfer.contents.count.try_into().unwrap_or(usize::MAX));
+        Ok(Request {
+            queue: queue.map_err(|error| self.fail_now(local_cause(&self.health, error)))?,
+            transfer,
         })
     }
 
@@ -278,5 +302,9 @@ pub(crate) fn describe(is_send: bool, peer: Option<usize>, tag: u64, contents: C
     let (name, direction) = if is_send { ("send", "to") } else { ("receive", "from") };
     let peer = peer.map_or("any rank".to_owned(), |peer| format!("rank {peer}"));
     let element = describe::element(contents.element, contents.element_bytes);
-    format!("{name}({element}, {}, {direction} {peer}, tag {tag})", contents.count)
+    let count = match contents.count {
+        Contents::ANY_COUNT => "any length".to_owned(),
+        count => count.to_string(),
+    };
+    format!("{name}({element}, {count}, {direction} {peer}, tag {tag})")
 }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use allfold_algorithms::{Collective, Counts};
+use allfold_device::{ElementType, ReduceOp};
 
 use crate::{Error, Result};
 
@@ -60,6 +61,22 @@ impl<'a> Shape<'a> {
         }
     }
 
+    /// Refuses an operation that is not defined for `element`, or for this collective.
+    pub(crate) fn check_op(&self, op: ReduceOp, element: ElementType) -> Result<()> {
+        if op == ReduceOp::Avg && self.collective.is_scan() {
+            return Err(self.refuse("a scan has no avg; divide its sum".to_owned()));
+        }
+        Ok(op.check(element)?)
+    }
+
+    /// Refuses a root that is not one of `size` ranks.
+    pub fn check_root(&self, size: usize) -> Result<()> {
+        if self.root >= size {
+            return Err(self.refuse(format!("root {} is not in a group of {size}", self.root)));
+        }
+        Ok(())
+    }
+
     /// The call's counts, for the rank at `position` of `size` whose buffers have these lengths.
     /// An in-place call has no `input`.
     pub(crate) fn resolve(
@@ -69,9 +86,7 @@ impl<'a> Shape<'a> {
         input: Option<usize>,
         output: usize,
     ) -> Result<Counts<'_>> {
-        if self.root >= size {
-            return Err(self.refuse(format!("root {} is not in a group of {size}", self.root)));
-        }
+        self.check_root(size)?;
         match &self.counts {
             None => self.equal_count(position == self.root, size, input, output).map(Counts::Equal),
             Some(counts) => self.check_counts(counts, position, size, input, output),
@@ -119,8 +134,13 @@ impl<'a> Shape<'a> {
             Counts::Equal(count) => return Ok(Counts::Equal(*count)),
             Counts::PerRank(counts) => {
                 let (total, own) = (self.total(counts, size)?, counts[position]);
-                let scatters = self.collective == Collective::ReduceScatter;
-                let (input, output) = if scatters { (total, own) } else { (own, total) };
+                // A buffer that this rank does not use may have any length.
+                let (input, output) = match self.collective {
+                    Collective::Gather if position != self.root => (own, input.map_or(0, |_| output)),
+                    Collective::Scatter if position != self.root => (input.unwrap_or(0), own),
+                    Collective::ReduceScatter | Collective::Scatter => (total, own),
+                    _ => (own, total),
+                };
                 (input, output, Counts::PerRank(Cow::Borrowed(counts)))
             }
             Counts::PerPair { send, receive } => {
@@ -166,8 +186,9 @@ impl<'a> Shape<'a> {
         }
     }
 
+    /// The error that the call is wrong for `reason`.
     #[cold]
-    fn refuse(&self, reason: String) -> Error {
+    pub fn refuse(&self, reason: String) -> Error {
         Error::invalid(format!("{}: {reason}", self.collective.to_string().replace('-', "_")))
     }
 }

@@ -4,6 +4,12 @@ use std::ops::Range;
 
 use allfold::{Algorithm, Collective, DType, ReduceOp};
 
+/// The collectives that take an operation.
+pub(super) const REDUCTIONS: [Collective; 5] = {
+    use Collective::*;
+    [AllReduce, Reduce, ReduceScatter, Scan, ExclusiveScan]
+};
+
 /// One collective call. Every rank can derive all ranks' inputs from it.
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -40,9 +46,9 @@ pub struct Case {
 /// The lengths of a [`Case`], in elements.
 #[derive(Clone, Debug)]
 pub enum Counts {
-    /// The buffer of an all-reduce, a reduce or a broadcast; each block otherwise.
+    /// The buffer of an all-reduce, a reduce, a broadcast or a scan; each block otherwise.
     Equal(usize),
-    /// Each rank's block of a reduce-scatter or an all-gather-v.
+    /// Each rank's block of a reduce-scatter, an all-gather-v, a gather or a scatter.
     PerRank(Vec<usize>),
     /// What each rank of an all-to-all sends to each rank.
     PerPair(Vec<Vec<usize>>),
@@ -93,18 +99,20 @@ impl Case {
 
     /// The forms that the API has for this collective with such counts.
     pub fn forms(&self) -> &'static [Form] {
-        use Collective::{AllGatherV, AllReduce, Barrier, Reduce, ReduceScatter};
+        use Collective::{AllGatherV, AllReduce, Barrier, Broadcast, Gather, Reduce, ReduceScatter};
         match (self.collective, &self.counts) {
             (Barrier, _) => &[Form::InPlace],
             (AllReduce, _) => &[Form::InPlace, Form::Into, Form::Coalesced],
-            (Reduce | ReduceScatter | AllGatherV, _) => &[Form::InPlace, Form::Into, Form::New],
+            (Reduce | ReduceScatter | Broadcast | AllGatherV | Gather, _) => {
+                &[Form::InPlace, Form::Into, Form::New]
+            }
             (_, Counts::PerPair(_)) => &[Form::Into, Form::New],
             _ => &[Form::InPlace, Form::Into],
         }
     }
 
     pub(super) fn reduces(&self) -> bool {
-        matches!(self.collective, Collective::AllReduce | Collective::Reduce | Collective::ReduceScatter)
+        REDUCTIONS.contains(&self.collective)
     }
 
     /// The elements of `owner`'s block in the whole array that `rank` holds.

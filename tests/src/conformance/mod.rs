@@ -41,9 +41,9 @@ pub struct Suite {
 /// How much of each sweep a [`Suite`] runs. Both force every algorithm, type and operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effort {
-    /// About 500 calls: lengths, forms and algorithms are drawn for one another.
+    /// About 600 calls: lengths, forms and algorithms are drawn for one another.
     Sample,
-    /// About 5,000 calls: every algorithm with every length, form, type and operation.
+    /// About 6,000 calls: every algorithm with every length, form, type and operation.
     Full,
 }
 

@@ -27,12 +27,17 @@ impl Expectation {
     pub fn of(case: &Case, rank: usize, size: usize) -> Self {
         let is_root = rank == case.root;
         let input_of = |rank, elements| tile(case, elements, |position| numbers::input(case, rank, position));
+        let shares = match case.collective {
+            Scan => rank + 1,
+            ExclusiveScan => rank,
+            _ => size,
+        };
         let reduced = |elements| {
             tile(case, elements, |position| {
                 numbers::reduce(
                     case.dtype,
                     case.op,
-                    (0..size).map(|rank| numbers::input(case, rank, position)),
+                    (0..shares).map(|rank| numbers::input(case, rank, position)),
                 )
             })
         };
@@ -42,14 +47,15 @@ impl Expectation {
         let share = match case.collective {
             Barrier => Vec::new(),
             Broadcast | Scatter if !is_root => Vec::new(),
-            AllReduce | Reduce | Broadcast => input_of(rank, single.clone()),
+            AllReduce | Reduce | Broadcast | Scan | ExclusiveScan => input_of(rank, single.clone()),
             ReduceScatter | Scatter | AllToAll => input_of(rank, whole),
             _ => input_of(rank, own.clone()),
         };
         let blocks: Option<Vec<Vec<u8>>> = match case.collective {
             Barrier => None,
             Reduce | Gather if !is_root => None,
-            AllReduce | Reduce => Some(vec![reduced(single)]),
+            ExclusiveScan if rank == 0 => None,
+            AllReduce | Reduce | Scan | ExclusiveScan => Some(vec![reduced(single)]),
             ReduceScatter => Some(vec![reduced(own.clone())]),
             Broadcast => Some(vec![input_of(case.root, single)]),
             Scatter => Some(vec![input_of(case.root, own.clone())]),
@@ -60,6 +66,7 @@ impl Expectation {
         for block in blocks.iter().flatten() {
             offsets.push(offsets[offsets.len() - 1] + block.len() / case.dtype.size());
         }
+        offsets.resize(size + 1, 0);
         let result = blocks.map(|blocks| blocks.concat());
 
         if matches!(case.form, Form::InPlace | Form::Coalesced) {
@@ -67,7 +74,11 @@ impl Expectation {
             return Self { input: Vec::new(), output_before, output_after, offsets };
         }
         // An output that gets no result may be empty or not, and stays as it is.
-        let unused = if case.form == Form::Into { rank % 2 * case.dtype.size() } else { 0 };
+        let unused = match case.form {
+            Form::Into if case.collective == ExclusiveScan => share.len(),
+            Form::Into => rank % 2 * case.dtype.size(),
+            _ => 0,
+        };
         let output_after = result.unwrap_or_else(|| vec![PREFILL; unused]);
         Self { input: share, output_before: vec![PREFILL; output_after.len()], output_after, offsets }
     }

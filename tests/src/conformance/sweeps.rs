@@ -2,10 +2,8 @@
 
 use allfold::{Algorithm, Collective, DType, ReduceOp};
 
-use super::{Case, Counts, Effort, Suite, Values, numbers};
+use super::{Case, Counts, Effort, Suite, Values, case::REDUCTIONS, numbers};
 use crate::Random;
-
-const REDUCTIONS: [Collective; 3] = [Collective::AllReduce, Collective::Reduce, Collective::ReduceScatter];
 
 /// The algorithms that must serve `collective`, in a world of any size.
 pub fn algorithms_for(collective: Collective) -> &'static [Algorithm] {
@@ -23,6 +21,7 @@ pub fn algorithms_for(collective: Collective) -> &'static [Algorithm] {
         Collective::Gather | Collective::Scatter => &[Direct, Tree],
         Collective::AllToAll => &[Direct, Pairwise, Bruck],
         Collective::Barrier => &[Direct, Dissemination],
+        Collective::Scan | Collective::ExclusiveScan => &[Direct, Ring, RecursiveDoubling],
         _ => panic!("the suite does not know {collective}"),
     }
 }
@@ -41,11 +40,17 @@ struct Method {
     channels: Option<usize>,
 }
 
+impl Method {
+    fn takes(self, op: ReduceOp) -> bool {
+        op != ReduceOp::Avg || !self.collective.is_scan()
+    }
+}
+
 /// Every collective, with equal and uneven blocks, by the planner's choice and by every algorithm.
 fn methods() -> Vec<Method> {
     use Collective::*;
     let equal = Collective::ALL.iter().filter(|&&collective| collective != AllGatherV);
-    let uneven = [ReduceScatter, AllGatherV, AllToAll].map(|collective| (collective, true));
+    let uneven = [ReduceScatter, AllGatherV, Gather, Scatter, AllToAll].map(|collective| (collective, true));
     let mut methods = Vec::new();
     for (collective, is_uneven) in equal.map(|&collective| (collective, false)).chain(uneven) {
         let planned = Method { collective, is_uneven, algorithm: None, channels: None };
@@ -75,8 +80,7 @@ impl Draw<'_> {
     /// A case whose whole array has about `count` elements, or whose blocks have if that is small.
     fn case(&mut self, method: Method, count: usize) -> Case {
         let Self { suite, size, ref mut random } = *self;
-        let is_whole =
-            matches!(method.collective, Collective::AllReduce | Collective::Reduce | Collective::Broadcast);
+        let is_whole = method.collective.counts_whole_buffer();
         let count = if is_whole || count <= 3 { count } else { count.div_ceil(size) + 1 };
         let mut uneven = || -> Vec<usize> {
             (0..size).map(|_| if random.below(4) == 0 { 0 } else { random.below(2 * count + 1) }).collect()
@@ -90,8 +94,8 @@ impl Draw<'_> {
         };
         let plain = Case::new(method.collective, counts);
         let dtype = random.pick(&suite.types);
-        let ops: Vec<_> =
-            ReduceOp::ALL.iter().copied().filter(|&op| numbers::is_defined(op, dtype)).collect();
+        let is_defined = |&op: &ReduceOp| numbers::is_defined(op, dtype) && method.takes(op);
+        let ops: Vec<_> = ReduceOp::ALL.iter().copied().filter(is_defined).collect();
         Case {
             form: random.pick(plain.forms()),
             root: random.below(size),
@@ -152,6 +156,7 @@ impl Suite {
         methods.retain(|method| REDUCTIONS.contains(&method.collective));
         for &dtype in &self.types {
             for &op in ReduceOp::ALL.iter().filter(|&&op| numbers::is_defined(op, dtype)) {
+                let methods: Vec<_> = methods.iter().copied().filter(|method| method.takes(op)).collect();
                 let drawn = [methods[0], draw.random.pick(&methods)];
                 for &method in if self.effort == Effort::Full { &methods[..] } else { &drawn } {
                     // Segments of a few elements would never reach the vector kernels.
@@ -168,9 +173,11 @@ impl Suite {
         let (mut draw, mut cases) = (self.draw(size, 2), Vec::new());
         let floats: Vec<_> =
             self.types.iter().copied().filter(|&dtype| numbers::epsilon(dtype).is_some()).collect();
-        let ops = [ReduceOp::Sum, ReduceOp::Sum, ReduceOp::Avg, ReduceOp::Prod, ReduceOp::PremulSum(1.0)];
         let modes: &[bool] = if self.exact { &[false, true] } else { &[false] };
         for method in methods().into_iter().filter(|method| REDUCTIONS.contains(&method.collective)) {
+            let mut ops =
+                vec![ReduceOp::Sum, ReduceOp::Sum, ReduceOp::Avg, ReduceOp::Prod, ReduceOp::PremulSum(1.0)];
+            ops.retain(|&op| method.takes(op));
             for &reproducible in modes {
                 let drawn = floats.iter().copied().cycle().nth(draw.random.below(4));
                 for &dtype in if self.effort == Effort::Full { &floats[..] } else { drawn.as_slice() } {

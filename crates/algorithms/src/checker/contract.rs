@@ -25,7 +25,7 @@ impl Region {
 /// A stretch of the output that must be filled.
 pub struct Demand {
     pub region: Region,
-    /// The rank whose data belongs there; `None` for the reduction of everyone's.
+    /// The rank whose data belongs there; `None` for a reduction.
     pub from: Option<usize>,
 }
 
@@ -35,6 +35,8 @@ pub struct Contract {
     pub origin: Region,
     /// In the buffer's order, none of them empty.
     pub demands: Vec<Demand>,
+    /// A reduction is of this many ranks' shares, from rank 0.
+    pub shares: usize,
 }
 
 impl Contract {
@@ -70,7 +72,7 @@ fn of_rank(rank: usize, call: &Call, input_parts: &[Vec<Range<usize>>]) -> Contr
     use Collective::*;
     let (size, is_root, blocks) = (input_parts.len(), rank == call.root, &input_parts[rank]);
     let nothing = Region { range: 0..0, start: 0 };
-    // The one count of an all-reduce, a reduce or a broadcast is that of its buffer.
+    // The one count of an all-reduce, a reduce, a broadcast or a scan is that of its buffer.
     let buffer = Region { range: blocks[0].clone(), start: 0 };
     let whole = Region { range: 0..blocks[size - 1].end, start: 0 };
     let in_whole = call.in_place && (is_root || !matches!(call.collective, Gather | Scatter));
@@ -78,7 +80,7 @@ fn of_rank(rank: usize, call: &Call, input_parts: &[Vec<Range<usize>>]) -> Contr
     let own = Region { range: if in_whole { block.clone() } else { 0..block.len() }, start: block.start };
 
     let origin = match call.collective {
-        AllReduce | Reduce => buffer.clone(),
+        AllReduce | Reduce | Scan | ExclusiveScan => buffer.clone(),
         Broadcast if is_root => buffer.clone(),
         ReduceScatter | AllToAll => whole,
         Scatter if is_root => whole,
@@ -92,7 +94,8 @@ fn of_rank(rank: usize, call: &Call, input_parts: &[Vec<Range<usize>>]) -> Contr
     };
     let mut demands: Vec<Demand> = match call.collective {
         Reduce | Gather if !is_root => Vec::new(),
-        AllReduce | Reduce => vec![Demand { region: buffer, from: None }],
+        ExclusiveScan if rank == 0 => Vec::new(),
+        AllReduce | Reduce | Scan | ExclusiveScan => vec![Demand { region: buffer, from: None }],
         Broadcast => vec![Demand { region: buffer, from: Some(call.root) }],
         ReduceScatter => vec![Demand { region: own, from: None }],
         Scatter => vec![Demand { region: own, from: Some(call.root) }],
@@ -101,5 +104,10 @@ fn of_rank(rank: usize, call: &Call, input_parts: &[Vec<Range<usize>>]) -> Contr
         Barrier => Vec::new(),
     };
     demands.retain(|demand| !demand.region.range.is_empty());
-    Contract { in_place: call.in_place, origin, demands }
+    let shares = match call.collective {
+        Scan => rank + 1,
+        ExclusiveScan => rank,
+        _ => size,
+    };
+    Contract { in_place: call.in_place, origin, demands, shares }
 }

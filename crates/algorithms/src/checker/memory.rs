@@ -53,7 +53,7 @@ impl<'a> Memory<'a> {
                 Step::Copy { from, .. } => read(from)?,
                 Step::Reduce { operands, completes, .. } => {
                     let operands = operands.iter().map(read).collect::<Result<_, _>>()?;
-                    symbols.fold(rank, operands, *completes)?
+                    symbols.fold(rank, operands, *completes, self.contracts[rank].shares)?
                 }
                 Step::Scale { from, .. } => {
                     let share = self.read(rank, from[nth], symbols)?;
@@ -88,7 +88,7 @@ impl<'a> Memory<'a> {
 
     /// Checks that the output of `rank` is what its call demands, and gives the symbols written to it.
     pub fn results(&self, rank: usize, scaled: bool, symbols: &Symbols) -> Result<Vec<Symbol>, Fault> {
-        let (contract, size) = (&self.contracts[rank], self.plans.len());
+        let (contract, shares) = (&self.contracts[rank], self.contracts[rank].shares);
         let mut filled = vec![0; contract.demands.len()];
         let mut results = Vec::new();
         for (range, symbol) in self.plans[rank].layout.output.iter().zip(&self.ranks[rank].output) {
@@ -101,11 +101,16 @@ impl<'a> Memory<'a> {
                     ensure!(held.is_share_of(from), Misplaced, "output {range:?} is not from rank {from}")
                 }
                 None => {
-                    let lost = Vec::from_iter((0..size).filter(|&rank| !held.has_share_of(rank)));
+                    let lost = Vec::from_iter((0..shares).filter(|&rank| !held.has_share_of(rank)));
                     ensure!(
                         lost.is_empty(),
                         LostShare,
                         "output {range:?} lacks the shares of ranks {lost:?}"
+                    );
+                    ensure!(
+                        held.share_count() == shares,
+                        Misplaced,
+                        "output {range:?} has a later rank's share"
                     );
                 }
             }
@@ -114,7 +119,7 @@ impl<'a> Memory<'a> {
             results.push(symbol);
         }
         for (Demand { region, from }, filled) in contract.demands.iter().zip(filled) {
-            let only_own = from.map_or(size == 1 && !scaled, |from| from == rank);
+            let only_own = from.map_or(rank == 0 && shares == 1 && !scaled, |from| from == rank);
             let there =
                 contract.origin.locate(&region.range).is_some_and(|origin| origin.start == region.start);
             let met = filled == region.range.len() || (contract.in_place && only_own && there);

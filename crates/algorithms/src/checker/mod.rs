@@ -192,7 +192,7 @@ fn check_scaling(call: &Call, plans: &[Plan]) -> Result<bool, Fault> {
     let due = match call.scaling {
         Scaling::Never => false,
         Scaling::Always => call.collective.reduces(),
-        Scaling::IfPartial => partial,
+        Scaling::IfPartial => partial && !call.collective.is_scan(),
     };
     for (rank, plan) in plans.iter().enumerate() {
         let scales: Vec<_> = steps(plan).map(|step| matches!(step, Step::Scale { .. })).collect();

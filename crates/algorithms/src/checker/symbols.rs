@@ -43,8 +43,8 @@ pub struct Symbols {
     size: usize,
     numbers: HashMap<Expression, Symbol>,
     meanings: Vec<Meaning>,
-    /// The elements of each fold of all shares that a rank has computed, with that rank.
-    completions: Vec<(Range<usize>, usize)>,
+    /// Each complete fold that a rank has computed, with that rank.
+    completions: Vec<(Symbol, usize)>,
 }
 
 impl Symbols {
@@ -74,8 +74,14 @@ impl Symbols {
         ))
     }
 
-    /// What `rank` gets by folding `operands`, in a step that claims to complete or not.
-    pub fn fold(&mut self, rank: usize, operands: Vec<Symbol>, completes: bool) -> Result<Symbol, Fault> {
+    /// What `rank` gets by folding `operands`, in a step that claims to have all `due` shares or not.
+    pub fn fold(
+        &mut self,
+        rank: usize,
+        operands: Vec<Symbol>,
+        completes: bool,
+        due: usize,
+    ) -> Result<Symbol, Fault> {
         let first = self.meaning(operands[0]);
         let (elements, scaled, mut shares) = (first.elements.clone(), first.scaled, first.shares.clone());
         for operand in operands[1..].iter().map(|&operand| self.meaning(operand)) {
@@ -94,25 +100,24 @@ impl Symbols {
             }
         }
         let meaning = Meaning { elements, shares, scaled, operands: operands.clone() };
-        let (count, size) = (meaning.share_count(), self.size);
+        let count = meaning.share_count();
         ensure!(
-            completes == (count == size),
+            completes == (count == due),
             WrongCompletes,
-            "`completes` is {completes} with {count} of {size} shares"
+            "`completes` is {completes} with {count} of {due} shares"
         );
-        if completes {
-            self.completions.push((meaning.elements.clone(), rank));
-        }
-        Ok(self.intern(Expression::Fold(operands), meaning))
+        let symbol = self.intern(Expression::Fold(operands), meaning);
+        self.completions.extend(completes.then_some((symbol, rank)));
+        Ok(symbol)
     }
 
-    /// Whether those `results` that are about the same elements are the same expression.
+    /// Whether those `results` that have the same value are the same expression.
     pub fn agree(&self, results: &[Symbol]) -> bool {
         let mut first = HashMap::new();
-        results.iter().all(|&result| *first.entry(&self.meaning(result).elements).or_insert(result) == result)
+        results.iter().all(|&result| *first.entry(self.value(result)).or_insert(result) == result)
     }
 
-    /// Whether `result`, which holds every share, is one fold of them in rank order.
+    /// Whether `result`, which is complete, is one fold of them in rank order.
     pub fn is_rank_order_fold(&self, result: Symbol) -> bool {
         let mut operands = self.meaning(result).operands.iter().enumerate();
         operands.all(|(rank, &operand)| self.meaning(operand).is_share_of(rank))
@@ -120,7 +125,14 @@ impl Symbols {
 
     pub fn any_result_repeated(&self) -> bool {
         let mut first = HashMap::new();
-        self.completions.iter().any(|(elements, rank)| *first.entry(elements).or_insert(rank) != rank)
+        self.completions
+            .iter()
+            .any(|&(symbol, rank)| *first.entry(self.value(symbol)).or_insert(rank) != rank)
+    }
+
+    /// What `symbol` is, whatever the order of its reductions.
+    fn value(&self, symbol: Symbol) -> (&Range<usize>, &[u64]) {
+        (&self.meaning(symbol).elements, &self.meaning(symbol).shares)
     }
 
     fn intern(&mut self, expression: Expression, meaning: Meaning) -> Symbol {

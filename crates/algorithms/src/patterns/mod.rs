@@ -10,4 +10,5 @@ pub(crate) mod hierarchical;
 pub(crate) mod pairwise;
 pub(crate) mod recursive;
 pub(crate) mod ring;
+pub(crate) mod scan;
 pub(crate) mod tree;

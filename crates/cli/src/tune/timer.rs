@@ -118,6 +118,8 @@ impl Timer {
             Scatter => calls.scatter_into(&input[..at_root(all)], &mut output[..count], 0),
             AllToAll => calls.all_to_all_into(&input[..all], &mut output[..all]),
             Barrier => calls.barrier(),
+            Scan => calls.scan(&mut output[..count], sum),
+            ExclusiveScan => calls.exclusive_scan(&mut output[..count], sum),
             _ => bail!("{collective} cannot be measured"),
         }?;
         Ok(())

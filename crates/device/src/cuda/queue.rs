@@ -50,7 +50,7 @@ impl<'a> CudaQueue<'a> {
         scoped: Option<Scoped>,
     ) -> Result<Self> {
         let element = bindings.element;
-        if element != T::TYPE && T::TYPE != DType::U8.into() {
+        if !T::can_be_read_as(element) {
             return Err(invalid(format!("a buffer of {} cannot be used as {element}", T::TYPE)));
         }
         let reducer =

@@ -45,7 +45,7 @@ impl<'a> HostQueue<'a> {
         level: Level,
     ) -> Result<Self> {
         let element = bindings.element;
-        if element != T::TYPE && T::TYPE != DType::U8.into() {
+        if !T::can_be_read_as(element) {
             return Err(invalid(format_args!("a buffer of {} cannot be used as {element}", T::TYPE)));
         }
         if element.size() == 0 {

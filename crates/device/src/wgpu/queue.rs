@@ -35,7 +35,7 @@ impl<'a> WgpuQueue<'a> {
         bindings: Bindings<'a, WgpuBuffer<T>, WgpuKernel<T>>,
     ) -> Result<Self> {
         let element = bindings.element;
-        if element != T::TYPE && T::TYPE != DType::U8.into() {
+        if !T::can_be_read_as(element) {
             return Err(invalid(format!("a buffer of {} cannot be used as {element}", T::TYPE)));
         }
         let (input, factor) =

@@ -3,17 +3,18 @@
 use std::borrow::{Borrow, BorrowMut};
 
 use allfold_algorithms::Collective::{
-    AllGather, AllGatherV, AllReduce, AllToAll, Barrier, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
+    AllGather, AllGatherV, AllReduce, AllToAll, Barrier, Broadcast, ExclusiveScan, Gather, Reduce,
+    ReduceScatter, Scan, Scatter,
 };
 use allfold_device::{Element, RankDevice};
 use allfold_runtime::Shape;
 
-use super::{CollectiveStats, DeviceCollective, NonBlocking, execute::Operation};
+use super::{CollectiveStats, DeviceCollective, NonBlocking, execute::Operation, scope::Lends};
 use crate::{Reduction, Result, Work};
 
 /// Declares each collective once, for its blocking and its non-blocking form.
 ///
-/// The buffers stand in brackets. `by op` is the reduction argument, which only a blocking call may borrow from.
+/// The buffers stand in brackets. `by op` is the reduction argument.
 macro_rules! collectives {
     ($(
         $(#[$doc:meta])*
@@ -23,7 +24,7 @@ macro_rules! collectives {
             $(collectives!(@blocking $(#[$doc])* $name ($($buffers)+) ($($op)?) ($($argument: $type),*) $operation);)*
         }
 
-        impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
+        impl<'s, T: Element, D: RankDevice<T> + Clone + 'static, S: Lends<'s>> NonBlocking<'_, T, D, S> {
             $(collectives!(
                 @non_blocking #[doc = concat!("Starts [`DeviceCollective::", stringify!($name), "`].")]
                 $name ($($buffers)+) ($($op)?) ($($argument: $type),*) $operation
@@ -56,10 +57,10 @@ macro_rules! collectives {
     (@non_blocking $(#[$doc:meta])* $name:ident ($buffer:ident) ($($op:ident)?) ($($argument:ident: $type:ty),*) $operation:expr) => {
         $(#[$doc])*
         pub fn $name<B>(
-            &self, $buffer: B, $($op: impl Into<Reduction<'static, T, D>>,)? $($argument: $type),*
+            &self, $buffer: B, $($op: impl Into<Reduction<'s, T, D>>,)? $($argument: $type),*
         ) -> Work<B>
         where
-            B: BorrowMut<D::Buffer> + Send + 'static,
+            B: BorrowMut<D::Buffer> + Send + 's,
         {
             self.start_in_place($operation.into_static(), $buffer)
         }
@@ -67,11 +68,11 @@ macro_rules! collectives {
     (@non_blocking $(#[$doc:meta])* $name:ident ($input:ident $output:ident) ($($op:ident)?) ($($argument:ident: $type:ty),*) $operation:expr) => {
         $(#[$doc])*
         pub fn $name<I, O>(
-            &self, $input: I, $output: O, $($op: impl Into<Reduction<'static, T, D>>,)? $($argument: $type),*
+            &self, $input: I, $output: O, $($op: impl Into<Reduction<'s, T, D>>,)? $($argument: $type),*
         ) -> Work<(I, O)>
         where
-            I: Borrow<D::Buffer> + Send + 'static,
-            O: BorrowMut<D::Buffer> + Send + 'static,
+            I: Borrow<D::Buffer> + Send + 's,
+            O: BorrowMut<D::Buffer> + Send + 's,
         {
             self.start_into($operation.into_static(), $input, $output)
         }
@@ -101,6 +102,16 @@ collectives! {
     fn reduce_scatter_v_into([input, output] by op, counts: &[usize]) =
         Operation::reducing(Shape::of(ReduceScatter).counts(counts), op);
 
+    /// Replaces `buffer` with the reduction of the buffers of this rank and those before it. There is no
+    /// `Avg`.
+    fn scan([buffer] by op) = Operation::reducing(Shape::of(Scan), op);
+    /// Fills `output` with the reduction of the inputs of this rank and those before it.
+    fn scan_into([input, output] by op) = Operation::reducing(Shape::of(Scan), op);
+    /// Replaces `buffer` with the reduction of the buffers of the ranks before this one. Rank 0's stays.
+    fn exclusive_scan([buffer] by op) = Operation::reducing(Shape::of(ExclusiveScan), op);
+    /// Fills `output` with the reduction of the inputs of the ranks before this one. Rank 0's stays.
+    fn exclusive_scan_into([input, output] by op) = Operation::reducing(Shape::of(ExclusiveScan), op);
+
     /// Copies the root's `buffer` to every other rank's.
     fn broadcast([buffer], root: usize) = Operation::moving(Shape::of(Broadcast).root(root));
     /// Copies the root's `input` to every rank's `output`. The others' inputs may be empty.
@@ -120,11 +131,23 @@ collectives! {
     fn gather([buffer], root: usize) = Operation::moving(Shape::of(Gather).root(root));
     /// Fills the root's `output` with all ranks' inputs. The others' outputs may be empty.
     fn gather_into([input, output], root: usize) = Operation::moving(Shape::of(Gather).root(root));
+    /// [`gather`](Self::gather), where rank `r`'s block has `counts[r]` elements. Every rank gives them all.
+    fn gather_v([buffer], root: usize, counts: &[usize]) =
+        Operation::moving(Shape::of(Gather).root(root).counts(counts));
+    /// [`gather_into`](Self::gather_into), where rank `r`'s input has `counts[r]` elements.
+    fn gather_v_into([input, output], root: usize, counts: &[usize]) =
+        Operation::moving(Shape::of(Gather).root(root).counts(counts));
 
     /// Fills each other rank's `buffer` with its block of the root's, which has one for each rank.
     fn scatter([buffer], root: usize) = Operation::moving(Shape::of(Scatter).root(root));
     /// Fills `output` with this rank's block of the root's `input`. The others' inputs may be empty.
     fn scatter_into([input, output], root: usize) = Operation::moving(Shape::of(Scatter).root(root));
+    /// [`scatter`](Self::scatter), where rank `r`'s block has `counts[r]` elements. Every rank gives them all.
+    fn scatter_v([buffer], root: usize, counts: &[usize]) =
+        Operation::moving(Shape::of(Scatter).root(root).counts(counts));
+    /// [`scatter_into`](Self::scatter_into), where rank `r`'s output has `counts[r]` elements.
+    fn scatter_v_into([input, output], root: usize, counts: &[usize]) =
+        Operation::moving(Shape::of(Scatter).root(root).counts(counts));
 
     /// Swaps block `r` of `buffer`, which has an equal block for each rank, with this rank's block
     /// of rank `r`'s.
@@ -161,18 +184,14 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     }
 }
 
-impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
+impl<'s, T: Element, D: RankDevice<T> + Clone + 'static, S: Lends<'s>> NonBlocking<'_, T, D, S> {
     /// Starts [`DeviceCollective::all_reduce_coalesced`].
-    pub fn all_reduce_coalesced<B>(
-        &self,
-        buffers: Vec<B>,
-        op: impl Into<Reduction<'static, T, D>>,
-    ) -> Work<Vec<B>>
+    pub fn all_reduce_coalesced<B>(&self, buffers: Vec<B>, op: impl Into<Reduction<'s, T, D>>) -> Work<Vec<B>>
     where
-        B: BorrowMut<D::Buffer> + Send + 'static,
+        B: BorrowMut<D::Buffer> + Send + 's,
     {
         let operation = Operation::reducing(Shape::of(AllReduce), op);
-        self.start(buffers, move |on, buffers| {
+        self.start(buffers, move |on, buffers, _| {
             let outputs: Vec<&mut D::Buffer> = buffers.iter_mut().map(B::borrow_mut).collect();
             Box::pin(async move {
                 let bindings = on.bind(None, outputs.into_iter().map(|buffer| &mut *buffer));
@@ -183,34 +202,29 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
 
     /// Starts [`DeviceCollective::barrier`].
     pub fn barrier(&self) -> Work<()> {
-        self.start((), |on, ()| {
+        self.start((), |on, (), _| {
             Box::pin(async move {
                 on.untyped().execute(&Operation::moving(Shape::of(Barrier)), on.bind(None, None)).await
             })
         })
     }
 
-    fn start_in_place<B>(&self, operation: Operation<'static, 'static, T, D>, buffer: B) -> Work<B>
+    fn start_in_place<B>(&self, operation: Operation<'static, 's, T, D>, buffer: B) -> Work<B>
     where
-        B: BorrowMut<D::Buffer> + Send + 'static,
+        B: BorrowMut<D::Buffer> + Send + 's,
     {
-        self.start(buffer, move |on, buffer| {
+        self.start(buffer, move |on, buffer, _| {
             let buffer = B::borrow_mut(buffer);
             Box::pin(async move { on.execute(&operation, on.bind(None, Some(buffer))).await })
         })
     }
 
-    fn start_into<I, O>(
-        &self,
-        operation: Operation<'static, 'static, T, D>,
-        input: I,
-        output: O,
-    ) -> Work<(I, O)>
+    fn start_into<I, O>(&self, operation: Operation<'static, 's, T, D>, input: I, output: O) -> Work<(I, O)>
     where
-        I: Borrow<D::Buffer> + Send + 'static,
-        O: BorrowMut<D::Buffer> + Send + 'static,
+        I: Borrow<D::Buffer> + Send + 's,
+        O: BorrowMut<D::Buffer> + Send + 's,
     {
-        self.start((input, output), move |on, (input, output)| {
+        self.start((input, output), move |on, (input, output), _| {
             let (input, output) = (I::borrow(input), O::borrow_mut(output));
             Box::pin(async move { on.execute(&operation, on.bind(Some(input), Some(output))).await })
         })

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allfold_algorithms::Algorithm;
-use allfold_device::{Bindings, Element, RankDevice, Scoped};
+use allfold_device::{Bindings, Combine, Element, RankDevice, Scoped};
 use allfold_runtime::{ActiveCall, CachedPlan, Descriptor, Shape};
 
 use super::{CollectiveStats, DeviceCollective};
@@ -90,10 +90,19 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
             (bindings.combine, bindings.factor) = (reduction.combine(), reduction.factor());
             (descriptor.reducer, descriptor.factor) = (reduction.reducer(), reduction.scalar_factor());
             descriptor.shares = operation.shares;
+            if let (Some(scalar), Some(Combine::Op(_))) = (self.options.scalar, &bindings.combine) {
+                (bindings.element, descriptor.reducer) =
+                    (scalar.into(), descriptor.reducer.on_arrays_of(scalar));
+            }
         }
         let plan = self.group.plan(&descriptor)?;
         bindings.scratch_bytes = plan.scratch_bytes;
         if let Some(factor) = bindings.factor {
+            if self.options.scalar.is_some() {
+                return Err(operation
+                    .shape
+                    .refuse("the factor of elements that are arrays must be a number".to_owned()));
+            }
             operation.shape.expect("factor", self.count(factor)?, Some(1))?;
         }
         Ok((plan, descriptor))
@@ -140,11 +149,10 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     pub(super) async fn phase(
         &self,
         call: &mut ActiveCall<'_>,
-        shape: Shape<'_>,
+        operation: Operation<'_, '_, T, D>,
         input: &D::Buffer,
         output: &mut D::Buffer,
     ) -> Result<Algorithm> {
-        let operation = Operation::moving(shape);
         let mut bindings = self.bind(Some(input), Some(output));
         let (plan, descriptor) = call.require(self.check(&operation, &mut bindings))?;
         let mut queue = call.require(self.begin(bindings))?;

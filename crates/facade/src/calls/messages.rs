@@ -9,7 +9,7 @@ use allfold_algorithms::Algorithm;
 use allfold_device::{Bindings, Element, Queue, RankDevice};
 use allfold_runtime::{Direction, Request};
 
-use super::{CollectiveStats, DeviceCollective, NonBlocking};
+use super::{CollectiveStats, DeviceCollective, NonBlocking, scope::Lends};
 use crate::{Result, Work, work::Receive};
 
 /// One send or receive of a [`batch`](DeviceCollective::batch).
@@ -31,6 +31,18 @@ impl<B> Message<B> {
     }
 }
 
+/// A message whose length was not known before it came.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Received<B> {
+    /// Its elements.
+    pub buffer: B,
+    /// The rank that sent it.
+    pub from: usize,
+    /// What the call did.
+    pub stats: CollectiveStats,
+}
+
 impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     /// Sends `buffer` to rank `to`. Messages to one rank with one tag arrive in order.
     ///
@@ -41,7 +53,8 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     }
 
     /// Fills `buffer` with the next message from rank `from` that has `tag`. Tags can be taken in
-    /// any order. A message of another type or length is an error.
+    /// any order. A message of another type or length is an error; [`receive_new`](Self::receive_new) takes
+    /// any length.
     pub fn receive(&self, buffer: &mut D::Buffer, from: usize, tag: u64) -> Result<CollectiveStats> {
         self.group.block_on(
             self.transfer(&mut [self.incoming(buffer, Some(from), tag)?], self.group.request_ids(1)),
@@ -51,6 +64,11 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
     /// [`receive`](Self::receive) from any rank, which it returns.
     pub fn receive_any(&self, buffer: &mut D::Buffer, tag: u64) -> Result<(usize, CollectiveStats)> {
         self.group.block_on(self.take_any(buffer, tag, self.group.request_ids(1)))
+    }
+
+    /// [`receive`](Self::receive) of a message of any length into a new buffer, from rank `from` or from any.
+    pub fn receive_new(&self, from: Option<usize>, tag: u64) -> Result<Received<D::Owned>> {
+        self.group.block_on(self.take_new(from, tag, self.group.request_ids(1)))
     }
 
     /// Runs sends and receives all at once, so that no order among them can deadlock. A rank may
@@ -72,6 +90,24 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         let mut requests = [self.incoming(buffer, None, tag)?];
         let stats = self.transfer(&mut requests, id).await?;
         Ok((self.group.sender(&requests[0]), stats))
+    }
+
+    async fn take_new(&self, from: Option<usize>, tag: u64, id: u64) -> Result<Received<D::Owned>> {
+        let begin = || self.begin(self.bind(None, None));
+        let mut probe =
+            [self.group.request(Direction::From(from), tag, 0, &self.options, begin)?.of_any_length()];
+        self.transfer(&mut probe, id).await?;
+
+        let ([probe], mut buffer) = (probe, None);
+        let slot = &mut buffer;
+        let mut requests = [self.group.resume(probe, move |count| {
+            let buffer: &mut D::Owned = { slot }.insert(self.allocate(Some(count))?);
+            Ok(self.begin(self.bind(None, Some(buffer.borrow_mut())))?)
+        })?];
+        let stats = self.transfer(&mut requests, id).await?;
+        let from = self.group.sender(&requests[0]);
+        drop(requests);
+        Ok(Received { buffer: buffer.expect("the receive has made it"), from, stats })
     }
 
     async fn transfer<Q: Queue>(
@@ -106,13 +142,13 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
 /// The sends and the receives of a batch.
 type Batch<I, O> = (Vec<Message<I>>, Vec<Message<O>>);
 
-impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
+impl<'s, T: Element, D: RankDevice<T> + Clone + 'static, S: Lends<'s>> NonBlocking<'_, T, D, S> {
     /// Starts [`DeviceCollective::send`].
     pub fn send<I>(&self, buffer: I, to: usize, tag: u64) -> Work<I>
     where
-        I: Borrow<D::Buffer> + Send + 'static,
+        I: Borrow<D::Buffer> + Send + 's,
     {
-        self.start(buffer, move |on, buffer| {
+        self.start(buffer, move |on, buffer, _| {
             let buffer = I::borrow(buffer);
             Box::pin(async move {
                 on.transfer(&mut [on.outgoing(buffer, to, tag)?], on.group.request_ids(1)).await
@@ -123,10 +159,10 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     /// Starts [`DeviceCollective::receive`].
     pub fn receive<O>(&self, buffer: O, from: usize, tag: u64) -> Work<O>
     where
-        O: BorrowMut<D::Buffer> + Send + 'static,
+        O: BorrowMut<D::Buffer> + Send + 's,
     {
         let receive @ Receive { id, from, .. } = self.new_receive(Some(from), tag);
-        let work = self.start(buffer, move |on, buffer| {
+        let work = self.start(buffer, move |on, buffer, _| {
             let buffer = O::borrow_mut(buffer);
             Box::pin(async move { on.transfer(&mut [on.incoming(buffer, from, tag)?], id).await })
         });
@@ -136,14 +172,21 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     /// Starts [`DeviceCollective::receive_any`].
     pub fn receive_any<O>(&self, buffer: O, tag: u64) -> Work<O, (usize, CollectiveStats)>
     where
-        O: BorrowMut<D::Buffer> + Send + 'static,
+        O: BorrowMut<D::Buffer> + Send + 's,
     {
         let receive @ Receive { id, .. } = self.new_receive(None, tag);
-        let work = self.start(buffer, move |on, buffer| {
+        let work = self.start(buffer, move |on, buffer, _| {
             let buffer = O::borrow_mut(buffer);
             Box::pin(async move { on.take_any(buffer, tag, id).await })
         });
         work.of_receive(receive)
+    }
+
+    /// Starts [`DeviceCollective::receive_new`].
+    pub fn receive_new(&self, from: Option<usize>, tag: u64) -> Work<(), Received<D::Owned>> {
+        let receive @ Receive { id, .. } = self.new_receive(from, tag);
+        self.start((), move |on, (), _| Box::pin(async move { on.take_new(from, tag, id).await }))
+            .of_receive(receive)
     }
 
     fn new_receive(&self, from: Option<usize>, tag: u64) -> Receive {
@@ -153,10 +196,10 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
     /// Starts [`DeviceCollective::batch`].
     pub fn batch<I, O>(&self, sends: Vec<Message<I>>, receives: Vec<Message<O>>) -> Work<Batch<I, O>>
     where
-        I: Borrow<D::Buffer> + Send + 'static,
-        O: BorrowMut<D::Buffer> + Send + 'static,
+        I: Borrow<D::Buffer> + Send + 's,
+        O: BorrowMut<D::Buffer> + Send + 's,
     {
-        self.start((sends, receives), |on, (sends, receives)| {
+        self.start((sends, receives), |on, (sends, receives), _| {
             Box::pin(async move {
                 let mut requests = Vec::new();
                 for Message { buffer, peer, tag } in receives {

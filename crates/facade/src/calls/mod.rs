@@ -3,21 +3,28 @@
 mod collectives;
 mod execute;
 mod local;
+mod location;
 mod messages;
 mod non_blocking;
+mod objects;
+mod options;
 mod returning;
+mod scope;
 mod sparse;
+mod values;
 
-use std::{marker::PhantomData, sync::Arc, time::Duration};
+use std::{marker::PhantomData, sync::Arc};
 
 use allfold_algorithms::Algorithm;
-use allfold_device::{Element, ElementType, RankDevice, Route};
+use allfold_device::{DType, Element, ElementType, RankDevice, Route};
 use allfold_runtime::{Counters, Group, Options};
 
 pub use local::Local;
-pub use messages::Message;
+pub use messages::{Message, Received};
 pub use non_blocking::NonBlocking;
+pub use options::CallOptions;
 pub use returning::Gathered;
+pub use scope::{Scope, scope};
 pub use sparse::Sparse;
 
 /// A group's calls on one device's buffers of `T`, from [`Communicator::on`](crate::Communicator::on).
@@ -27,9 +34,11 @@ pub use sparse::Sparse;
 /// in elements, and blocks lie in rank order with no gaps.
 ///
 /// A plain name works in place, `_into` from an input to an output, `_v` with a count for each
-/// rank, and `_new` returns a new buffer. What is not a result is never changed.
+/// rank, and `_new` returns a new buffer. What is not a result is never changed. On the host, `_value`
+/// takes one element and returns one, and `_object` moves serde values.
 ///
-/// Options are builder methods, which every rank must set alike, except the timeout:
+/// Options are builder methods, which every rank must set alike, except the timeout. [`CallOptions`]
+/// holds them for several element types.
 ///
 /// ```
 /// use std::time::Duration;
@@ -91,57 +100,17 @@ impl<T, D> Clone for DeviceCollective<'_, T, D> {
 impl<T, D> Copy for DeviceCollective<'_, T, D> {}
 
 impl<'a, T: Element, D: RankDevice<T>> DeviceCollective<'a, T, D> {
-    #[inline]
-    pub(crate) fn new(group: &'a Arc<Group>, device: &'a D) -> Self {
-        let mut options = group.options(T::TYPE);
-        if matches!(T::TYPE, ElementType::Plain(_)) {
-            options.names.element = std::any::type_name::<T>();
-        }
-        Self { group, device, options, element: PhantomData }
-    }
-
-    /// Sets the deadline of each call, which covers all of it. Passing it fails the group.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.options.timeout = timeout;
-        self
-    }
-
-    /// Labels each call, with a layer's name for example. Ranks compare labels like types and counts,
-    /// so calls that look alike but come in another order are a [`Mismatch`](crate::ErrorKind::Mismatch).
-    ///
-    /// It costs no extra round. A send and its receive compare theirs too. An empty label is none.
-    pub fn label(mut self, label: &'a str) -> Self {
-        self.options.names.label = label;
-        self
-    }
-
-    /// Makes each reduction the left fold in rank order, whatever the length, position or link.
-    pub fn reproducible(mut self, reproducible: bool) -> Self {
-        self.options.reproducible = reproducible;
-        self
-    }
-
-    /// Overrides the planner. If `algorithm` does not apply to a call, the error lists those that do.
-    pub fn algorithm(mut self, algorithm: Algorithm) -> Self {
-        self.options.overrides.algorithm = Some(algorithm);
-        self
-    }
-
-    /// Sets how many rings, each in another order, share the data of the ring algorithm.
-    pub fn channels(mut self, channels: usize) -> Self {
-        self.options.overrides.channels = Some(channels);
-        self
-    }
-
-    /// Sets how many bytes of each block are worked on at a time; one element at least.
-    pub fn segment_bytes(mut self, bytes: usize) -> Self {
-        self.options.overrides.segment_bytes = Some(bytes);
-        self
-    }
-
     /// The same calls, with these options, returning [`Work`](crate::Work) at once.
     pub fn non_blocking(self) -> NonBlocking<'a, T, D> {
-        NonBlocking(self)
+        NonBlocking(self, ())
+    }
+
+    /// [`non_blocking`](Self::non_blocking) calls that may borrow their buffers until `scope` ends.
+    pub fn scoped<'s, 'scope, 'env>(
+        self,
+        scope: &'s Scope<'scope, 'env>,
+    ) -> NonBlocking<'a, T, D, &'s Scope<'scope, 'env>> {
+        NonBlocking(self, scope)
     }
 }
 
@@ -150,7 +119,15 @@ impl<D: RankDevice<u8>> DeviceCollective<'_, u8, D> {
     ///
     /// Counts are then in those elements, and ranks that use the Rust type can be in the same call.
     pub fn as_type(mut self, element: impl Into<ElementType>) -> Self {
-        self.options.element = element.into();
+        (self.options.element, self.options.names.element, self.options.scalar) = (element.into(), "", None);
         self
+    }
+
+    /// For bindings: [`as_type`](Self::as_type) for a struct with this `name`, or an array of `scalar`.
+    #[doc(hidden)]
+    pub fn as_plain(self, bytes: usize, name: &'static str, scalar: Option<DType>) -> Self {
+        let mut plain = self.as_type(ElementType::Plain(bytes));
+        (plain.options.names.element, plain.options.scalar) = (name, scalar);
+        plain
     }
 }

@@ -10,15 +10,17 @@ use std::{
 use allfold_device::{Element, RankDevice};
 use allfold_runtime::Options;
 
-use super::DeviceCollective;
+use super::{DeviceCollective, scope::Lends};
 use crate::{Error, ErrorKind, Result, Work};
 
 /// The calls of a [`DeviceCollective`], each returning its [`Work`] at once.
 ///
 /// A call owns its buffers until it ends, and then gives them back: pass a `Vec`, a `Box`, or
-/// anything else that lends the device's buffer, and for an input an `Arc` too. A group's
-/// collectives run in the order of their calls, blocking or not. Sends and receives run apart from
-/// them and from each other.
+/// anything else that lends the device's buffer, and for an input an `Arc` too. In a
+/// [`scope`](crate::scope), which `S` then is, a call can borrow them: pass `&mut values[..]`.
+///
+/// A group's collectives run in the order of their calls, blocking or not. Sends and receives run
+/// apart from them and from each other.
 ///
 /// ```
 /// use allfold::{Communicator, Host, ReduceOp};
@@ -31,24 +33,29 @@ use crate::{Error, ErrorKind, Result, Work};
 /// # Ok::<(), allfold::Error>(())
 /// ```
 #[must_use]
-pub struct NonBlocking<'a, T, D>(pub(super) DeviceCollective<'a, T, D>);
+pub struct NonBlocking<'a, T, D, S = ()>(pub(super) DeviceCollective<'a, T, D>, pub(super) S);
 
-impl<T, D> Clone for NonBlocking<'_, T, D> {
+impl<T, D, S: Copy> Clone for NonBlocking<'_, T, D, S> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T, D> Copy for NonBlocking<'_, T, D> {}
+impl<T, D, S: Copy> Copy for NonBlocking<'_, T, D, S> {}
 
 /// A call that borrows its group, its device and its buffers.
 pub(super) type Running<'a, R> = Pin<Box<dyn Future<Output = Result<R>> + Send + 'a>>;
 
-impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
-    pub(super) fn start<B: Send + 'static, R: Send + 'static>(
+/// Tells the compiler that a [`Running`] may hold what lives for `'s`.
+type Within<'a, 's> = PhantomData<&'a &'s ()>;
+
+impl<'s, T: Element, D: RankDevice<T> + Clone + 'static, S: Lends<'s>> NonBlocking<'_, T, D, S> {
+    pub(super) fn start<B: Send + 's, R: Send + 'static>(
         &self,
         mut buffers: B,
-        call: impl for<'a> FnOnce(DeviceCollective<'a, T, D>, &'a mut B) -> Running<'a, R> + Send + 'static,
+        call: impl for<'a> FnOnce(DeviceCollective<'a, T, D>, &'a mut B, Within<'a, 's>) -> Running<'a, R>
+        + Send
+        + 's,
     ) -> Work<B, R> {
         let (work, complete) = Work::new();
         if let Err(error) = self.0.group.begin_task() {
@@ -58,10 +65,10 @@ impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
         let (group, device) = (self.0.group.clone(), self.0.device.clone());
         let label = self.0.options.names.label.to_owned();
         let options = Options { is_blocking: false, ..self.0.options.labelled("") };
-        self.0.group.submit(Box::pin(async move {
+        self.0.group.submit(self.1.task(self.0.group, async move {
             let options = options.labelled(&label);
             let on = DeviceCollective { group: &group, device: &device, options, element: PhantomData };
-            let result = survive_panic(pin!(async { call(on, &mut buffers).await })).await;
+            let result = survive_panic(pin!(async { call(on, &mut buffers, PhantomData).await })).await;
             group.end_task();
             complete(buffers, result);
         }));

@@ -8,7 +8,7 @@ use allfold_device::{
 };
 use allfold_runtime::{ActiveCall, CallName, Shape};
 
-use super::{CollectiveStats, DeviceCollective, NonBlocking};
+use super::{CollectiveStats, DeviceCollective, NonBlocking, execute::Operation, scope::Lends};
 use crate::{Error, Result, Work};
 
 /// The sum of all ranks' sparse arrays.
@@ -42,7 +42,8 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         row_len: usize,
     ) -> Result<Sparse<D::Owned>> {
         let len = self.count(rows)?;
-        ReduceOp::Sum.check(self.options.element)?;
+        let number = self.options.scalar.map_or(self.options.element, Into::into);
+        ReduceOp::Sum.check(number)?;
         if indices.len().checked_mul(row_len) != Some(len) {
             let shape = format!("{} rows of {row_len}", indices.len());
             return Err(Error::invalid(format!(
@@ -61,7 +62,8 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
 
         let mut all_rows = active.require(self.allocate(total.checked_mul(row_len)))?;
         let lens: Vec<usize> = counts.iter().map(|count| count * row_len).collect();
-        let algorithm = self.phase(&mut active, shape().counts(&lens), rows, all_rows.borrow_mut()).await?;
+        let gather = Operation::moving(shape().counts(&lens));
+        let algorithm = self.phase(&mut active, gather, rows, all_rows.borrow_mut()).await?;
 
         let mut order: Vec<(u64, usize)> = all_indices.into_iter().zip(0..).collect();
         order.sort_unstable();
@@ -72,7 +74,7 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         {
             let element = self.options.element;
             let mut bindings =
-                Bindings::new(element, Some(D::Owned::borrow(&all_rows)), Some(rows.borrow_mut()));
+                Bindings::new(number, Some(D::Owned::borrow(&all_rows)), Some(rows.borrow_mut()));
             bindings.combine = Some(Combine::Op(ReduceOp::Sum));
             queue = active.require(self.begin(bindings))?;
             kernel_launches = active.require(merge(&mut queue, &order, row_len * element.size()))?;
@@ -103,14 +105,14 @@ fn merge(queue: &mut dyn Queue, order: &[(u64, usize)], row_bytes: usize) -> all
     Ok(reductions)
 }
 
-impl<T: Element, D: RankDevice<T> + Clone + 'static> NonBlocking<'_, T, D> {
+impl<'s, T: Element, D: RankDevice<T> + Clone + 'static, S: Lends<'s>> NonBlocking<'_, T, D, S> {
     /// Starts [`DeviceCollective::all_reduce_sparse`].
     pub fn all_reduce_sparse<I>(&self, indices: &[u64], rows: I, row_len: usize) -> Work<I, Sparse<D::Owned>>
     where
-        I: Borrow<D::Buffer> + Send + 'static,
+        I: Borrow<D::Buffer> + Send + 's,
     {
         let indices = indices.to_vec();
-        self.start(rows, move |on, rows| {
+        self.start(rows, move |on, rows, _| {
             let rows = I::borrow(rows);
             Box::pin(async move { on.sum_sparse(&indices, rows, row_len).await })
         })

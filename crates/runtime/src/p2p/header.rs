@@ -37,6 +37,11 @@ pub(crate) struct Contents {
     pub count: u64,
 }
 
+impl Contents {
+    /// The count of a receive that has yet to learn it from its message.
+    pub const ANY_COUNT: u64 = u64::MAX;
+}
+
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C, packed(4))]
 pub(super) struct MessageHeader {

@@ -125,6 +125,12 @@ impl Transfer {
         Counters { bytes_sent, bytes_received, route: self.route.max(least), ..Counters::default() }
     }
 
+    /// The count of the message that has matched a receive of any count, if it has the right type.
+    pub fn probed_count(&self) -> Option<u64> {
+        let sent = self.arrival.as_ref()?.header.contents();
+        (self.contents == Contents { count: Contents::ANY_COUNT, ..sent }).then_some(sent.count)
+    }
+
     /// Whether the transfer can go on only if its peer makes or continues a call.
     pub fn awaits_peer(&self) -> bool {
         !matches!(self.stage, Stage::Matched | Stage::Receiving(_) | Stage::Lent | Stage::Done)
@@ -149,6 +155,7 @@ impl Transfer {
                 }
                 Stage::Queued => self.wait = Some(Wait::Next),
                 Stage::Posted => self.await_match(matcher, members)?,
+                Stage::Matched if self.probed_count().is_some() => return Ok(Progress::Finished),
                 Stage::Matched => self.collect(matcher, names, queue)?,
                 Stage::Done => break,
                 _ => self.with_link(matcher, |this, link| this.advance(matcher, link, names, queue))?,
