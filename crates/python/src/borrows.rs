@@ -11,11 +11,11 @@ use pyo3::{exceptions::PyTypeError, prelude::*, types::PyString};
 use smallvec::SmallVec;
 
 use crate::{
-    call::{Buffers, Op, Options},
+    call::{Buffers, Call, Op, Options},
     devices::Device,
     errors::invalid,
-    memory::{Access, ClaimTable, Claims, ForeignType, GroupId, Guard, Place, Region, View},
-    values::{Factor, PremulSum, dtype_name, dtype_names},
+    memory::{Access, ClaimTable, Claims, GroupId, Guard, Item, Place, Region, Staging, Strided, View},
+    values::{Factor, PremulSum, dtype_named, dtype_names, op_named},
 };
 
 /// How long a call waits for another that uses its arrays. A send that its receiver has answered may not
@@ -52,9 +52,18 @@ pub enum Nesting<'a> {
 
 struct Borrowed {
     name: Name,
+    /// Its memory, or its footprint if the call uses a copy.
     region: Region,
     is_written: bool,
     guard: Guard,
+    is_copied: bool,
+}
+
+impl Borrowed {
+    /// A copy that is only read is made before the call writes anything.
+    fn can_overlap(&self) -> bool {
+        self.region.bytes > 0 && (self.is_written || !self.is_copied)
+    }
 }
 
 pub struct Borrows {
@@ -64,10 +73,16 @@ pub struct Borrows {
     read_as: Option<DType>,
     stream: usize,
     /// The first array's, which all must share.
-    pub dtype: DType,
+    pub item: Item,
     pub place: Place,
     /// Whether the call is given a buffer as an output, but only reads it.
     pub has_unwritten_output: bool,
+    /// Whether the call touches its arrays outside its turn, so that it can share them with no other.
+    is_exclusive: bool,
+    /// What turns the call's result into what its method returns.
+    pub finish: Option<Py<PyAny>>,
+    /// What the call uses in place of arrays that are not plain.
+    pub copies: Vec<Staging>,
     borrows: SmallVec<[Borrowed; 2]>,
 }
 
@@ -81,9 +96,12 @@ impl Borrows {
             size,
             read_as,
             stream,
-            dtype: DType::U8,
+            item: Item::Number(DType::U8),
             place: Place::Host,
             has_unwritten_output: false,
+            is_exclusive: false,
+            finish: None,
+            copies: Vec::new(),
             borrows: SmallVec::new(),
         }
     }
@@ -100,11 +118,18 @@ impl Borrows {
 
     #[inline]
     fn view(&self, name: Name, object: &Object<'_>) -> PyResult<View> {
-        let view = View::of(object, &format_args!("{}: {name}", self.call), self.stream)?;
-        if !view.is_contiguous {
-            return Err(self.refuse(format_args!("{name} is not contiguous in C order; pass a copy that is")));
+        View::of(object, &format_args!("{}: {name}", self.call), self.stream)
+    }
+
+    /// The type that the call reads an array as.
+    #[inline]
+    fn item(&self, name: Name, view: &View) -> PyResult<Item> {
+        match &view.item {
+            Ok(item) => Ok(self.read_as.map_or(*item, Item::Number)),
+            Err(found) => {
+                Err(self.refuse_type(format_args!("{name} holds {found}; the types are {}", dtype_names())))
+            }
         }
-        Ok(view)
     }
 
     /// Borrows an array, and returns its memory and the lengths of all its axes but the first.
@@ -115,28 +140,13 @@ impl Borrows {
         object: &Object<'_>,
         is_written: bool,
     ) -> PyResult<(Region, Vec<usize>)> {
-        let View { region, dtype, place, is_writable, row_shape, guard, .. } = self.view(name, object)?;
-        let dtype = match (dtype, self.read_as) {
-            (Ok(_) | Err(ForeignType::Complex), Some(dtype)) | (Ok(dtype), None) => dtype,
-            (Err(ForeignType::Complex), None) => {
-                let advice = "to add or move them, pass a view of their real type";
-                return Err(self.refuse_type(format_args!("{name} holds complex numbers; {advice}")));
-            }
-            (Err(ForeignType::Other(found)), _) => {
-                return Err(
-                    self.refuse_type(format_args!("{name} holds {found}; the types are {}", dtype_names()))
-                );
-            }
-        };
-        if is_written && !is_writable {
-            return Err(self.refuse(format_args!("{name} is read-only, and the call writes to it")));
-        }
+        let view = self.view(name, object)?;
+        let (item, place) = (self.item(name, &view)?, view.place);
         match self.borrows.first().map(|first| first.name) {
-            None => (self.dtype, self.place) = (dtype, place),
-            Some(first) if dtype != self.dtype => {
-                let (found, expected) = (dtype_name(dtype), dtype_name(self.dtype));
+            None => (self.item, self.place) = (item, place),
+            Some(first) if item != self.item => {
                 return Err(
-                    self.refuse_type(format_args!("{name} holds {found}, but {first} holds {expected}"))
+                    self.refuse_type(format_args!("{name} holds {item}, but {first} holds {}", self.item))
                 );
             }
             Some(first) if place.gpu() != self.place.gpu() => {
@@ -144,8 +154,83 @@ impl Borrows {
             }
             Some(_) => {}
         }
-        self.borrows.push(Borrowed { name, region, is_written, guard });
-        Ok((region, row_shape))
+        self.keep(name, view, is_written)
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, name: Name, view: View, is_written: bool) -> PyResult<(Region, Vec<usize>)> {
+        let View { region, place, is_writable, strided, row_shape, guard, .. } = view;
+        if is_written && !is_writable {
+            return Err(self.refuse(format_args!("{name} is read-only, and the call writes to it")));
+        }
+        let is_copied = strided.is_some();
+        let (region, used) = match strided {
+            Some(strided) => (strided.footprint(), self.stage(name, place, strided, is_written)?),
+            None => (region, region),
+        };
+        self.borrows.push(Borrowed { name, region, is_written, guard, is_copied });
+        Ok((used, row_shape))
+    }
+
+    /// The memory of a copy, which [`Self::claim`] fills.
+    #[cold]
+    fn stage(&mut self, name: Name, place: Place, array: Box<Strided>, is_written: bool) -> PyResult<Region> {
+        if place != Place::Host {
+            return Err(self.refuse(format_args!(
+                "{name} is {place} and not contiguous in C order; pass a copy that is"
+            )));
+        }
+        if is_written && array.repeats() {
+            return Err(
+                self.refuse(format_args!("the elements of {name} share memory, and the call writes to it"))
+            );
+        }
+        let (copy, region) = Staging::new(array, is_written)
+            .map_err(|error| self.refuse(format_args!("{name} needs a copy: {error}")))?;
+        self.is_exclusive = true;
+        self.copies.push(copy);
+        Ok(region)
+    }
+
+    /// For a call on values, to which the `dtype` option does not apply.
+    pub fn ignore_dtype(&mut self) {
+        self.read_as = None;
+    }
+
+    /// Takes the call's type and device from `like`, the name of a type or an array that is not used.
+    pub fn like(&mut self, name: Name, like: &Object<'_>) -> PyResult<()> {
+        if let Ok(dtype) = like.cast_exact::<PyString>() {
+            self.item = Item::Number(dtype_named(dtype.to_str()?)?);
+        } else {
+            let view = self.view(name, like)?;
+            (self.item, self.place) = (self.item(name, &view)?, view.place);
+        }
+        Ok(())
+    }
+
+    /// The call that finds extremes with their locations.
+    pub fn locate(
+        &mut self,
+        values: &Object<'_>,
+        locations: &Object<'_>,
+        op: Option<&Object<'_>>,
+    ) -> PyResult<Call> {
+        let (values, name) = (self.write(ARRAY, values)?, Name("locations", None));
+        let view = self.view(name, locations)?;
+        if !matches!(view.item, Ok(Item::Number(DType::I64 | DType::U64))) {
+            return Err(self.refuse_type("`locations` must hold int64 or uint64"));
+        }
+        let is_on_host = view.place == Place::Host && self.place == Place::Host;
+        let locations = self.keep(name, view, true)?.0;
+        if !is_on_host || (locations.bytes > 0 && !locations.address.is_multiple_of(align_of::<u64>())) {
+            return Err(self.refuse("the arrays must be in host memory, and `locations` aligned"));
+        }
+        self.is_exclusive = true;
+        let op = match self.op(op)? {
+            Op::Builtin(op) => op,
+            Op::PremulSum(_) => ReduceOp::PremulSum(1.0),
+        };
+        Ok(Call::Locate(values, locations, op))
     }
 
     #[inline]
@@ -186,6 +271,7 @@ impl Borrows {
         if let Buffers::InPlace(_) = buffers {
             self.has_unwritten_output = true;
             self.borrows.iter_mut().for_each(|array| array.is_written = false);
+            self.copies.iter_mut().for_each(|copy| copy.is_written = false);
         }
         Ok(buffers)
     }
@@ -206,10 +292,10 @@ impl Borrows {
     fn own_block(&self, whole: Region, counts: Option<&[usize]>) -> Option<Region> {
         let (offset, bytes) = match counts {
             Some(counts) => {
-                let bytes = counts.get(self.rank)?.checked_mul(self.dtype.size())?;
+                let bytes = counts.get(self.rank)?.checked_mul(self.item.size())?;
                 let before =
                     counts[..self.rank].iter().try_fold(0, |sum: usize, &count| sum.checked_add(count))?;
-                (before.checked_mul(self.dtype.size())?, bytes)
+                (before.checked_mul(self.item.size())?, bytes)
             }
             None => (whole.bytes / self.size * self.rank, whole.bytes / self.size),
         };
@@ -230,18 +316,16 @@ impl Borrows {
 
     /// A copy of a sparse array's indices, and their type.
     pub fn indices(&self, object: &Object<'_>, table: &'static ClaimTable) -> PyResult<(Vec<u64>, DType)> {
-        let view = self.view(Name("indices", None), object)?;
-        let Ok(dtype @ (DType::I64 | DType::U64)) = view.dtype else {
+        let mut own = Self::new(self.call, self.rank, self.size, &Options::default());
+        let (region, row_shape) = Self::borrow(&mut own, Name("indices", None), object, false)?;
+        let Item::Number(dtype @ (DType::I64 | DType::U64)) = own.item else {
             return Err(self.refuse_type("`indices` must hold int64 or uint64"));
         };
-        if view.place != Place::Host || !view.row_shape.is_empty() {
+        if own.place != Place::Host || !row_shape.is_empty() {
             return Err(self.refuse("`indices` must have one axis, and be in host memory"));
         }
-        let access = Access { region: view.region, is_written: false };
-        let claim = || table.claim([access].into_iter(), None, true).map_err(|_| Name("indices", None));
-        let _claims = claim().or_else(|_| self.claim_when_free(object.py(), &claim))?;
-        let indices: Vec<u64> =
-            allfold::bytemuck::pod_collect_to_vec::<u8, u64>(Host::span(view.region).borrow());
+        let _claims = own.claim(object.py(), table, None, true)?;
+        let indices: Vec<u64> = allfold::bytemuck::pod_collect_to_vec::<u8, u64>(Host::span(region).borrow());
         match indices.iter().map(|&index| index as i64).find(|&index| dtype == DType::I64 && index < 0) {
             Some(index) => {
                 Err(self.refuse(format_args!("`indices` holds {index}, and none may be negative")))
@@ -250,26 +334,32 @@ impl Borrows {
         }
     }
 
+    /// The operation, if the call's arrays have it.
     #[inline]
     pub fn op(&mut self, op: Option<&Object<'_>>) -> PyResult<Op> {
+        match (self.read_op(op)?, self.item) {
+            (_, item @ Item::Record(_)) => Err(self.refuse_type(format_args!(
+                "{item} can be moved but not reduced; the types are {}",
+                dtype_names()
+            ))),
+            (Op::Builtin(op), Item::Complex(_))
+                if !matches!(op, ReduceOp::Sum | ReduceOp::Avg | ReduceOp::PremulSum(_)) =>
+            {
+                Err(self.refuse(format_args!("complex numbers have no {op}")))
+            }
+            (op, _) => Ok(op),
+        }
+    }
+
+    #[inline]
+    fn read_op(&mut self, op: Option<&Object<'_>>) -> PyResult<Op> {
         let Some(op) = op else { return Ok(Op::Builtin(ReduceOp::Sum)) };
         if let Ok(name) = op.cast::<PyString>() {
-            return Ok(Op::Builtin(match name.to_str()? {
-                "sum" => ReduceOp::Sum,
-                "avg" => ReduceOp::Avg,
-                "prod" => ReduceOp::Prod,
-                "min" => ReduceOp::Min,
-                "max" => ReduceOp::Max,
-                "band" => ReduceOp::Band,
-                "bor" => ReduceOp::Bor,
-                "bxor" => ReduceOp::Bxor,
-                other => {
-                    let known = "sum, avg, prod, min, max, band, bor, bxor and allfold.PremulSum(factor)";
-                    return Err(
-                        self.refuse(format_args!("unknown operation {other:?}; the operations are {known}"))
-                    );
-                }
-            }));
+            let name = name.to_str()?;
+            let known = "sum, avg, prod, min, max, band, bor, bxor and allfold.PremulSum(factor)";
+            let unknown =
+                || self.refuse(format_args!("unknown operation {name:?}; the operations are {known}"));
+            return op_named(name).map(Op::Builtin).ok_or_else(unknown);
         }
         match op.cast::<PremulSum>().map(|premul_sum| &premul_sum.get().0) {
             Ok(Factor::Number(factor)) => Ok(Op::Builtin(ReduceOp::PremulSum(*factor))),
@@ -292,7 +382,7 @@ impl Borrows {
         self.borrows.sort_unstable_by_key(|array| array.region.address);
         // Of the borrows so far, and of the written ones, those that reach furthest.
         let (mut furthest, mut furthest_written): (Option<&Borrowed>, Option<&Borrowed>) = (None, None);
-        for array in self.borrows.iter().filter(|array| array.region.bytes > 0) {
+        for array in self.borrows.iter().filter(|array| array.can_overlap()) {
             let rival = if array.is_written { furthest } else { furthest_written };
             if let Some(rival) = rival.filter(|rival| rival.region.end() > array.region.address) {
                 return Err(
@@ -309,19 +399,22 @@ impl Borrows {
         Ok(())
     }
 
-    /// Claims the host arrays against other calls. `group` is set for a collective.
+    /// Claims the host arrays against other calls, and makes the copies. `group` is set for a collective.
     #[inline]
     pub fn claim(
-        &self,
+        &mut self,
         py: Python<'_>,
         table: &'static ClaimTable,
         group: Option<GroupId>,
         blocks: bool,
     ) -> PyResult<Claims> {
+        let group = group.filter(|_| !self.is_exclusive);
         let accesses =
             self.borrows.iter().map(|array| Access { region: array.region, is_written: array.is_written });
         let claim = || table.claim(accesses.clone(), group, blocks).map_err(|index| self.borrows[index].name);
-        claim().or_else(|_| self.claim_when_free(py, &claim))
+        let claims = claim().or_else(|_| self.claim_when_free(py, &claim))?;
+        self.copies.iter_mut().for_each(Staging::fill);
+        Ok(claims)
     }
 
     #[cold]

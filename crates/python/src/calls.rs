@@ -1,20 +1,20 @@
 //! A group's calls, as Python methods.
 
-use std::sync::Arc;
+use std::{borrow::BorrowMut, sync::Arc};
 
-use allfold::{Host, Message};
-use pyo3::{IntoPyObjectExt, prelude::*};
+use allfold::{Host, Message, ReduceOp};
+use pyo3::{IntoPyObjectExt, call::PyCallArgs, prelude::*, sync::PyOnceLock, types::PyModule};
 
 use crate::{
     borrows::{ARRAY, Borrows, Name, Nesting, OUT, Object},
     call::{Call, Options, Outcome, Running, SparseRows},
     callback_order,
-    devices::Device,
+    devices::{Device, Locations},
     errors::invalid,
     interrupt::released,
     late_host::LateHost,
     membership::Membership,
-    memory::Place,
+    memory::{Item, Place, Region},
     values::{dtype_named, seconds},
     work::Work,
 };
@@ -70,8 +70,8 @@ impl Calls {
                 &with_timeout
             }
         };
-        let (membership, dtype, blocks) = (&self.membership, borrows.dtype, self.blocks);
-        let (world, is_receive) = (membership.open()?, matches!(call, Call::Receive(..)));
+        let (membership, item, blocks) = (&self.membership, borrows.item, self.blocks);
+        let (world, is_receive) = (membership.open()?, call.is_receive());
         let is_collective = call.is_collective();
         if is_collective
             && membership.order.is_overtaken()
@@ -85,16 +85,20 @@ impl Calls {
             Place::Host => {
                 let group = is_collective.then(|| Arc::as_ptr(membership).addr());
                 let claims = claims.insert(borrows.claim(py, membership.claims, group, blocks)?);
-                if claims.is_queued || borrows.has_unwritten_output {
-                    released(py, move || make_on(options.on(&world, &LateHost, dtype), call, dtype, blocks))
+                if let Call::Locate(values, locations, op) = call {
+                    released(py, move || {
+                        locate(options.on(&world, &Host, item), values, locations, op, blocks)
+                    })
+                } else if claims.is_queued || borrows.has_unwritten_output {
+                    released(py, move || make_on(options.on(&world, &LateHost, item), call, item, blocks))
                 } else {
-                    released(py, move || call.run(options.on(&world, &Host, dtype), dtype).map(Made::Ended))
+                    released(py, move || call.run(options.on(&world, &Host, item), item).map(Made::Ended))
                 }
             }
             #[cfg(feature = "cuda")]
             Place::Cuda { ordinal, stream } => released(py, move || {
                 crate::devices::cuda::with(ordinal, stream, |cuda| {
-                    make_on(options.on(&world, cuda, dtype), call, dtype, blocks)
+                    make_on(options.on(&world, cuda, item), call, item, blocks)
                 })
                 .inspect_err(|_| crate::devices::settle(Place::Cuda { ordinal, stream }))
             }),
@@ -105,9 +109,14 @@ impl Calls {
             )),
         };
         match made.map_err(|error| membership.silence_at_exit(error))? {
-            Made::Ended(outcome) => outcome.into_python(py),
+            Made::Ended(outcome) => {
+                while let Some(copy) = borrows.copies.pop() {
+                    copy.write_back();
+                }
+                outcome.finish(py, borrows.finish.as_ref())
+            }
             Made::Started(running) => {
-                let work = Work::new(py, running, claims, borrows.place, borrows.take_guards(), membership)?;
+                let work = Work::new(py, running, claims, borrows, membership)?;
                 if is_receive {
                     work.note_receive();
                 }
@@ -121,10 +130,40 @@ impl Calls {
 fn make_on<D: Device>(
     on: allfold::DeviceCollective<'_, u8, D>,
     call: Call,
-    dtype: allfold::DType,
+    item: Item,
     blocks: bool,
 ) -> allfold::Result<Made> {
-    if blocks { call.run(on, dtype).map(Made::Ended) } else { Ok(Made::Started(call.start(on, dtype))) }
+    if blocks { call.run(on, item).map(Made::Ended) } else { Ok(Made::Started(call.start(on, item))) }
+}
+
+fn locate(
+    on: allfold::DeviceCollective<'_, u8, Host>,
+    values: Region,
+    locations: Region,
+    op: ReduceOp,
+    blocks: bool,
+) -> allfold::Result<Made> {
+    let (mut values, mut locations) = (Host::span(values), Locations(locations));
+    if blocks {
+        Ok(Made::Ended(Outcome::Stats(on.all_reduce_loc(values.borrow_mut(), locations.borrow_mut(), op)?)))
+    } else {
+        Ok(Made::Started(Box::new((on.non_blocking().all_reduce_loc(values, locations, op), Outcome::Stats))))
+    }
+}
+
+/// Calls a function of `allfold._values`. It returns that function's arrays, and leaves `borrows` the rest.
+fn as_arrays<'py, A: FromPyObjectOwned<'py>>(
+    py: Python<'py>,
+    borrows: &mut Borrows,
+    function: &str,
+    arguments: impl PyCallArgs<'py>,
+) -> PyResult<A> {
+    static VALUES: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let values = VALUES.get_or_try_init(py, || py.import("allfold._values").map(Bound::unbind))?;
+    let (arrays, finish): (A, Py<PyAny>) = values.bind(py).call_method1(function, arguments)?.extract()?;
+    borrows.ignore_dtype();
+    borrows.finish = Some(finish);
+    Ok(arrays)
 }
 
 #[pymethods]
@@ -179,6 +218,43 @@ impl Calls {
         })
     }
 
+    /// Return the reduction of all ranks' numbers, in the type of `value`.
+    ///
+    /// With `location`, `op` is `"min"` or `"max"`, and it returns `(value, location)` of the rank that won.
+    #[pyo3(signature = (value, op = None, *, location = None, timeout = None))]
+    #[pyo3(text_signature = "($self, value, op='sum', *, location=None, timeout=None)")]
+    fn all_reduce_value<'py>(
+        &self,
+        value: &Object<'py>,
+        op: Option<&Object>,
+        location: Option<u64>,
+        timeout: Option<f64>,
+    ) -> Returned {
+        self.make(value.py(), "all_reduce_value", timeout, |borrows| {
+            if let Some(location) = location {
+                let (cell, place): (Object, Object) =
+                    as_arrays(value.py(), borrows, "located", (value, location))?;
+                return borrows.locate(&cell, &place, op);
+            }
+            let cell = as_arrays(value.py(), borrows, "number", (value,))?;
+            Ok(Call::AllReduce(borrows.pair(&cell, None, Nesting::Same)?, borrows.op(op)?))
+        })
+    }
+
+    /// `all_reduce` by `"min"` or `"max"`, which also fills `locations` from the ranks whose values won.
+    ///
+    /// `locations` are 64-bit and not negative. Among equal values, the least location wins.
+    #[pyo3(signature = (array, locations, op, *, timeout = None))]
+    fn all_reduce_loc(
+        &self,
+        array: &Object,
+        locations: &Object,
+        op: &Object,
+        timeout: Option<f64>,
+    ) -> Returned {
+        self.make(array.py(), "all_reduce_loc", timeout, |borrows| borrows.locate(array, locations, Some(op)))
+    }
+
     /// All-reduce arrays of one type and device as one, without copying them together.
     #[pyo3(signature = (arrays, op = None, *, timeout = None))]
     #[pyo3(text_signature = "($self, arrays, op='sum', *, timeout=None)")]
@@ -216,6 +292,7 @@ impl Calls {
         self.make(rows.py(), "all_reduce_sparse", timeout, |borrows| {
             let (indices, index_type) = borrows.indices(indices, self.membership.claims)?;
             let (rows, own_shape) = borrows.borrow(Name("rows", None), rows, false)?;
+            borrows.op(None)?;
             let row_shape = row_len.map_or(own_shape, |row_len| vec![row_len]);
             Ok(Call::Sparse(Box::new(SparseRows { indices, index_type, rows, row_shape })))
         })
@@ -259,6 +336,40 @@ impl Calls {
         })
     }
 
+    /// Reduce the arrays of the ranks up to this one, or with `exclusive` those before it.
+    ///
+    /// An exclusive scan leaves rank 0's array, or its `out`, as it is.
+    #[pyo3(signature = (array, op = None, *, exclusive = false, out = None, timeout = None))]
+    #[pyo3(text_signature = "($self, array, op='sum', *, exclusive=False, out=None, timeout=None)")]
+    fn scan(
+        &self,
+        array: &Object,
+        op: Option<&Object>,
+        exclusive: bool,
+        out: Option<&Object>,
+        timeout: Option<f64>,
+    ) -> Returned {
+        self.make(array.py(), "scan", timeout, |borrows| {
+            Ok(Call::Scan(borrows.pair(array, out, Nesting::Same)?, borrows.op(op)?, exclusive))
+        })
+    }
+
+    /// Return the `scan` of the ranks' numbers. An exclusive one is `None` on rank 0.
+    #[pyo3(signature = (value, op = None, *, exclusive = false, timeout = None))]
+    #[pyo3(text_signature = "($self, value, op='sum', *, exclusive=False, timeout=None)")]
+    fn scan_value(
+        &self,
+        value: &Object,
+        op: Option<&Object>,
+        exclusive: bool,
+        timeout: Option<f64>,
+    ) -> Returned {
+        self.make(value.py(), "scan_value", timeout, |borrows| {
+            let cell = as_arrays(value.py(), borrows, "number", (value, !exclusive || borrows.rank > 0))?;
+            Ok(Call::Scan(borrows.pair(&cell, None, Nesting::Same)?, borrows.op(op)?, exclusive))
+        })
+    }
+
     /// Copy the root's array to every rank.
     #[pyo3(signature = (array, root = 0, *, out = None, timeout = None))]
     fn broadcast(&self, array: &Object, root: usize, out: Option<&Object>, timeout: Option<f64>) -> Returned {
@@ -270,6 +381,34 @@ impl Calls {
                 borrows.output_only(Some(array), out)
             };
             Ok(Call::Broadcast(buffers?, root))
+        })
+    }
+
+    /// Return the elements of the root's array, however many they are.
+    ///
+    /// The others' `array` only gives the type and the device, and may be the name of a type.
+    #[pyo3(signature = (array, root = 0, *, timeout = None))]
+    fn broadcast_new(&self, array: &Object, root: usize, timeout: Option<f64>) -> Returned {
+        self.make(array.py(), "broadcast_new", timeout, |borrows| {
+            if borrows.rank == root {
+                return Ok(Call::BroadcastNew(borrows.read(ARRAY, array)?, root));
+            }
+            borrows.like(ARRAY, array).map(|()| Call::BroadcastNew(Region::EMPTY, root))
+        })
+    }
+
+    /// Return a copy of the root's `value`. It is unpickled, so the root can run any code here.
+    #[pyo3(signature = (value = None, root = 0, *, timeout = None))]
+    fn broadcast_object(
+        &self,
+        py: Python,
+        value: Option<&Object>,
+        root: usize,
+        timeout: Option<f64>,
+    ) -> Returned {
+        self.make(py, "broadcast_object", timeout, |borrows| {
+            let bytes = as_arrays(py, borrows, "broadcast", (value, borrows.rank == root))?;
+            Ok(Call::BroadcastNew(borrows.read(ARRAY, &bytes)?, root))
         })
     }
 
@@ -295,37 +434,71 @@ impl Calls {
         })
     }
 
+    /// Return a list of all ranks' values. They are unpickled, so any rank can run any code here.
+    #[pyo3(signature = (value, *, timeout = None))]
+    fn all_gather_object(&self, value: &Object, timeout: Option<f64>) -> Returned {
+        self.make(value.py(), "all_gather_object", timeout, |borrows| {
+            let bytes = as_arrays(value.py(), borrows, "gather", (value, true))?;
+            borrows.read(ARRAY, &bytes).map(Call::AllGatherNew)
+        })
+    }
+
     /// `all_gather` to the root alone. The others give their one block, and need no `out`.
-    #[pyo3(signature = (array, root = 0, *, out = None, timeout = None))]
-    fn gather(&self, array: &Object, root: usize, out: Option<&Object>, timeout: Option<f64>) -> Returned {
+    #[pyo3(signature = (array, root = 0, *, out = None, counts = None, timeout = None))]
+    fn gather(
+        &self,
+        array: &Object,
+        root: usize,
+        out: Option<&Object>,
+        counts: Option<Vec<usize>>,
+        timeout: Option<f64>,
+    ) -> Returned {
         self.make(array.py(), "gather", timeout, |borrows| {
             let is_root = borrows.rank == root;
             let buffers = if is_root {
-                borrows.pair(array, out, Nesting::InputWithin(None))
+                borrows.pair(array, out, Nesting::InputWithin(counts.as_deref()))
             } else {
                 borrows.input_only(array)
             };
-            Ok(Call::Gather(buffers?, root))
+            Ok(Call::Gather(buffers?, root, counts))
+        })
+    }
+
+    /// `all_gather_new` to the root alone. The others get empty blocks.
+    #[pyo3(signature = (array, root = 0, *, timeout = None))]
+    fn gather_new(&self, array: &Object, root: usize, timeout: Option<f64>) -> Returned {
+        self.make(array.py(), "gather_new", timeout, |borrows| {
+            Ok(Call::GatherNew(borrows.read(ARRAY, array)?, root))
+        })
+    }
+
+    /// `all_gather_object` to the root alone. The others get `None`.
+    #[pyo3(signature = (value, root = 0, *, timeout = None))]
+    fn gather_object(&self, value: &Object, root: usize, timeout: Option<f64>) -> Returned {
+        self.make(value.py(), "gather_object", timeout, |borrows| {
+            let bytes = as_arrays(value.py(), borrows, "gather", (value, borrows.rank == root))?;
+            Ok(Call::GatherNew(borrows.read(ARRAY, &bytes)?, root))
         })
     }
 
     /// Send block `r` of the root's array to rank `r`'s `out`, or else to its `array`.
-    #[pyo3(signature = (array, root = 0, *, out = None, timeout = None))]
+    #[pyo3(signature = (array, root = 0, *, out = None, counts = None, timeout = None))]
     fn scatter(
         &self,
         py: Python,
         array: Option<&Object>,
         root: usize,
         out: Option<&Object>,
+        counts: Option<Vec<usize>>,
         timeout: Option<f64>,
     ) -> Returned {
         self.make(py, "scatter", timeout, |borrows| {
             let buffers = match array {
                 _ if borrows.rank != root => borrows.output_only(array, out),
-                Some(array) => borrows.pair(array, out, Nesting::OutputWithin(None)),
+                Some(array) => borrows.pair(array, out, Nesting::OutputWithin(counts.as_deref())),
                 None => Err(borrows.refuse("the root needs `array`")),
             };
-            Ok(Call::Scatter(buffers?, root))
+            Ok(Call::Scatter(buffers?, root, counts))
         })
     }
 
@@ -375,6 +548,14 @@ impl Calls {
     fn receive(&self, array: &Object, source: Option<usize>, tag: u64, timeout: Option<f64>) -> Returned {
         self.make(array.py(), "receive", timeout, |borrows| {
             Ok(Call::Receive(borrows.write(ARRAY, array)?, source, tag))
+        })
+    }
+
+    /// Return `(array, sender)` of a message of any length. `like` is a type's name, or an array of the type.
+    #[pyo3(signature = (like, source = None, tag = 0, *, timeout = None))]
+    fn receive_new(&self, like: &Object, source: Option<usize>, tag: u64, timeout: Option<f64>) -> Returned {
+        self.make(like.py(), "receive_new", timeout, |borrows| {
+            borrows.like(Name("like", None), like).map(|()| Call::ReceiveNew(source, tag))
         })
     }
 

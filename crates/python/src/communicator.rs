@@ -11,7 +11,7 @@ use crate::{
     errors::{exception, invalid, raise},
     interrupt::{is_interrupted, released},
     membership::Membership,
-    memory::{Allocation, Array},
+    memory::{Allocation, Array, Item},
     store::PythonStore,
     values::{dtype_of, seconds},
 };
@@ -21,8 +21,8 @@ const TIMEOUT_KEYWORD: &str = "the `timeout` argument of Communicator";
 /// One rank's membership of a group. Making one joins a job; the environment gives what is not set.
 ///
 /// `store` is a folder, or an object with `set(key, value)` and a `get(key)` that returns `None` for
-/// a key that is not set. `timeout` and `liveness` are in seconds. With `growable`, it joins the job if that
-/// is running already, once the members call `grow`.
+/// a key that is not set. `timeout` and `liveness` are in seconds. `profile` is a file from `allfold tune`.
+/// With `growable`, it joins the job if that is running already, once the members call `grow`.
 #[pyclass(frozen, extends = Calls, module = "allfold")]
 pub struct Communicator(pub Arc<Membership>);
 
@@ -88,7 +88,8 @@ impl Communicator {
     #[pyo3(signature = (
         *, rank = None, world_size = None, local_rank = None, store = None, master_addr = None,
         master_port = None, secret = None, transport = None, timeout = None, liveness = None, port = None,
-        advertise = None, interface = None, reproducible = None, algorithm = None, growable = false
+        advertise = None, interface = None, reproducible = None, algorithm = None, profile = None,
+        growable = false
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
@@ -108,6 +109,7 @@ impl Communicator {
         interface: Option<String>,
         reproducible: Option<bool>,
         algorithm: Option<&str>,
+        profile: Option<PathBuf>,
         growable: bool,
     ) -> PyResult<PyClassInitializer<Self>> {
         let (transports, algorithm) = (setting("transport", transport)?, setting("algorithm", algorithm)?);
@@ -117,7 +119,7 @@ impl Communicator {
             ($($name:ident)*) => {$(builder = $name.into_iter().fold(builder, Builder::$name);)*};
         }
         set!(rank world_size local_rank master_addr master_port secret transports liveness);
-        set!(port advertise interface reproducible algorithm);
+        set!(port advertise interface reproducible algorithm profile);
 
         join(py, builder, store).map(Self::initializer)
     }
@@ -179,7 +181,7 @@ impl Communicator {
         let bytes = usize::try_from(count).ok().and_then(|count| count.checked_mul(dtype.size()));
         let bytes = bytes.ok_or_else(|| invalid(format_args!("an array cannot have {count} elements")))?;
         let buffer = self.0.open()?.allocate::<u8>(bytes).map_err(|error| exception(py, &error))?;
-        Ok(Array::new(Allocation::holding(buffer), dtype, vec![bytes / dtype.size()]))
+        Ok(Array::new(Allocation::holding(buffer), Item::Number(dtype), vec![bytes / dtype.size()]))
     }
 
     /// This rank's last collectives in the group, oldest first.

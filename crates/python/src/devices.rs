@@ -8,7 +8,7 @@
 
 use std::borrow::{Borrow, BorrowMut};
 
-use allfold::{Host, RankDevice};
+use allfold::{Host, RankDevice, bytemuck};
 
 use crate::memory::{Allocation, Region};
 
@@ -35,6 +35,23 @@ impl BorrowMut<[u8]> for HostSpan {
     fn borrow_mut(&mut self) -> &mut [u8] {
         // SAFETY: see the top of this file.
         unsafe { self.0.as_mut_slice() }
+    }
+}
+
+/// The locations of a call that finds extremes, which are aligned unless there are none.
+pub struct Locations(pub Region);
+
+impl Borrow<[u64]> for Locations {
+    fn borrow(&self) -> &[u64] {
+        // SAFETY: see the top of this file.
+        bytemuck::try_cast_slice(unsafe { self.0.as_slice() }).unwrap_or_default()
+    }
+}
+
+impl BorrowMut<[u64]> for Locations {
+    fn borrow_mut(&mut self) -> &mut [u64] {
+        // SAFETY: see the top of this file.
+        bytemuck::try_cast_slice_mut(unsafe { self.0.as_mut_slice() }).unwrap_or_default()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfold::DType;
+use allfold::{DType, ReduceOp};
 use pyo3::{prelude::*, types::PyFloat};
 
 use crate::errors::invalid;
@@ -51,6 +51,23 @@ pub fn dtype_name(dtype: DType) -> &'static str {
 
 pub fn dtype_names() -> String {
     DTYPES.map(|(name, _)| name).join(", ")
+}
+
+/// The operation that is called `name`, in any letter case.
+#[inline]
+pub fn op_named(name: &str) -> Option<ReduceOp> {
+    Some(match name {
+        // The general parser would double the time of a short call.
+        "sum" => ReduceOp::Sum,
+        "avg" | "mean" => ReduceOp::Avg,
+        "prod" => ReduceOp::Prod,
+        "min" => ReduceOp::Min,
+        "max" => ReduceOp::Max,
+        "band" => ReduceOp::Band,
+        "bor" => ReduceOp::Bor,
+        "bxor" => ReduceOp::Bxor,
+        _ => name.parse().ok().filter(|op| !matches!(op, ReduceOp::PremulSum(_)))?,
+    })
 }
 
 /// The sum of each rank's values times its own factor: a number, or a one-element array.

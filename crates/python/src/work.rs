@@ -19,13 +19,14 @@ use pyo3::{
 };
 
 use crate::{
+    borrows::Borrows,
     call::{Outcome, Running},
     callback_order::Position,
     callback_thread::CallbackThread,
     devices::settle,
     errors::{exception, raise},
     membership::{Cancel, Membership},
-    memory::{Claims, Guard, Place},
+    memory::{Claims, Guard, Place, Staging},
     values::seconds,
 };
 
@@ -51,6 +52,7 @@ struct State {
     claims: Option<Claims>,
     outcome: Option<allfold::Result<Outcome>>,
     guards: Vec<Guard>,
+    copies: Vec<Staging>,
     callbacks: Vec<(Py<PyAny>, Py<Work>, Position)>,
     /// Set once something has to be done in Python at the end.
     callback_thread: Option<CallbackThread>,
@@ -64,6 +66,9 @@ impl Wake for Request {
         let Poll::Ready(outcome) = running.poll(&mut Context::from_waker(&waker)) else { return };
         // Its group counts it until the callback thread has it, so that exit runs its callbacks.
         let _counted = state.running.take();
+        if outcome.is_ok() {
+            state.copies.drain(..).for_each(Staging::write_back);
+        }
         state.claims = None;
         state.outcome = Some(outcome);
         self.has_ended.store(true, Ordering::Release);
@@ -121,6 +126,8 @@ impl Request {
 pub struct Work {
     request: Arc<Request>,
     result: OnceLock<allfold::Result<Py<PyAny>>>,
+    /// What turns the call's result into the one that `wait` returns.
+    finish: Option<Py<PyAny>>,
     membership: Arc<Membership>,
 }
 
@@ -130,23 +137,24 @@ impl Work {
         py: Python<'_>,
         running: Box<dyn Running>,
         claims: Option<Claims>,
-        place: Place,
-        guards: Vec<Guard>,
+        borrows: &mut Borrows,
         membership: &Arc<Membership>,
     ) -> PyResult<Self> {
         let running = Some((running, membership.in_flight.clone()));
+        let (place, guards, finish) = (borrows.place, borrows.take_guards(), borrows.finish.take());
         let state = Mutex::new(State {
             running,
             claims,
             outcome: None,
             guards,
+            copies: mem::take(&mut borrows.copies),
             callbacks: Vec::new(),
             callback_thread: None,
         });
         let request =
             Arc::new(Request { state, place, has_ended: AtomicBool::new(false), ended: Condvar::new() });
         request.clone().wake();
-        let work = Self { request, result: OnceLock::new(), membership: membership.clone() };
+        let work = Self { request, result: OnceLock::new(), finish, membership: membership.clone() };
         match work.error() {
             Some(error) if matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported) => {
                 Err(exception(py, &error))
@@ -171,7 +179,7 @@ impl Work {
         if self.result.get().is_none() {
             let outcome = self.request.state.lock().outcome.clone().expect("the call has ended");
             let _ = self.result.set(match outcome {
-                Ok(outcome) => Ok(outcome.into_python(py)?),
+                Ok(outcome) => Ok(outcome.finish(py, self.finish.as_ref())?),
                 Err(error) => Err(error),
             });
         }

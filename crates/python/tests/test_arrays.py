@@ -131,8 +131,19 @@ def test_torch_tensors() -> None:
         assert torch.equal(torch.from_dlpack(gathered), torch.tensor([0, 1], dtype=torch.bfloat16))
         with pytest.raises(BufferError, match="bfloat16 in host memory needs `from_dlpack`"):
             np.asarray(gathered)
-        with pytest.raises(ValueError, match="not contiguous"):
-            world.all_reduce(tensor.T)
+        world.all_reduce(tensor[:, 2])
+        assert tensor.tolist() == [[world.rank, world.rank + 1, 5], [7, 9, 22]]
+        waves = torch.tensor([1 + 2j, 3j])
+        world.all_reduce(waves)
+        assert torch.from_dlpack(world.all_gather_new(waves)[0]).tolist() == [2 + 4j, 6j] * 2
+        with pytest.raises(TypeError, match="conjugate bit"):
+            world.all_reduce(waves.conj())
+        with pytest.raises(TypeError, match="negative bit"):
+            world.all_reduce(waves.conj().imag)
+        with pytest.raises(ValueError, match="the elements of `array` share memory"):
+            world.all_reduce(torch.ones(1).expand(3))
+        with pytest.raises(TypeError, match="layout"):
+            world.all_reduce(torch.ones(2).to_sparse())
         with pytest.raises(TypeError, match=r"a Tensor, cannot lend its memory: .*detach"):
             world.all_reduce(torch.ones(2, requires_grad=True))
 
@@ -189,17 +200,28 @@ REFUSALS: list[tuple[Callable[[Any], object], type[Exception], str]] = [
     (lambda on: on.all_reduce(np.float32(1)), ValueError, "`array` is read-only"),
     (lambda on: on.all_gather(shared[:2], out=read_only()), ValueError, "`out` is read-only"),
     (lambda on: on.receive(b"abc"), ValueError, "receive: `array` is read-only"),
-    (lambda on: on.all_reduce(shared[::2]), ValueError, "`array` is not contiguous"),
-    (lambda on: on.all_reduce(shared[::-1]), ValueError, "`array` is not contiguous"),
-    (lambda on: on.all_reduce(shared.reshape(2, 4).T), ValueError, "not contiguous in C order"),
-    (lambda on: on.all_reduce(OnlyDLPack(shared[::2])), ValueError, "`array` is not contiguous"),
+    (lambda on: on.all_reduce(read_only()[::2]), ValueError, "`array` is read-only"),
+    (lambda on: on.all_reduce_coalesced([shared[::2], shared[::2]]), ValueError, "overlaps"),
+    (lambda on: on.all_reduce_coalesced([shared[::-1], shared[2:3]]), ValueError, "overlaps"),
     (lambda on: on.all_reduce([1.0]), TypeError, "buffer protocol or DLPack, not list"),
     (lambda on: on.all_reduce(np.array([None])), TypeError, "holds Python objects"),
     (lambda on: on.options(dtype="uint8").broadcast(np.array([None])), TypeError, "holds Python objects"),
-    (lambda on: on.all_reduce(np.zeros(2, shared.dtype.newbyteorder())), TypeError, "another byte order"),
-    (lambda on: on.all_reduce(np.zeros(2, complex)), TypeError, "complex numbers"),
-    (lambda on: on.all_reduce(OnlyDLPack(np.zeros(2, complex))), TypeError, "complex numbers"),
-    (lambda on: on.all_reduce(np.array(["a"])), TypeError, "the types are float32"),
+    (lambda on: on.broadcast(np.zeros(1, [("a", "i4"), ("b", "O")])), TypeError, "holds Python objects"),
+    (lambda on: on.all_reduce(np.zeros(2, complex), "max"), ValueError, "complex numbers have no max"),
+    (lambda on: on.all_reduce(OnlyDLPack(np.zeros(2, complex)), "prod"), ValueError, "have no prod"),
+    (lambda on: on.reduce_scatter(np.zeros(3, complex)), ValueError, "3 elements, which is no multiple"),
+    (lambda on: on.all_reduce(np.array(["a"])), TypeError, "<U1 can be moved but not reduced"),
+    (lambda on: on.broadcast(np.zeros(1, "S20000")), ValueError, "an element has 1 to 16384 bytes"),
+    (lambda on: on.all_reduce_value("1"), TypeError, "a float or one of NumPy's numbers, not str"),
+    (lambda on: on.all_reduce_value(2**63), OverflowError, "int64"),
+    (lambda on: on.all_reduce_value(1.0, location=3), ValueError, "min or max, not sum"),
+    (lambda on: on.all_reduce_loc(shared, np.zeros(8), "min"), TypeError, "must hold int64"),
+    (lambda on: on.all_reduce_loc(shared, np.zeros(7, int), "min"), ValueError, "7 locations for 8"),
+    (lambda on: on.all_reduce_loc(shared, misaligned(np.zeros(8, int)), "min"), ValueError, "aligned"),
+    (lambda on: on.all_reduce_loc(shared, shared.view(int), "min"), ValueError, "overlaps"),
+    (lambda on: on.scan(shared, "avg"), ValueError, "a scan has no avg"),
+    (lambda on: on.receive_new("real"), ValueError, 'unknown dtype "real"'),
+    (lambda on: on.broadcast_object(sys), TypeError, "cannot pickle"),
     (lambda on: on.all_reduce(np.zeros(2, "datetime64[s]")), TypeError, "cannot lend its memory"),
     (lambda on: on.all_reduce(shared, out=np.zeros(8, int)), TypeError, "int64, but `array` holds float64"),
     (lambda on: on.all_reduce_coalesced([shared, bytearray(1)]), TypeError, r"`arrays\[1\]` holds uint8"),
@@ -220,7 +242,7 @@ REFUSALS: list[tuple[Callable[[Any], object], type[Exception], str]] = [
         "overlaps",
     ),
     (lambda on: on.all_reduce(shared, allfold.PremulSum(shared[7:])), ValueError, "`factor` overlaps"),
-    (lambda on: on.all_reduce(shared, "mean"), ValueError, 'unknown operation "mean"'),
+    (lambda on: on.all_reduce(shared, "median"), ValueError, 'unknown operation "median"'),
     (lambda on: on.all_reduce(shared, sum), TypeError, "`op` must be a name"),
     (lambda on: on.all_reduce(shared, "bor"), ValueError, "bor needs an integer type"),
     (lambda on: on.all_reduce(np.zeros(1, int), "avg"), ValueError, "avg needs a float type"),

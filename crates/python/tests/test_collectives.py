@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -253,3 +254,119 @@ def test_groups() -> None:
 
     part = [("part", rank, 3, [3, 2, 0], 20) for rank in range(3)]
     assert on_threads(4, body) == [part[2], None, part[1], part[0]]
+
+
+@on_every_rank
+def test_scans(calls: Any, rank: int) -> None:
+    for count in [0, 5, 100_001]:
+        prefixes = np.cumsum(everyone(count), axis=0, dtype=np.int32)
+        array, before, out = values(rank, count), values(rank, count), junk(count)
+        calls.scan(frozen(array.copy()), exclusive=True, out=out)
+        calls.scan(before, exclusive=True)
+        calls.scan(array)
+        assert_array_equal(array, prefixes[rank])
+        assert_array_equal(out, prefixes[rank - 1] if rank else junk(count))
+        assert_array_equal(before, prefixes[max(rank - 1, 0)])
+        calls.scan(values(rank, count), "max", out=out)
+        assert_array_equal(out, np.maximum.accumulate(everyone(count))[rank])
+
+
+@on_every_rank
+def test_gather_and_scatter_with_counts(calls: Any, rank: int) -> None:
+    blocks = [values(other, count) for other, count in enumerate(COUNTS)]
+    whole, own = junk(sum(COUNTS)), junk(COUNTS[rank])
+    calls.gather(blocks[rank], 2, out=whole, counts=COUNTS)
+    assert_array_equal(whole, np.concatenate(blocks) if rank == 2 else junk(sum(COUNTS)))
+    calls.scatter(whole if rank == 2 else None, 2, out=own, counts=COUNTS)
+    assert_array_equal(own, blocks[rank])
+
+    array = np.concatenate([own, junk(5)]) if rank == 0 else own
+    calls.gather(array, counts=COUNTS)
+    assert_array_equal(array, np.concatenate(blocks) if rank == 0 else blocks[rank])
+    array[:] = -array if rank == 0 else 0
+    calls.scatter(array, counts=COUNTS)
+    assert_array_equal(array[: COUNTS[rank]], -blocks[rank])
+
+
+@on_every_rank
+def test_lengths_that_only_the_sender_knows(calls: Any, rank: int) -> None:
+    for count in [0, 3, 50_000]:
+        result = calls.broadcast_new([np.empty(0, "int32"), frozen(values(1, count)), "int32"][rank], 1)
+        assert_array_equal(np.asarray(result), values(1, count), strict=True)
+        if rank == 2:
+            for like, source in [("int32", 1), (junk(1), None)]:
+                result, sender = calls.receive_new(like, source, count)
+                assert sender == (source or 0)
+                assert_array_equal(np.asarray(result), values(sender, count + sender), strict=True)
+        else:
+            calls.send(values(rank, count + rank), 2, count)
+    blocks, offsets = calls.gather_new(values(rank, COUNTS[rank]), 1)
+    assert offsets == ([0, 2, 2, 7] if rank == 1 else [0] * 4)
+    assert_array_equal(np.asarray(blocks), [*values(0, 2), *values(2, 5)] if rank == 1 else [])
+
+
+@on_every_rank
+def test_extremes_with_their_locations(calls: Any, rank: int) -> None:
+    shares = np.stack(everyone(200, "float32"))
+    for op, find in [("min", np.argmin), ("max", np.argmax)]:
+        array, owners = shares[rank].copy(), np.full(200, rank)
+        calls.all_reduce_loc(array, owners, op)
+        assert_array_equal(owners, find(shares, axis=0))
+        assert_array_equal(array, shares[owners, np.arange(200)])
+    calls.all_reduce_loc(array[:0], owners[:0], "min")
+    assert calls.all_reduce_value([0.5, 2.5, 2.5][rank], "max", location=np.int64(70 - rank)) == (2.5, 68)
+
+
+@on_every_rank
+def test_a_number_goes_in_and_one_of_its_type_comes_out(calls: Any, rank: int) -> None:
+    for number in [1.5, -(2**40), 1 + 2j, np.float64(1.5), np.float16(1.5), np.uint8(5), np.complex64(2j)]:
+        total = calls.all_reduce_value(number)
+        assert (total, isinstance(total, type(number))) == (3 * number, True)
+    assert calls.all_reduce_value(rank == 1, "bor") is True
+    assert calls.all_reduce_value(rank == 1, "min") is False
+    assert [calls.all_reduce_value(float(rank), op) for op in ["SUM", "mean", "Max"]] == [3, 1, 2]
+    assert calls.scan_value(rank + 2, "product") == [2, 6, 24][rank]
+    assert calls.scan_value(rank + 2, exclusive=True) == [None, 2, 5][rank]
+
+
+@on_every_rank
+def test_objects(calls: Any, rank: int) -> None:
+    objects = [None, {"rate": 0.1, "files": ["a", "b"]}, ("x" * 100_000, range(3))]
+    for root in range(SIZE):
+        assert calls.broadcast_object(objects[rank], root) == objects[root]
+        assert calls.gather_object(objects[rank], root) == (objects if rank == root else None)
+    assert calls.all_gather_object(objects[rank]) == objects
+    grid = calls.broadcast_object(np.eye(2)) if rank == 0 else calls.broadcast_object()
+    grid += 1
+    assert grid.tolist() == [[2, 1], [1, 2]]
+
+
+def test_values_are_not_read_as_another_type() -> None:
+    def body(world: allfold.Communicator) -> tuple[float, list[str]]:
+        calls = world.options(dtype="int16")
+        return calls.all_reduce_value(1.5), calls.all_gather_object("odd")
+
+    assert on_threads(2, body) == [(3.0, ["odd", "odd"])] * 2
+
+
+def test_an_object_that_cannot_be_unpickled_raises_and_the_group_goes_on() -> None:
+    class Broken:
+        def __reduce__(self) -> tuple[Any, ...]:
+            return int, ("no number",)
+
+    def body(world: allfold.Communicator) -> None:
+        for call in (world.broadcast_object, Waiting(world).broadcast_object):
+            with pytest.raises(ValueError, match="no number"):
+                call(Broken())
+        world.barrier()
+
+    on_threads(2, body)
+
+
+def test_the_profile_keyword_names_the_rules_to_plan_by(tmp_path: Path) -> None:
+    profile = tmp_path / "mine.profile"
+    with pytest.raises(allfold.ConfigError, match=profile.name):
+        allfold.Communicator(rank=0, world_size=1, profile=profile)
+    profile.write_text("version = 1\n[all-reduce]\nfrom 0 = circulant\n[end]\n")
+    with allfold.Communicator(rank=0, world_size=1, profile=profile) as world:
+        assert world.all_reduce(np.ones(1)).algorithm == "circulant"

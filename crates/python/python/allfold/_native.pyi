@@ -1,9 +1,9 @@
 import os
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, Generic, Self, TypeAlias, TypeVar, final
+from typing import Any, Generic, Self, SupportsFloat, SupportsIndex, TypeAlias, final
 
-from typing_extensions import disjoint_base
+from typing_extensions import TypeVar, disjoint_base
 
 from allfold._errors import Error
 from allfold._types import ArrayLike, DType, OpName, Store
@@ -11,11 +11,14 @@ from allfold._types import ArrayLike, DType, OpName, Store
 __version__: str
 
 _Op: TypeAlias = OpName | PremulSum
+_Number: TypeAlias = SupportsFloat | complex
 _T_co = TypeVar("_T_co", covariant=True)
 _Stats_co = TypeVar("_Stats_co", covariant=True)
 _Rank_co = TypeVar("_Rank_co", covariant=True)
 _Sparse_co = TypeVar("_Sparse_co", covariant=True)
 _Blocks_co = TypeVar("_Blocks_co", covariant=True)
+_Array_co = TypeVar("_Array_co", covariant=True, default=Any)
+_Received_co = TypeVar("_Received_co", covariant=True, default=Any)
 
 @final
 class PremulSum:
@@ -47,7 +50,9 @@ class Array:
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
-    def dtype(self) -> DType: ...
+    def dtype(self) -> DType | Any:
+        """The name of the elements' type: a `DType`, or NumPy's for a complex number, struct or string."""
+
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
     def __dlpack__(
@@ -103,7 +108,7 @@ class Work(Generic[_T_co]):
     def __class_getitem__(cls, item: object, /) -> Any: ...
 
 @disjoint_base
-class Calls(Generic[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co]):
+class Calls(Generic[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co, _Array_co, _Received_co]):
     """A group's calls, with some options.
 
     A call works in place unless it is given `out`, which may be the very place that the in-place
@@ -114,7 +119,14 @@ class Calls(Generic[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co]):
     @property
     def non_blocking(
         self,
-    ) -> Calls[Work[CollectiveStats], Work[int], Work[tuple[Array, Array]], Work[tuple[Array, list[int]]]]:
+    ) -> Calls[
+        Work[CollectiveStats],
+        Work[int],
+        Work[tuple[Array, Array]],
+        Work[tuple[Array, list[int]]],
+        Work[Array],
+        Work[tuple[Array, int]],
+    ]:
         """The same calls, each returning its `Work` at once."""
 
     def options(
@@ -127,13 +139,34 @@ class Calls(Generic[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co]):
         dtype: DType | None = None,
         stream: int | None = None,
         label: str | None = None,
-    ) -> Calls[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co]:
+    ) -> Calls[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co, _Array_co, _Received_co]:
         """The same calls, with these options."""
 
     def all_reduce(
         self, array: ArrayLike, op: _Op = "sum", *, out: ArrayLike | None = None, timeout: float | None = None
     ) -> _Stats_co:
         """Reduce all ranks' arrays. Every rank gets the same bits."""
+
+    def all_reduce_value(
+        self,
+        value: _Number,
+        op: _Op = "sum",
+        *,
+        location: SupportsIndex | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Return the reduction of all ranks' numbers, in the type of `value`.
+
+        With `location`, `op` is `"min"` or `"max"`, and it returns `(value, location)` of the rank that won.
+        """
+
+    def all_reduce_loc(
+        self, array: ArrayLike, locations: ArrayLike, op: OpName, *, timeout: float | None = None
+    ) -> _Stats_co:
+        """`all_reduce` by `"min"` or `"max"`, which also fills `locations` from the ranks whose values won.
+
+        `locations` are 64-bit and not negative. Among equal values, the least location wins.
+        """
 
     def all_reduce_coalesced(
         self, arrays: Sequence[ArrayLike], op: _Op = "sum", *, timeout: float | None = None
@@ -171,10 +204,40 @@ class Calls(Generic[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co]):
     ) -> _Stats_co:
         """Reduce block `r` of all ranks' arrays to rank `r`. Blocks are equal, or have `counts`."""
 
+    def scan(
+        self,
+        array: ArrayLike,
+        op: _Op = "sum",
+        *,
+        exclusive: bool = False,
+        out: ArrayLike | None = None,
+        timeout: float | None = None,
+    ) -> _Stats_co:
+        """Reduce the arrays of the ranks up to this one, or with `exclusive` those before it.
+
+        An exclusive scan leaves rank 0's array, or its `out`, as it is.
+        """
+
+    def scan_value(
+        self, value: _Number, op: _Op = "sum", *, exclusive: bool = False, timeout: float | None = None
+    ) -> Any:
+        """Return the `scan` of the ranks' numbers. An exclusive one is `None` on rank 0."""
+
     def broadcast(
         self, array: ArrayLike, root: int = 0, *, out: ArrayLike | None = None, timeout: float | None = None
     ) -> _Stats_co:
         """Copy the root's array to every rank."""
+
+    def broadcast_new(
+        self, array: ArrayLike | DType, root: int = 0, *, timeout: float | None = None
+    ) -> _Array_co:
+        """Return the elements of the root's array, however many they are.
+
+        The others' `array` only gives the type and the device, and may be the name of a type.
+        """
+
+    def broadcast_object(self, value: object = None, root: int = 0, *, timeout: float | None = None) -> Any:
+        """Return a copy of the root's `value`. It is unpickled, so the root can run any code here."""
 
     def all_gather(
         self,
@@ -189,10 +252,25 @@ class Calls(Generic[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co]):
     def all_gather_new(self, array: ArrayLike, *, timeout: float | None = None) -> _Blocks_co:
         """Return `(blocks, offsets)`: all ranks' arrays, of any lengths, and where each starts."""
 
+    def all_gather_object(self, value: object, *, timeout: float | None = None) -> Any:
+        """Return a list of all ranks' values. They are unpickled, so any rank can run any code here."""
+
     def gather(
-        self, array: ArrayLike, root: int = 0, *, out: ArrayLike | None = None, timeout: float | None = None
+        self,
+        array: ArrayLike,
+        root: int = 0,
+        *,
+        out: ArrayLike | None = None,
+        counts: Sequence[int] | None = None,
+        timeout: float | None = None,
     ) -> _Stats_co:
         """`all_gather` to the root alone. The others give their one block, and need no `out`."""
+
+    def gather_new(self, array: ArrayLike, root: int = 0, *, timeout: float | None = None) -> _Blocks_co:
+        """`all_gather_new` to the root alone. The others get empty blocks."""
+
+    def gather_object(self, value: object, root: int = 0, *, timeout: float | None = None) -> Any:
+        """`all_gather_object` to the root alone. The others get `None`."""
 
     def scatter(
         self,
@@ -200,6 +278,7 @@ class Calls(Generic[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co]):
         root: int = 0,
         *,
         out: ArrayLike | None = None,
+        counts: Sequence[int] | None = None,
         timeout: float | None = None,
     ) -> _Stats_co:
         """Send block `r` of the root's array to rank `r`'s `out`, or else to its `array`."""
@@ -231,6 +310,16 @@ class Calls(Generic[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co]):
     ) -> _Rank_co:
         """Fill `array` from `source`, or from any rank, and return the sender."""
 
+    def receive_new(
+        self,
+        like: ArrayLike | DType,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        timeout: float | None = None,
+    ) -> _Received_co:
+        """Return `(array, sender)` of a message of any length. `like` is a type's name, or an array of it."""
+
     def batch(
         self,
         sends: Sequence[tuple[ArrayLike, int, int]] = (),
@@ -241,7 +330,9 @@ class Calls(Generic[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co]):
         """Run sends and receives of one type and device, each `(array, rank, tag)`, all at once."""
 
 @final
-class Communicator(Calls[CollectiveStats, int, tuple[Array, Array], tuple[Array, list[int]]]):
+class Communicator(
+    Calls[CollectiveStats, int, tuple[Array, Array], tuple[Array, list[int]], Array, tuple[Array, int]]
+):
     """One rank's membership of a group. Making one joins a job; the environment gives what is not set."""
 
     def __new__(
@@ -262,6 +353,7 @@ class Communicator(Calls[CollectiveStats, int, tuple[Array, Array], tuple[Array,
         interface: str | None = None,
         reproducible: bool | None = None,
         algorithm: str | None = None,
+        profile: str | os.PathLike[str] | None = None,
         growable: bool = False,
     ) -> Self: ...
     @staticmethod

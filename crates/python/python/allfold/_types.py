@@ -7,7 +7,10 @@ DType: TypeAlias = Literal[
     "float16", "bfloat16", "float32", "float64", "bool",
 ]  # fmt: skip
 
-OpName: TypeAlias = Literal["sum", "avg", "prod", "min", "max", "band", "bor", "bxor"]
+OpName: TypeAlias = Literal[
+    "sum", "avg", "mean", "prod", "product", "min", "max", "band", "bor", "bxor",
+    "SUM", "AVG", "MEAN", "PROD", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR",
+]  # fmt: skip
 
 
 class Store(Protocol):

@@ -3,11 +3,10 @@
 
 use std::{ffi::c_int, ops::DerefMut, ptr, sync::Arc};
 
-use allfold::DType;
 use pyo3::{exceptions::PyBufferError, ffi, prelude::*, types::PyTuple};
 
-use super::{Place, Region, buffer, dlpack};
-use crate::values::dtype_name;
+use super::{Item, Place, Region, buffer, dlpack};
+use allfold::DType;
 
 /// Memory that a call allocated.
 pub struct Allocation {
@@ -36,15 +35,15 @@ impl Allocation {
 #[derive(Clone)]
 pub struct Array {
     pub(super) memory: Arc<Allocation>,
-    pub(super) dtype: DType,
+    pub(super) item: Item,
     pub(super) shape: Vec<usize>,
     byte_strides: Vec<usize>,
 }
 
 impl Array {
-    pub fn new(memory: Allocation, dtype: DType, shape: Vec<usize>) -> Self {
-        let mut array = Self { memory: Arc::new(memory), dtype, shape, byte_strides: Vec::new() };
-        array.byte_strides = array.strides(dtype.size()).collect();
+    pub fn new(memory: impl Into<Arc<Allocation>>, item: Item, shape: Vec<usize>) -> Self {
+        let mut array = Self { memory: memory.into(), item, shape, byte_strides: Vec::new() };
+        array.byte_strides = array.strides(item.size()).collect();
         array
     }
 
@@ -54,9 +53,10 @@ impl Array {
     }
 
     fn format(&self) -> PyResult<&'static std::ffi::CStr> {
-        let (place, dtype) = (self.memory.place, dtype_name(self.dtype));
-        let refusal = || PyBufferError::new_err(format!("an array of {dtype} {place} needs `from_dlpack`"));
-        buffer::format(self.dtype).filter(|_| place == Place::Host).ok_or_else(refusal)
+        let (place, item) = (self.memory.place, self.item);
+        let way = if matches!(item, Item::Record(_)) { "numpy.asarray" } else { "from_dlpack" };
+        let refusal = || PyBufferError::new_err(format!("an array of {item} {place} needs `{way}`"));
+        buffer::format(item).filter(|_| place == Place::Host).ok_or_else(refusal)
     }
 }
 
@@ -71,7 +71,7 @@ impl Array {
     /// The name of the elements' type.
     #[getter]
     fn dtype(&self) -> &'static str {
-        dtype_name(self.dtype)
+        self.item.name()
     }
 
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
@@ -88,7 +88,7 @@ impl Array {
                 return Err(PyErr::fetch(this.py()));
             }
             if asks(ffi::PyBUF_ND) {
-                ((*view).ndim, (*view).itemsize) = (array.shape.len() as c_int, array.dtype.size() as isize);
+                ((*view).ndim, (*view).itemsize) = (array.shape.len() as c_int, array.item.size() as isize);
                 (*view).shape = array.shape.as_ptr().cast_mut().cast();
                 if asks(ffi::PyBUF_STRIDES) {
                     (*view).strides = array.byte_strides.as_ptr().cast_mut().cast();
@@ -102,14 +102,26 @@ impl Array {
     }
 
     /// NumPy asks this only once the buffer protocol has refused, and would else wrap the array as an object.
-    #[pyo3(signature = (*_args, **_keywords))]
+    #[pyo3(signature = (dtype = None, copy = None))]
     fn __array__<'py>(
         this: &Bound<'py, Self>,
-        _args: &Bound<'py, PyTuple>,
-        _keywords: Option<&Bound<'py, PyAny>>,
+        dtype: Option<&Bound<'py, PyAny>>,
+        copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        this.get().format()?;
-        this.py().import("numpy")?.call_method1("array", (this,))
+        // NumPy converts to the type that it wants by itself.
+        let _ = dtype;
+        let (array, numpy) = (this.get(), this.py().import("numpy")?);
+        let Item::Record(record) = array.item else {
+            array.format()?;
+            return numpy.call_method1("array", (this,));
+        };
+        let bytes = Self::new(array.memory.clone(), Item::Number(DType::U8), vec![array.memory.region.bytes]);
+        let dtype = match &record.dtype {
+            Some(dtype) => dtype.bind(this.py()).clone(),
+            None => numpy.call_method1("dtype", (format!("V{}", array.item.size()),))?,
+        };
+        let view = numpy.call_method1("ndarray", (&array.shape, dtype, bytes))?;
+        if copy == Some(true) { view.call_method0("copy") } else { Ok(view) }
     }
 
     fn __dlpack_device__(&self) -> (i32, i32) {

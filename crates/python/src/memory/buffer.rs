@@ -1,12 +1,12 @@
 //! Borrowing memory through the buffer protocol.
 #![allow(unsafe_code)]
 
-use std::{ffi::CStr, slice};
+use std::{ffi::CStr, hint, slice};
 
 use allfold::DType;
 use pyo3::{ffi, prelude::*};
 
-use super::{ForeignType, Guard, Place, Region, View};
+use super::{Guard, Item, Place, Region, Strided, View};
 
 /// An exported buffer. It is boxed because it may point into itself.
 pub struct Export(Box<ffi::Py_buffer>);
@@ -25,34 +25,49 @@ impl Drop for Export {
 ///
 /// PyO3's own buffer type refuses arrays with no axes, and ctypes' arrays, which give no strides.
 pub fn view(object: &Bound<'_, PyAny>) -> Option<PyResult<View>> {
-    let mut buffer = Box::new(ffi::Py_buffer::new());
+    // `Box::new` would become `calloc`, which is several times slower than `malloc`.
+    let mut buffer = Box::write(hint::black_box(Box::new_uninit()), ffi::Py_buffer::new());
     // SAFETY: the object is alive, the lock is held, and the struct is ours to fill.
     unsafe {
         if ffi::PyObject_CheckBuffer(object.as_ptr()) == 0 {
             return None;
         }
-        if ffi::PyObject_GetBuffer(object.as_ptr(), &mut *buffer, ffi::PyBUF_FULL_RO) != 0 {
+        if ffi::PyObject_GetBuffer(object.as_ptr(), &mut *buffer, ffi::PyBUF_RECORDS_RO) != 0 {
             return Some(Err(PyErr::fetch(object.py())));
         }
     }
-    // SAFETY: the exporter has given a C string or null, and a length for each axis.
-    let (format, shape, is_contiguous) = unsafe {
-        (
-            if buffer.format.is_null() { c"B" } else { CStr::from_ptr(buffer.format) },
-            if buffer.shape.is_null() {
-                &[]
-            } else {
-                slice::from_raw_parts(buffer.shape, buffer.ndim as usize)
-            },
-            ffi::PyBuffer_IsContiguous(&*buffer, b'C' as _) != 0,
-        )
+    let axes = |values: *mut isize| {
+        // SAFETY: the shape and the strides are each null, or have a value for every axis.
+        if values.is_null() { &[] } else { unsafe { slice::from_raw_parts(values, buffer.ndim as usize) } }
+    };
+    // SAFETY: the exporter has given a C string or null.
+    let format = if buffer.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(buffer.format) } };
+    let region = Region { address: buffer.buf.expose_provenance(), bytes: buffer.len as usize };
+    let (format, item_bytes, shape) = (format.to_bytes(), buffer.itemsize as usize, axes(buffer.shape));
+    let (item, swapped) = match number(format, item_bytes) {
+        Some((item, swapped)) => (Ok(item), swapped),
+        // Every second piece is the name of a field.
+        None if format.split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O')) => {
+            (Err("Python objects".to_owned()), None)
+        }
+        None => (Ok(Item::record(object, format, item_bytes)), None),
+    };
+    let strided = match axes(buffer.strides) {
+        // Most arrays have one axis and no gaps.
+        steps if steps.is_empty() || steps == [buffer.itemsize] => {
+            swapped.and_then(|_| Strided::new(region.address, region.bytes, [].into_iter(), swapped))
+        }
+        steps => {
+            let axes = shape.iter().zip(steps).map(|(&len, &step)| (len as usize, step));
+            Strided::new(region.address, item_bytes, axes.rev(), swapped)
+        }
     };
     Some(Ok(View {
-        region: Region { address: buffer.buf.expose_provenance(), bytes: buffer.len as usize },
-        dtype: dtype(format.to_bytes(), buffer.itemsize as usize),
+        region,
+        item,
         place: Place::Host,
         is_writable: buffer.readonly == 0,
-        is_contiguous,
+        strided,
         row_shape: match shape {
             [] | [_] => Vec::new(),
             [_, rest @ ..] => rest.iter().map(|&len| len as usize).collect(),
@@ -61,14 +76,27 @@ pub fn view(object: &Bound<'_, PyAny>) -> Option<PyResult<View>> {
     }))
 }
 
-/// Reads a format of the `struct` module. The widths of its integers vary, so `size` decides.
-fn dtype(format: &[u8], size: usize) -> Result<DType, ForeignType> {
-    let native_order = if cfg!(target_endian = "little") { b'<' } else { b'>' };
-    let code = match format {
-        [order, code @ ..] if [b'@', b'=', native_order].contains(order) => code,
-        _ => format,
+/// Reads a format of the `struct` module, and gives the width of its numbers if their bytes are reversed.
+#[inline(always)]
+fn number(format: &[u8], size: usize) -> Option<(Item, Option<usize>)> {
+    let (is_swapped, code) = match format {
+        [b'@' | b'=', code @ ..] => (false, code),
+        [order @ (b'<' | b'>' | b'!'), code @ ..] => {
+            ((*order == b'<') != cfg!(target_endian = "little"), code)
+        }
+        code => (false, code),
     };
-    Ok(match (code, size) {
+    let (item, width) = match code {
+        [b'Z', part @ ..] => (Item::Complex(dtype(part, size / 2)?), size / 2),
+        code => (Item::Number(dtype(code, size)?), size),
+    };
+    Some((item, is_swapped.then_some(width)))
+}
+
+/// The widths of the `struct` module's integers vary, so `size` decides.
+#[inline(always)]
+fn dtype(code: &[u8], size: usize) -> Option<DType> {
+    Some(match (code, size) {
         (b"f", 4) => DType::F32,
         (b"d", 8) => DType::F64,
         (b"e", 2) => DType::F16,
@@ -81,21 +109,16 @@ fn dtype(format: &[u8], size: usize) -> Result<DType, ForeignType> {
         (b"H", 2) => DType::U16,
         (b"I" | b"L" | b"N", 4) => DType::U32,
         (b"L" | b"Q" | b"N", 8) => DType::U64,
-        (b"Zf" | b"Zd", _) => return Err(ForeignType::Complex),
-        (b"O", _) => return Err(ForeignType::Other("Python objects".to_owned())),
-        ([b'<' | b'>' | b'!', ..], _) => {
-            return Err(ForeignType::Other("elements in another byte order".to_owned()));
-        }
-        _ => return Err(ForeignType::Other(format!("elements of format \"{}\"", format.escape_ascii()))),
+        _ => return None,
     })
 }
 
-/// The format of `dtype`, if the protocol has one.
-pub fn format(dtype: DType) -> Option<&'static CStr> {
-    let formats = [c"f", c"d", c"e", c"?", c"b", c"h", c"i", c"l", c"q", c"B", c"H", c"I", c"L", c"Q"];
+/// The format of a number, if the protocol has one.
+pub fn format(item: Item) -> Option<&'static CStr> {
+    let formats =
+        [c"f", c"d", c"e", c"?", c"b", c"h", c"i", c"l", c"q", c"B", c"H", c"I", c"L", c"Q", c"Zf", c"Zd"];
     let is_usable =
-        |format: &&CStr| dtype.size() == size_of::<std::ffi::c_long>() || ![c"l", c"L"].contains(format);
-    let means_dtype =
-        |format: &&CStr| self::dtype(format.to_bytes(), dtype.size()).is_ok_and(|found| found == dtype);
-    formats.into_iter().filter(is_usable).find(means_dtype)
+        |format: &&CStr| item.size() == size_of::<std::ffi::c_long>() || ![c"l", c"L"].contains(format);
+    let means_item = |format: &&CStr| number(format.to_bytes(), item.size()) == Some((item, None));
+    formats.into_iter().filter(is_usable).find(means_item)
 }

@@ -14,7 +14,7 @@ use pyo3::{
     types::{PyCapsule, PyDict},
 };
 
-use super::{Array, ForeignType, Guard, Place, Region, View};
+use super::{Array, Guard, Item, Place, Region, Strided, View, torch};
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -25,7 +25,6 @@ const DEFAULT_STREAM: usize = 1;
 
 const READ_ONLY: u64 = 1;
 const IS_COPY: u64 = 2;
-const COMPLEX: u8 = 5;
 /// The packages whose arrays never change.
 const IMMUTABLE_LIBRARIES: [&str; 4] = ["jax", "jaxlib", "pyarrow", "tensorflow"];
 
@@ -78,15 +77,17 @@ impl Managed for Versioned {
     }
 }
 
-fn code_and_bits(dtype: DType) -> (u8, u8) {
-    let code = match dtype {
-        DType::I8 | DType::I16 | DType::I32 | DType::I64 => 0,
-        DType::U8 | DType::U16 | DType::U32 | DType::U64 => 1,
-        DType::Bf16 => 4,
-        DType::Bool => 6,
-        _ => 2,
+fn code_and_bits(item: Item) -> Option<(u8, u8)> {
+    let code = match item {
+        Item::Number(DType::I8 | DType::I16 | DType::I32 | DType::I64) => 0,
+        Item::Number(DType::U8 | DType::U16 | DType::U32 | DType::U64) => 1,
+        Item::Number(DType::Bf16) => 4,
+        Item::Number(DType::Bool) => 6,
+        Item::Number(_) => 2,
+        Item::Complex(_) => 5,
+        Item::Record(_) => return None,
     };
-    (code, dtype.size() as u8 * 8)
+    Some((code, item.size() as u8 * 8))
 }
 
 pub fn device(place: Place) -> (i32, i32) {
@@ -98,6 +99,9 @@ pub fn device(place: Place) -> (i32, i32) {
 
 /// Borrows `object`'s memory. The capsule is kept unconsumed, so that its maker's destructor ends the array.
 pub fn view(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<View> {
+    if let Some(capsule) = torch::capsule(object)? {
+        return read(capsule, Place::Host, || false);
+    }
     let py = object.py();
     let (kind, ordinal): (i32, usize) = object.call_method0(intern!(py, "__dlpack_device__"))?.extract()?;
     let place = match kind {
@@ -124,7 +128,12 @@ pub fn view(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<View> {
         Err(error) if error.is_instance_of::<PyTypeError>(py) => request(false),
         capsule => capsule,
     };
-    let capsule = capsule?.cast_into::<PyCapsule>()?;
+    read(capsule?, place, || is_immutable(object))
+}
+
+/// Reads a capsule. One from before version 1 does not tell whether its array `is_immutable`.
+fn read(capsule: Bound<'_, PyAny>, place: Place, is_immutable: impl Fn() -> bool) -> PyResult<View> {
+    let capsule = capsule.cast_into::<PyCapsule>()?;
     // SAFETY: a capsule with one of these names holds that struct, valid for as long as the capsule.
     // Every version starts with its number.
     let (tensor, flags) = unsafe {
@@ -138,7 +147,7 @@ pub fn view(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<View> {
             (&managed.tensor, managed.flags)
         } else {
             let managed = capsule.pointer_checked(Some(Unversioned::NAME))?.cast::<Unversioned>().as_ref();
-            (&managed.tensor, if is_immutable(object) { READ_ONLY } else { 0 })
+            (&managed.tensor, if is_immutable() { READ_ONLY } else { 0 })
         }
     };
     let axes = |values: *const i64| {
@@ -146,26 +155,26 @@ pub fn view(object: &Bound<'_, PyAny>, stream: usize) -> PyResult<View> {
         if values.is_null() { &[] } else { unsafe { slice::from_raw_parts(values, tensor.ndim as usize) } }
     };
     let (shape, strides) = (axes(tensor.shape), axes(tensor.strides));
-    let (mut count, mut is_contiguous) = (1usize, true);
-    for (axis, &len) in shape.iter().enumerate().rev() {
-        is_contiguous &= len == 1 || strides.get(axis).is_none_or(|&stride| stride as usize == count);
-        count = count.saturating_mul(len as usize);
-    }
+    let count = shape.iter().fold(1usize, |count, &len| count.saturating_mul(len as usize));
     let Tensor { code, bits, lanes, .. } = *tensor;
-    let dtype = DType::ALL.iter().copied().find(|&dtype| lanes == 1 && code_and_bits(dtype) == (code, bits));
+    let complex = [DType::F32, DType::F64, DType::F16].map(Item::Complex);
+    let mut items = DType::ALL.iter().copied().map(Item::Number).chain(complex);
+    let item = items.find(|&item| lanes == 1 && code_and_bits(item) == Some((code, bits)));
     let address = tensor.data.expose_provenance() + tensor.byte_offset as usize;
     if address == 0 && count > 0 {
         return Err(PyBufferError::new_err("it has no storage"));
     }
+    let item_bytes = usize::from(bits / 8);
+    let axes = shape
+        .iter()
+        .zip(strides)
+        .map(|(&len, &step)| (len as usize, (step as isize).wrapping_mul(item_bytes as isize)));
     Ok(View {
-        region: Region { address, bytes: count.saturating_mul(usize::from(bits / 8)) },
-        dtype: dtype.ok_or_else(|| match (code, lanes) {
-            (COMPLEX, 1) => ForeignType::Complex,
-            _ => ForeignType::Other(format!("{bits}-bit elements of DLPack type {code}")),
-        }),
+        region: Region { address, bytes: count.saturating_mul(item_bytes) },
+        item: item.ok_or_else(|| format!("{bits}-bit elements of DLPack type {code}")),
         place,
         is_writable: flags & (READ_ONLY | IS_COPY) == 0,
-        is_contiguous: is_contiguous || count == 0,
+        strided: Strided::new(address, item_bytes, axes.rev(), None),
         row_shape: shape.iter().skip(1).map(|&len| len as usize).collect(),
         guard: Guard::Object(capsule.into_any().unbind()),
     })
@@ -198,7 +207,8 @@ pub fn lend<'py>(py: Python<'py>, array: &Array, versioned: bool) -> PyResult<Bo
 }
 
 fn capsule<'py, M: Managed>(py: Python<'py>, array: &Array) -> PyResult<Bound<'py, PyAny>> {
-    let (ndim, (code, bits)) = (array.shape.len(), code_and_bits(array.dtype));
+    let refusal = || PyBufferError::new_err(format!("an array of {} needs `numpy.asarray`", array.item));
+    let (ndim, (code, bits)) = (array.shape.len(), code_and_bits(array.item).ok_or_else(refusal)?);
     let axes: Vec<i64> = array.shape.iter().copied().chain(array.strides(1)).map(|n| n as i64).collect();
     let tensor = Tensor {
         data: ptr::with_exposed_provenance_mut(array.memory.region.address),

@@ -4,19 +4,24 @@ mod array;
 mod buffer;
 mod claims;
 mod dlpack;
+mod item;
 mod region;
+mod staging;
+mod torch;
 
 use std::fmt;
 
 use allfold::DType;
 pub use array::{Allocation, Array};
 pub use claims::{Access, ClaimTable, Claims, GroupId};
+pub use item::Item;
 use pyo3::{
     exceptions::{PyException, PyTypeError},
     intern,
     prelude::*,
 };
 pub use region::{Place, Region};
+pub use staging::{Staging, Strided};
 
 use crate::{errors::invalid, values::dtype_named};
 
@@ -30,18 +35,14 @@ pub enum Guard {
 pub struct View {
     pub region: Region,
     /// Or the array's own words for a type that no call takes.
-    pub dtype: Result<DType, ForeignType>,
+    pub item: Result<Item, String>,
     pub place: Place,
     pub is_writable: bool,
-    pub is_contiguous: bool,
+    /// Set if a call cannot use the memory as it lies.
+    pub strided: Option<Box<Strided>>,
     /// The lengths of all axes but the first.
     pub row_shape: Vec<usize>,
     pub guard: Guard,
-}
-
-pub enum ForeignType {
-    Complex,
-    Other(String),
 }
 
 impl View {
@@ -51,16 +52,8 @@ impl View {
         if let Ok(raw) = object.cast_exact::<RawBuffer>() {
             let RawBuffer { region, dtype, place, .. } = *raw.get();
             let guard = Guard::Object(object.clone().unbind());
-            let (is_writable, is_contiguous, row_shape) = (true, true, Vec::new());
-            return Ok(Self {
-                region,
-                dtype: Ok(dtype),
-                place,
-                is_writable,
-                is_contiguous,
-                row_shape,
-                guard,
-            });
+            let (item, row_shape) = (Ok(Item::Number(dtype)), Vec::new());
+            return Ok(Self { region, item, place, is_writable: true, strided: None, row_shape, guard });
         }
         let refusal = match buffer::view(object) {
             Some(Ok(view)) => return Ok(view),
