@@ -9,10 +9,7 @@ use std::{
 
 use allfold::{Communicator, Host, ReduceOp};
 use anyhow::{Result, ensure};
-use rustix::{
-    net::sockopt,
-    process::{Resource, getrlimit},
-};
+use socket2::Socket;
 
 use super::Finding;
 
@@ -55,17 +52,13 @@ pub fn links() -> Vec<Finding> {
 
 fn sum_over(link: &str) -> Result<()> {
     let ramp = |times: u32| (0..1 << 18).map(move |at| at * times);
-    let sum = |world: Communicator| {
+    let sum = |world: &Communicator| {
         let mut values: Vec<u32> = ramp(world.rank() as u32 + 1).collect();
         world.on(&Host).all_reduce(&mut values, ReduceOp::Sum)?;
         ensure!(values.into_iter().eq(ramp(3)), "a sum was wrong");
         Ok(())
     };
-    let worlds = Communicator::builder().transport(link.parse()?).timeout(TIMEOUT).connect_local(2)?;
-    thread::scope(|scope| {
-        let ranks: Vec<_> = worlds.into_iter().map(|world| scope.spawn(move || sum(world))).collect();
-        ranks.into_iter().try_for_each(|rank| rank.join().expect("no call panics"))
-    })
+    Communicator::builder().transport(link.parse()?).timeout(TIMEOUT).run_local(2, sum)?.into_iter().collect()
 }
 
 pub fn limits() -> Vec<Finding> {
@@ -75,27 +68,28 @@ pub fn limits() -> Vec<Finding> {
         |error| Finding::good("socket buffers", error).broken("allow UDP sockets on the loopback interface"),
         |(receive, send)| socket_buffers(receive, send),
     );
-    vec![cores, buffers, descriptors(getrlimit(Resource::Nofile).current)]
+    #[cfg(unix)]
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    #[cfg(windows)]
+    let limit = None;
+    vec![cores, buffers, descriptors(limit)]
 }
 
 /// What the system grants a UDP socket, to receive and to send.
 fn socket_buffer_bytes() -> Result<(usize, usize)> {
-    let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let socket = Socket::from(UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?);
     // A refusal shows in the sizes.
-    let _ = sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BYTES);
-    let _ = sockopt::set_socket_send_buffer_size(&socket, SOCKET_BYTES);
+    let _ = socket.set_recv_buffer_size(SOCKET_BYTES);
+    let _ = socket.set_send_buffer_size(SOCKET_BYTES);
     // Linux doubles what it grants, to make room for its own bookkeeping.
     let scale = if cfg!(target_os = "linux") { 2 } else { 1 };
-    Ok((
-        sockopt::socket_recv_buffer_size(&socket)? / scale,
-        sockopt::socket_send_buffer_size(&socket)? / scale,
-    ))
+    Ok((socket.recv_buffer_size()? / scale, socket.send_buffer_size()? / scale))
 }
 
 fn socket_buffers(receive: usize, send: usize) -> Finding {
     let fact = format!("{} KiB to receive and {} KiB to send", receive >> 10, send >> 10);
     let finding = Finding::good("socket buffers", fact);
-    if receive.min(send) >= SOCKET_BYTES {
+    if receive.min(send) >= SOCKET_BYTES || cfg!(windows) {
         return finding;
     }
     let settings = match cfg!(target_os = "linux") {

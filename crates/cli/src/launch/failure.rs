@@ -5,8 +5,9 @@ use std::{
     io::{self, ErrorKind},
 };
 
-use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use signal_hook::low_level::signal_name;
+
+use super::system::Member;
 
 /// What most programs exit with after any error, such as that a peer has left.
 pub const PLAIN_FAILURE: u8 = 1;
@@ -31,20 +32,29 @@ impl Failure {
     }
 }
 
-/// How a rank ended, if it has. It is not reaped.
-pub fn exit_of(rank: usize, pid: Pid) -> Option<Result<(), Failure>> {
-    let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
-    let exit = waitid(WaitId::Pid(pid), options).transpose()?;
-    let (how, status) = match exit.ok().map(|exit| (exit.exit_status(), exit.terminating_signal())) {
-        Some((Some(0), _)) => return Some(Ok(())),
-        Some((Some(status), _)) => (format!("exited with status {status}"), status as u8),
-        Some((_, Some(signal))) => {
+/// How a process ended.
+pub enum Ending {
+    Exited(i32),
+    /// By this signal.
+    #[cfg_attr(windows, expect(dead_code))]
+    Killed(i32),
+    Unknown,
+}
+
+/// How a rank ended, if it has.
+pub fn exit_of(rank: usize, process: &mut Member) -> Option<Result<(), Failure>> {
+    let (how, status) = match process.ending()? {
+        Ending::Exited(0) => return Some(Ok(())),
+        Ending::Exited(status) => {
+            (format!("exited with status {status}"), status.try_into().unwrap_or(PLAIN_FAILURE))
+        }
+        Ending::Killed(signal) => {
             let name = signal_name(signal).map(|name| format!(" ({name})")).unwrap_or_default();
             (format!("was killed by signal {signal}{name}"), status_of_signal(signal))
         }
-        _ => ("ended with an unknown status".to_owned(), 1),
+        Ending::Unknown => ("ended with an unknown status".to_owned(), PLAIN_FAILURE),
     };
-    Some(Err(Failure { rank, message: format!("rank {rank} (pid {}) {how}", pid.as_raw_pid()), status }))
+    Some(Err(Failure { rank, message: format!("rank {rank} (pid {}) {how}", process.id()), status }))
 }
 
 pub fn status_of_signal(signal: i32) -> u8 {

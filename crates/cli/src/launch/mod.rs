@@ -2,14 +2,15 @@
 
 mod bootstrap;
 mod cores;
-mod descriptors;
 mod failure;
-mod group;
 mod node;
 mod output;
 mod restart;
 mod spawner;
 mod supervisor;
+#[cfg_attr(unix, path = "unix/mod.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
+mod system;
 mod waiting;
 
 use std::{ffi::OsString, process::ExitCode};

@@ -4,27 +4,24 @@ use std::{
     collections::{BTreeMap, btree_map::Entry},
     env,
     io::{self, IsTerminal, PipeReader},
-    os::fd::OwnedFd,
     process::{Command, Stdio},
     time::Instant,
 };
 
 use anyhow::{Context, Result};
-use rustix::process::{Pid, Signal};
 
 use super::{
     Launch,
     bootstrap::Bootstrap,
     cores::Cores,
-    descriptors::{self, DescriptorLimit},
     failure::Failure,
-    group::ProcessGroup,
+    system::{DescriptorLimit, Member, ProcessGroup, Signal},
     waiting::{self, WaitingFile, WaitingFolder},
 };
 
 pub struct Process {
     pub rank: usize,
-    pub pid: Pid,
+    pub member: Member,
     pub started: Instant,
     /// Its standard output and standard error, if they are piped.
     pub pipes: [Option<PipeReader>; 2],
@@ -75,16 +72,11 @@ impl<'a> Spawner<'a> {
         self.groups.remove(&Some(rank));
         let group = match self.groups.entry(self.launch.max_restarts.and(Some(rank))) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                entry.insert(ProcessGroup::new().context("cannot start /bin/sh to guard the ranks")?)
-            }
+            Entry::Vacant(entry) => entry.insert(ProcessGroup::new()?),
         };
         let spawn = || {
-            let child = self.limit.lowered(|| group.spawn(&mut command))?;
-            let keep = |pipe: Option<OwnedFd>| pipe.map(descriptors::move_up).transpose();
-            let pipes =
-                [keep(child.stdout.take().map(Into::into))?, keep(child.stderr.take().map(Into::into))?];
-            Ok(Process { rank, pid: Pid::from_child(child), started: Instant::now(), pipes, waiting_file })
+            let (member, pipes) = group.spawn(&mut command, &self.limit)?;
+            Ok(Process { rank, member, started: Instant::now(), pipes, waiting_file })
         };
         let spawned = match &self.cores {
             Some(cores) => cores.bound(local_rank, spawn)?,

@@ -11,20 +11,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use nix::sys::signal::SigSet;
-use rustix::process::Signal;
-use signal_hook::{
-    consts::{SIGCHLD, SIGCONT, SIGINT, SIGTERM, SIGTSTP},
-    iterator::Signals,
-    low_level::emulate_default_handler,
-};
 
 use super::{
     Launch,
     failure::{Failure, PLAIN_FAILURE, exit_of, list_ranks, status_of_signal},
-    output::{Forwarder, Inlet},
     restart::Restarts,
     spawner::{Process, Spawner},
+    system::{Forwarder, Inlet, Signal, catch_signals, obey},
 };
 use crate::print_message;
 
@@ -73,20 +66,12 @@ impl<'a> Supervisor<'a> {
     pub fn new(launch: &'a Launch) -> Result<Self> {
         let spawner = Spawner::new(launch)?;
         let (sender, events) = mpsc::channel();
-        let mut signals =
-            Signals::new([SIGCHLD, SIGINT, SIGTERM, SIGTSTP, SIGCONT]).context("cannot catch signals")?;
-        // A parent may have left it blocked, and then no rank's end would be seen.
-        SigSet::from(nix::sys::signal::SIGCHLD).thread_unblock().context("cannot unblock SIGCHLD")?;
-        let signalled = sender.clone();
-        spawn(move || {
-            for signal in signals.forever().filter_map(Signal::from_named_raw) {
-                let _ = signalled.send(Event::Signalled(signal));
-            }
-        })?;
+        let (signals, signalled) = (catch_signals()?, sender.clone());
+        spawn(move || signals.for_each(|signal| drop(signalled.send(Event::Signalled(signal)))))?;
         Ok(Self {
             spawner,
             events,
-            inlets: vec![forward(io::stdout(), sender.clone())?, forward(io::stderr(), sender)?],
+            inlets: vec![forward(io::stdout, sender.clone())?, forward(io::stderr, sender)?],
             running: Vec::new(),
             open_streams: 2,
             restarts: launch.max_restarts.map(Restarts::new),
@@ -209,10 +194,8 @@ impl<'a> Supervisor<'a> {
             Event::CannotForward(error) => _ = self.lost_output.get_or_insert(error),
             Event::Signalled(signal) => {
                 self.spawner.signal(signal);
-                match signal.as_raw() {
-                    SIGTSTP => drop(emulate_default_handler(SIGTSTP)),
-                    SIGCONT => {}
-                    _ => self.interruptions.push(signal),
+                if obey(signal) {
+                    self.interruptions.push(signal);
                 }
             }
         }
@@ -221,8 +204,8 @@ impl<'a> Supervisor<'a> {
     /// One SIGCHLD can stand for any number of ranks.
     fn collect_exits(&mut self) {
         let mut failed = Vec::new();
-        for process in mem::take(&mut self.running) {
-            match exit_of(process.rank, process.pid) {
+        for mut process in mem::take(&mut self.running) {
+            match exit_of(process.rank, &mut process.member) {
                 None => self.running.push(process),
                 Some(Ok(())) => self.is_finishing = true,
                 Some(Err(failure)) => failed.push((process, failure)),
@@ -281,8 +264,8 @@ impl<'a> Supervisor<'a> {
     }
 }
 
-/// Starts the thread that writes to `to`.
-fn forward(to: impl Write + IsTerminal + Send + 'static, events: Sender<Event>) -> Result<Inlet> {
+/// Starts the thread that writes to what `to` gives.
+fn forward<W: Write + IsTerminal + 'static>(to: fn() -> W, events: Sender<Event>) -> Result<Inlet> {
     let (forwarder, inlet) = Forwarder::new().context("cannot make a pipe")?;
     spawn(move || {
         let report = |error| drop(events.send(Event::CannotForward(error)));

@@ -1,9 +1,7 @@
 //! The files by which processes tell the launcher that they wait to be admitted to a job.
 
 use std::{
-    fs::{self, Permissions},
-    io,
-    os::unix::fs::PermissionsExt,
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -19,11 +17,11 @@ pub struct WaitingFolder {
 
 impl WaitingFolder {
     pub fn new() -> io::Result<Self> {
-        let private = Permissions::from_mode(0o700);
-        Ok(Self {
-            folder: tempfile::Builder::new().prefix("allfold-").permissions(private).tempdir()?,
-            names: 0,
-        })
+        let mut builder = tempfile::Builder::new();
+        // Windows gives each user a temporary folder of their own.
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        Ok(Self { folder: builder.prefix("allfold-").tempdir()?, names: 0 })
     }
 
     pub fn new_file(&mut self) -> WaitingFile {

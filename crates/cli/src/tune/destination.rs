@@ -1,9 +1,8 @@
 //! Where a profile goes. A file is replaced whole or not at all.
 
 use std::{
-    fs::{self, Permissions},
+    fs,
     io::{self, Write},
-    os::unix::fs::PermissionsExt,
     path::{self, Path, PathBuf},
 };
 
@@ -66,6 +65,10 @@ impl Destination {
 fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
     let mut builder = tempfile::Builder::new();
     // As for any new file, the umask takes away from these.
-    builder.prefix(".allfold-").permissions(Permissions::from_mode(0o666));
-    builder.tempfile_in(path.parent().unwrap_or(path)).map_err(|error| error.kind().into())
+    #[cfg(unix)]
+    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+    builder
+        .prefix(".allfold-")
+        .tempfile_in(path.parent().unwrap_or(path))
+        .map_err(|error| error.kind().into())
 }

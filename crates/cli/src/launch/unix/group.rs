@@ -1,14 +1,16 @@
 //! The process group that holds the ranks and whatever they start.
 
 use std::{
-    io::{self, Read, Write},
-    os::unix::process::CommandExt,
+    io::{self, PipeReader, Read, Write},
+    os::{fd::OwnedFd, unix::process::CommandExt},
     process::{Child, Command, Stdio},
 };
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 
-use super::descriptors;
+use super::{DescriptorLimit, descriptors};
+use crate::launch::failure::Ending;
 
 /// The group's leader reads the ranks' numbers until the launcher's end of the pipe closes, and then
 /// kills them all. That works however the launcher ends, and unlike a parent-death signal it reaches
@@ -26,7 +28,11 @@ pub struct ProcessGroup {
 }
 
 impl ProcessGroup {
-    pub fn new() -> io::Result<Self> {
+    pub fn new() -> Result<Self> {
+        Self::guarded().context("cannot start /bin/sh to guard the ranks")
+    }
+
+    fn guarded() -> io::Result<Self> {
         let mut command = Command::new("/bin/sh");
         command.args(["-c", GUARD]).process_group(0);
         let mut guard = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
@@ -36,8 +42,19 @@ impl ProcessGroup {
         Ok(Self { guard, ranks: Vec::new() })
     }
 
-    /// Starts `command` in this group. The caller must not reap it.
-    pub fn spawn(&mut self, command: &mut Command) -> io::Result<&mut Child> {
+    /// Starts `command` in this group, and gives its standard output and standard error if they are piped.
+    pub fn spawn(
+        &mut self,
+        command: &mut Command,
+        limit: &DescriptorLimit,
+    ) -> io::Result<(Member, [Option<PipeReader>; 2])> {
+        let rank = limit.lowered(|| self.start(command))?;
+        let keep = |pipe: Option<OwnedFd>| pipe.map(descriptors::move_up).transpose();
+        let pipes = [keep(rank.stdout.take().map(Into::into))?, keep(rank.stderr.take().map(Into::into))?];
+        Ok((Member(Pid::from_child(rank)), pipes))
+    }
+
+    fn start(&mut self, command: &mut Command) -> io::Result<&mut Child> {
         let rank = command.process_group(Pid::from_child(&self.guard).as_raw_pid()).spawn()?;
         let line = format!("{}\n", rank.id());
         let rank = self.ranks.push_mut(rank);
@@ -61,5 +78,25 @@ impl Drop for ProcessGroup {
             // A rank that is stuck in a driver may outlast even SIGKILL.
             let _ = rank.try_wait();
         }
+    }
+}
+
+/// A rank's process.
+pub struct Member(Pid);
+
+impl Member {
+    pub fn id(&self) -> u32 {
+        self.0.as_raw_pid().cast_unsigned()
+    }
+
+    /// How it ended, if it has. It is not reaped.
+    pub fn ending(&mut self) -> Option<Ending> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
+        let exit = waitid(WaitId::Pid(self.0), options).transpose()?;
+        Some(match exit.ok().map(|exit| (exit.exit_status(), exit.terminating_signal())) {
+            Some((Some(status), _)) => Ending::Exited(status),
+            Some((_, Some(signal))) => Ending::Killed(signal),
+            _ => Ending::Unknown,
+        })
     }
 }
