@@ -42,7 +42,7 @@ enum Command {
 pub struct Invocation {
     /// The program that runs the command.
     pub program: OsString,
-    /// What the program needs before the command's own arguments, such as `-m allfold`.
+    /// What the program needs before the command's own arguments, such as Python's `-c` and its code.
     pub prefix: Vec<OsString>,
     /// The subcommand, and what follows it.
     pub arguments: Vec<OsString>,

@@ -55,7 +55,7 @@ def _close_after_threads() -> None:
     if multiprocessing.parent_process() is None or is_spawned or _closing_process == os.getpid():
         return
     _closing_process = os.getpid()
-    error = sys.exception()
+    error = sys.exc_info()[1]
     uncaught = None if isinstance(error, SystemExit) else error
 
     def close() -> None:

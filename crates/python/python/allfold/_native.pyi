@@ -1,9 +1,9 @@
 import os
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, Generic, Self, SupportsFloat, SupportsIndex, TypeAlias, final
+from typing import Any, Generic, SupportsFloat, SupportsIndex, TypeAlias, final
 
-from typing_extensions import TypeVar, disjoint_base
+from typing_extensions import Self, TypeVar, disjoint_base
 
 from allfold._errors import Error
 from allfold._types import ArrayLike, DType, OpName, Store

@@ -1,7 +1,7 @@
 """Corrects the process group that `torch.distributed.shrink_group` builds around our backend."""
 
 import functools
-from typing import Any, Self
+from typing import Any
 
 from torch.distributed import PrefixStore, ProcessGroup, distributed_c10d
 
@@ -12,7 +12,7 @@ from allfold.torch._setup import set_world
 class _SharedStore(PrefixStore):
     """A real clone would dial the store's host, which may be a rank that has gone, until its timeout."""
 
-    def clone(self) -> Self:
+    def clone(self) -> "_SharedStore":
         return self
 
 
