@@ -14,7 +14,9 @@ use crate::{
     call::{Buffers, Call, Op, Options},
     devices::Device,
     errors::invalid,
-    memory::{Access, ClaimTable, Claims, GroupId, Guard, Item, Place, Region, Staging, Strided, View},
+    memory::{
+        Access, ClaimTable, Claims, Footprint, GroupId, Guard, Item, Place, Region, Staging, Strided, View,
+    },
     values::{Factor, PremulSum, dtype_named, dtype_names, op_named},
 };
 
@@ -52,17 +54,18 @@ pub enum Nesting<'a> {
 
 struct Borrowed {
     name: Name,
-    /// Its memory, or its footprint if the call uses a copy.
-    region: Region,
+    footprint: Footprint,
     is_written: bool,
     guard: Guard,
     is_copied: bool,
 }
 
 impl Borrowed {
-    /// A copy that is only read is made before the call writes anything.
-    fn can_overlap(&self) -> bool {
-        self.region.bytes > 0 && (self.is_written || !self.is_copied)
+    /// Whether two arrays of one call get in each other's way, if one of them is written. A copy is made before
+    /// the call writes anything, and brought back after it has read everything.
+    fn clashes_with(&self, other: &Self) -> bool {
+        ((self.is_written && other.is_written) || !(self.is_copied || other.is_copied))
+            && self.footprint.may_overlap(other.footprint)
     }
 }
 
@@ -164,11 +167,11 @@ impl Borrows {
             return Err(self.refuse(format_args!("{name} is read-only, and the call writes to it")));
         }
         let is_copied = strided.is_some();
-        let (region, used) = match strided {
+        let (footprint, used) = match strided {
             Some(strided) => (strided.footprint(), self.stage(name, place, strided, is_written)?),
-            None => (region, region),
+            None => (region.into(), region),
         };
-        self.borrows.push(Borrowed { name, region, is_written, guard, is_copied });
+        self.borrows.push(Borrowed { name, footprint, is_written, guard, is_copied });
         Ok((used, row_shape))
     }
 
@@ -260,7 +263,7 @@ impl Borrows {
             _ => return Ok(Buffers::Into(input, output)),
         };
         if let [.., first, second] = &mut self.borrows[..] {
-            (first.region, second.region) = (Region::EMPTY, whole);
+            (first.footprint, second.footprint) = (Region::EMPTY.into(), whole.into());
         }
         Ok(Buffers::InPlace(whole))
     }
@@ -379,22 +382,19 @@ impl Borrows {
         if self.borrows.len() < 2 {
             return Ok(());
         }
-        self.borrows.sort_unstable_by_key(|array| array.region.address);
-        // Of the borrows so far, and of the written ones, those that reach furthest.
-        let (mut furthest, mut furthest_written): (Option<&Borrowed>, Option<&Borrowed>) = (None, None);
-        for array in self.borrows.iter().filter(|array| array.can_overlap()) {
-            let rival = if array.is_written { furthest } else { furthest_written };
-            if let Some(rival) = rival.filter(|rival| rival.region.end() > array.region.address) {
+        self.borrows.sort_unstable_by_key(|array| array.footprint.region.address);
+        // The borrows so far, and the written ones, that may reach the next.
+        let [mut all, mut written] = <[SmallVec<[&Borrowed; 2]>; 2]>::default();
+        for array in &self.borrows {
+            let rivals = if array.is_written { &mut all } else { &mut written };
+            rivals.retain(|rival| rival.footprint.region.end() > array.footprint.region.address);
+            if let Some(rival) = rivals.iter().find(|rival| rival.clashes_with(array)) {
                 return Err(
                     self.refuse(format_args!("{} overlaps {}; pass a copy of one", array.name, rival.name))
                 );
             }
-            if furthest.is_none_or(|furthest| furthest.region.end() < array.region.end()) {
-                furthest = Some(array);
-            }
-            if array.is_written {
-                furthest_written = Some(array);
-            }
+            all.push(array);
+            written.extend(array.is_written.then_some(array));
         }
         Ok(())
     }
@@ -409,8 +409,10 @@ impl Borrows {
         blocks: bool,
     ) -> PyResult<Claims> {
         let group = group.filter(|_| !self.is_exclusive);
-        let accesses =
-            self.borrows.iter().map(|array| Access { region: array.region, is_written: array.is_written });
+        let accesses = self
+            .borrows
+            .iter()
+            .map(|array| Access { footprint: array.footprint, is_written: array.is_written });
         let claim = || table.claim(accesses.clone(), group, blocks).map_err(|index| self.borrows[index].name);
         let claims = claim().or_else(|_| self.claim_when_free(py, &claim))?;
         self.copies.iter_mut().for_each(Staging::fill);

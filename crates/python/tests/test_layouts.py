@@ -130,6 +130,34 @@ def test_a_copy_is_never_made_of_an_array_that_is_still_being_reduced() -> None:
     assert (matrix.tolist(), other.tolist()) == ([[2, 2, 2], [3, 3, 3]], [3, 3, 3])
 
 
+def test_arrays_with_gaps_clash_wherever_they_meet() -> None:
+    first, second = allfold.Communicator.local(2, timeout=30)
+    grid = np.ones((4, 4))
+    work = first.non_blocking.all_reduce(grid[:, 1])
+    for crossing in (grid[::-1, 1], grid[2]):
+        with pytest.raises(ValueError, match="overlaps an array of another call in flight"):
+            first.non_blocking.all_reduce(crossing)
+    beside = first.non_blocking.all_reduce(grid[2, 2:])
+    for count in (4, 2):
+        second.all_reduce(np.ones(count))
+    work.wait()
+    beside.wait()
+    assert grid.tolist() == [[1, 2, 1, 1], [1, 2, 1, 1], [1, 2, 2, 2], [1, 2, 1, 1]]
+
+
+@on_every_rank
+def test_an_input_may_lie_in_an_output_that_has_gaps(calls: Any, rank: int) -> None:
+    rows = np.full((SIZE, 5), rank)[:, :3]
+    calls.all_gather(rows[rank], out=rows)
+    assert rows.tolist() == [[other] * 3 for other in range(SIZE)]
+
+
+def test_a_view_of_some_fields_is_refused() -> None:
+    (world,) = allfold.Communicator.local(1)
+    with pytest.raises(TypeError, match="only some fields of a struct"):
+        world.broadcast(np.zeros(2, "f8,f8,f8")[["f0", "f2"]])
+
+
 def test_structs_that_differ_are_warned_of(capfd: pytest.CaptureFixture[str]) -> None:
     fields = [("mass", "f8"), ("count", "u8")]
     on_threads(2, lambda world: world.broadcast(np.zeros(1, fields[::-1] if world.rank else fields)))

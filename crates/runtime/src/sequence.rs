@@ -5,12 +5,13 @@ use std::{
     task::{Poll, ready},
 };
 
+use allfold_device::ReduceOp;
 use allfold_transport::warn_once;
 
 use crate::{
     Error, ErrorKind, Group, Result,
     absentees::Query,
-    describe::{self, CallName},
+    describe::{self, CallName, Reducer},
     descriptor::{Descriptor, Options},
     error::Cause,
     fault::{GracePeriod, contain, local_cause},
@@ -71,7 +72,12 @@ impl<'a> ActiveCall<'a> {
 
     /// Enters a call of several phases. `count` is compared beside its name and type.
     pub fn enter_composite(group: &'a Group, name: CallName, count: usize, options: &'a Options<'a>) -> Self {
-        Self::enter(group, describe::signature(name, options.element, count), options, None)
+        let mut signature = describe::signature(name, options.element, count);
+        // Its phases only move bytes, which each rank then sums as its own numbers.
+        if let (CallName::Sparse, Some(scalar)) = (name, options.scalar) {
+            signature.op = Reducer::of(ReduceOp::Sum).on_arrays_of(scalar).0;
+        }
+        Self::enter(group, signature, options, None)
     }
 
     /// The number in the frames of the call's next program.

@@ -65,6 +65,13 @@ fn arrays_are_counted_whole_and_reduced_number_by_number() {
         let words = "sum of each f32) but rank 1 called all_reduce(8-byte struct, 1, sum of each u32)";
         assert!(unlike.unwrap_err().to_string().contains(words));
     });
+    Links::Memory.run(2, |world| {
+        let unlike = match world.rank() {
+            0 => world.on(&Host).all_reduce_sparse(&[0], &[[1.0f32; 2]], 1).map(drop),
+            _ => world.on(&Host).all_reduce_sparse(&[0], &[[1u32; 2]], 1).map(drop),
+        };
+        assert_eq!(unlike.unwrap_err().kind(), allfold::ErrorKind::Mismatch);
+    });
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::{
     stand_in::{self, ISOLATED, PLAIN, gpu},
 };
 
-/// A forced segment makes every call that fills it go direct.
+/// A forced segment makes every call that fills it go from device to device.
 fn short_segments() -> Suite {
     Suite { segment_bytes: Some(48), long_count: 301, ..Suite::default() }
 }

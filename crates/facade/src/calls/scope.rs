@@ -1,6 +1,6 @@
 //! Non-blocking calls that borrow their buffers.
 
-use std::{fmt, pin::Pin, sync::Arc, thread};
+use std::{fmt, pin::Pin, sync::Arc};
 
 use allfold_runtime::Group;
 use parking_lot::Mutex;
@@ -51,21 +51,24 @@ use scope_lock::Extender;
 /// });
 /// ```
 pub fn scope<'env, R>(body: impl for<'scope> FnOnce(&Scope<'scope, 'env>) -> R) -> R {
-    scope_lock::lock_scope(|extender| body(&Scope { extender, groups: Mutex::default() }))
+    scope_lock::lock_scope(|extender| {
+        let scope = Scope { extender, groups: Mutex::default() };
+        let result = body(&scope);
+        scope.groups.lock().clear();
+        result
+    })
 }
 
 /// What lets non-blocking calls borrow, within a call of [`scope`].
 pub struct Scope<'scope, 'env> {
     extender: &'scope Extender<'scope, 'env>,
-    /// Those that calls have been made in.
+    /// Those that calls have been made in, until the scope's body returns.
     groups: Mutex<Vec<Arc<Group>>>,
 }
 
 impl Drop for Scope<'_, '_> {
     fn drop(&mut self) {
-        if thread::panicking() {
-            self.groups.get_mut().iter().for_each(|group| group.quit("it panicked in a scope"));
-        }
+        self.groups.get_mut().iter().for_each(|group| group.quit("it panicked in a scope"));
     }
 }
 

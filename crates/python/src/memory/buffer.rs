@@ -50,6 +50,9 @@ pub fn view(object: &Bound<'_, PyAny>) -> Option<PyResult<View>> {
         None if format.split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O')) => {
             (Err("Python objects".to_owned()), None)
         }
+        None if hides_fields(object).unwrap_or(false) => {
+            (Err("only some fields of a struct".to_owned()), None)
+        }
         None => (Ok(Item::record(object, format, item_bytes)), None),
     };
     let strided = match axes(buffer.strides) {
@@ -74,6 +77,16 @@ pub fn view(object: &Bound<'_, PyAny>) -> Option<PyResult<View>> {
         },
         guard: Guard::Buffer(Export(buffer)),
     }))
+}
+
+/// Whether it is NumPy's view of some fields, whose padding is the other fields.
+#[cold]
+fn hides_fields(array: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let layout = |array: &Bound<'_, PyAny>| -> PyResult<(usize, usize)> {
+        Ok((array.getattr("itemsize")?.extract()?, array.getattr("dtype")?.getattr("names")?.len()?))
+    };
+    let ((bytes, fields), (base_bytes, base_fields)) = (layout(array)?, layout(&array.getattr("base")?)?);
+    Ok(bytes == base_bytes && fields < base_fields)
 }
 
 /// Reads a format of the `struct` module, and gives the width of its numbers if their bytes are reversed.

@@ -7,12 +7,12 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::Region;
+use super::{Footprint, Region};
 
 /// One array of a call.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Access {
-    pub region: Region,
+    pub footprint: Footprint,
     pub is_written: bool,
 }
 
@@ -31,14 +31,14 @@ struct Claim {
 impl Claim {
     #[inline]
     fn new(access: Access, queued_in: Option<GroupId>) -> Self {
-        Self { class: usize::BITS - access.region.bytes.leading_zeros(), access, queued_in }
+        Self { class: usize::BITS - access.footprint.region.bytes.leading_zeros(), access, queued_in }
     }
 
     /// Sorts before every claim of `class` that starts at `address` or later.
     fn first(class: u32, address: usize) -> Self {
         Self {
             class,
-            access: Access { region: Region { address, bytes: 0 }, is_written: false },
+            access: Access { footprint: Region { address, bytes: 0 }.into(), is_written: false },
             queued_in: None,
         }
     }
@@ -119,9 +119,10 @@ impl State {
     /// Whether `access` conflicts with collectives queued in `group`; `None` if it does with other calls.
     fn must_queue(&self, access: Access, group: Option<GroupId>) -> Option<bool> {
         let conflicts = |other: &&Claim| {
-            (access.is_written || other.access.is_written) && access.region.overlaps(other.access.region)
+            (access.is_written || other.access.is_written)
+                && access.footprint.may_overlap(other.access.footprint)
         };
-        let others = self.blocking.iter().map(|(_, claim)| claim).chain(self.near(access.region));
+        let others = self.blocking.iter().map(|(_, claim)| claim).chain(self.near(access.footprint.region));
         others
             .filter(conflicts)
             .try_fold(false, |_, other| (group.is_some() && other.queued_in == group).then_some(true))

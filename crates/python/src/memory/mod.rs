@@ -4,6 +4,7 @@ mod array;
 mod buffer;
 mod claims;
 mod dlpack;
+mod footprint;
 mod item;
 mod region;
 mod staging;
@@ -14,6 +15,7 @@ use std::fmt;
 use allfold::DType;
 pub use array::{Allocation, Array};
 pub use claims::{Access, ClaimTable, Claims, GroupId};
+pub use footprint::Footprint;
 pub use item::Item;
 use pyo3::{
     exceptions::{PyException, PyTypeError},

@@ -5,7 +5,7 @@ use std::ptr;
 
 use allfold::{Host, RankDevice, bytemuck};
 
-use super::Region;
+use super::{Footprint, Region};
 
 /// Where the elements of an array are. It has at least one.
 pub struct Strided {
@@ -47,19 +47,8 @@ impl Strided {
         self.axes.iter().any(|&(_, step)| step == 0)
     }
 
-    /// Memory that is surely the array's: all of it if it has no gaps, or else its first run. Another
-    /// array may lie in the gaps, as the columns of a grid do in each other's.
-    pub fn footprint(&self) -> Region {
-        let reaches = self.axes.iter().map(|&(len, step)| (len - 1) as isize * step);
-        let bytes = self.run + reaches.clone().map(isize::unsigned_abs).sum::<usize>();
-        if bytes == self.bytes() {
-            Region {
-                address: self.first.wrapping_add_signed(reaches.filter(|&reach| reach < 0).sum()),
-                bytes,
-            }
-        } else {
-            Region { address: self.first, bytes: self.run }
-        }
+    pub fn footprint(&self) -> Footprint {
+        Footprint::of_runs(self.first, self.run, &self.axes)
     }
 
     fn bytes(&self) -> usize {
