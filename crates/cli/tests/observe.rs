@@ -88,7 +88,11 @@ impl Job {
         wait_until("the status is as expected", || {
             status = serde_json::from_slice(&output_of(&mut command()).stdout).unwrap_or_default();
             let ranks = status["ranks"].as_array().into_iter().flatten();
-            ranks.map(|rank| &rank["state"]).eq(states) && status["holdups"][0].to_string().contains("grads")
+            // A rank may still be in the call before.
+            let is_settled = ranks.clone().all(|rank| rank["state"] != "in_call" || rank["number"] == 3);
+            is_settled
+                && ranks.map(|rank| &rank["state"]).eq(states)
+                && status["holdups"][0].to_string().contains("grads")
         });
         status
     }

@@ -298,12 +298,13 @@ impl Health {
             let present = Vec::from_iter(self.members.iter().copied().filter(is_present));
             let (failure, is_first) = (failure.clone(), !std::mem::replace(&mut state.was_logged, true));
             drop(state);
-            if is_first {
-                log!(WARN, self.own_rank(), "{}", failure.cause.message);
-            }
+            let message = is_first.then(|| failure.cause.message.clone());
             let mut peers = BTreeSet::from_iter(self.connected(transport));
             peers.extend(neighbours_among(&present, self.own_rank()));
             self.send(transport, GroupEvent::Failed(failure), peers);
+            if let Some(message) = message {
+                log!(WARN, self.own_rank(), "{message}");
+            }
         } else if let (true, Some(rank)) = (std::mem::take(&mut state.has_new_asker), state.lowest_asker) {
             drop(state);
             self.send(transport, GroupEvent::Asker(rank), self.connected(transport));

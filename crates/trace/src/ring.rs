@@ -46,7 +46,8 @@ impl Ring {
     #[inline]
     pub fn slot(&self, index: usize) -> &Slot {
         assert!(index < self.len);
-        // SAFETY: `grow` has kept `len` slots within the mapping and the file. They are aligned, any bits
+        // SAFETY: `grow` has kept `len` slots within the mapping and the file, which nobody may truncate.
+        // They are aligned, any bits
         // are valid, and all access is atomic.
         unsafe { &*self.map.as_ptr().add(HEADER_BYTES + index * SLOT_BYTES).cast() }
     }

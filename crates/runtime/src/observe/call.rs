@@ -10,7 +10,10 @@ use tracing::{Level, Span, level_filters::LevelFilter};
 
 use super::{Waiting, seconds, stall::StallWatch};
 use crate::{
-    Counters, Group, Options, describe, p2p::Transfer, requests::describe_own, signature::Signature,
+    Counters, Group, Options, describe,
+    p2p::{Contents, Transfer},
+    requests::describe_own,
+    signature::Signature,
 };
 
 /// A call's span. It is never entered, since a call is polled millions of times, and on any thread.
@@ -209,7 +212,11 @@ impl Observed {
                     let subject = || subject(group, if is_send { "send" } else { "receive" }.into(), options);
                     let start = Start {
                         number: tag,
-                        bytes: contents.count * u64::from(contents.element_bytes),
+                        bytes: if contents.count == Contents::ANY_COUNT {
+                            0
+                        } else {
+                            contents.count * u64::from(contents.element_bytes)
+                        },
                         peer,
                     };
                     Some(recorder.begin(

@@ -133,7 +133,8 @@ impl StallWatch {
         let mut parts = Vec::from_iter(holdups.iter().take(SHOWN).map(ToString::to_string));
         parts.extend((holdups.len() > SHOWN).then(|| format!("{} more calls wait", holdups.len() - SHOWN)));
         if !parts.is_empty() {
-            allfold_transport::warn(&parts.join("; "));
+            // Standard error may be full or locked, which must keep no call from its end.
+            let _ = std::thread::Builder::new().spawn(move || allfold_transport::warn(&parts.join("; ")));
         }
         false
     }

@@ -157,6 +157,11 @@ impl Acceptor {
         reactor.register(&mut self.0, token, Interest::READABLE)
     }
 
+    /// Refuses all later connections, even while a forked child holds the socket.
+    pub fn refuse_all(&self) {
+        let _ = SockRef::from(&self.0).shutdown(Shutdown::Both);
+    }
+
     /// The next connection that waits, if any.
     pub fn accept(&self) -> io::Result<Option<socket2::Socket>> {
         loop {

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::{Answer, Handler, Proof, Query, Reply};
 use crate::{
     WIRE_VERSION,
+    fork::Owner,
     links::shm,
     reactor::Service,
     sockets::{
@@ -36,6 +37,7 @@ pub(crate) struct Server {
     handler: HandlerSlot,
     /// The Unix socket, and the proof of the secret if the job was given one.
     local: Option<(Acceptor, Option<Proof>)>,
+    owner: Owner,
     token: Token,
     /// Oldest first.
     clients: Mutex<BTreeMap<Token, Client>>,
@@ -44,6 +46,15 @@ pub(crate) struct Server {
 struct Client {
     connection: Connection,
     since: Instant,
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // A forked child would keep the socket open, and the job would seem to be stopped.
+        if let Some((acceptor, _)) = self.local.as_ref().filter(|_| !self.owner.is_forked()) {
+            acceptor.refuse_all();
+        }
+    }
 }
 
 impl Server {
@@ -57,6 +68,7 @@ impl Server {
             quic,
             handler,
             local,
+            owner: Owner::this_process(),
             token,
             clients,
         }));

@@ -13,7 +13,7 @@ from torch.futures import Future
 
 import allfold
 from allfold.torch._futures import Origin, failable, note_origin, on_their_gpu, settle
-from allfold.torch._observe import recorded_groups, report_end
+from allfold.torch._observe import report_end
 from allfold.torch._order import CallQueue, Slot, current
 from allfold.torch._tensors import deliver
 from allfold.torch._threads import Worker, is_callback_thread
@@ -182,9 +182,7 @@ class Transfer(Work):
             return self._ended
 
     def get_future_result(self) -> Future[int]:
-        # The flight recorder asks first, and can learn of the end from `wait`. That saves waking a thread.
-        if self._result is not None or not recorded_groups:
-            self._native.add_done_callback(lambda _: self.is_completed())
+        self._native.add_done_callback(lambda _: self.is_completed())
         return super().get_future_result()
 
     def source_rank(self) -> int:
