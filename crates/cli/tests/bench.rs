@@ -66,7 +66,7 @@ fn every_type_and_operation_is_right() {
 
 #[test]
 fn shared_buffers_are_checked_and_show_their_route() {
-    let rows = rows("all-reduce --ranks 2 --sizes 1K,1M --iters 2 --shared --rewrite");
+    let rows = rows("all-reduce --ranks 2 --sizes 1K,1M --shared --rewrite");
     let shared = if cfg!(target_os = "linux") { "shared" } else { "link" };
     assert_eq!([&rows[0]["route"], &rows[1]["route"]], ["link", shared]);
 }

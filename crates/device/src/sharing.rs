@@ -33,6 +33,11 @@ pub trait Sharing {
     /// Makes the call's scratch at least this large. No work has been enqueued yet.
     fn grow_scratch(&mut self, bytes: usize) -> Result<()>;
 
+    /// Whether its exports are pools.
+    fn has_pools(&self) -> bool {
+        false
+    }
+
     /// What peers need to read this call's memory, if they can. Host memory that they cannot map is
     /// offered only if `allows_single_copy`. An error leaves the queue usable.
     fn export(&mut self, allows_single_copy: bool) -> Result<Option<Export>> {

@@ -7,6 +7,7 @@ pub(crate) const MAX_COST: u64 = 1_000_000_000_000;
 
 /// What it takes a host to learn that its GPU's work has ended, and to launch the next. Each hop has one.
 const DEVICE_WAIT_NS: u64 = 15_000;
+const NVLINK_BYTES_PER_US: u64 = 150_000;
 /// One segment of all ranks' chunks together. Two rounds of two such fill a GPU's pool.
 const DEVICE_SEGMENTS_BYTES: usize = 16 << 20;
 
@@ -47,7 +48,8 @@ impl Profile {
         match buffers {
             Buffers::Any => self,
             Buffers::Shared => self.for_shared_buffers(),
-            Buffers::Gpu => self.for_gpus(ranks),
+            Buffers::Gpu => self.for_gpus(ranks, NVLINK_BYTES_PER_US),
+            Buffers::Staged => self.for_gpus(ranks, self.shared_memory.bytes_per_us),
         }
     }
 
@@ -60,8 +62,8 @@ impl Profile {
         self
     }
 
-    /// Estimates, for NVLink.
-    fn for_gpus(self, ranks: usize) -> Self {
+    /// Estimates, for GPUs of one host that reach each other at this rate.
+    fn for_gpus(self, ranks: usize, bytes_per_us: u64) -> Self {
         let segment_bytes = (DEVICE_SEGMENTS_BYTES / ranks.next_power_of_two()).max(256 << 10);
         let reduce_bytes_per_us = 1_000_000;
         let within_host = LinkProfile {
@@ -69,7 +71,7 @@ impl Profile {
             // The host launches a message's work while the GPU does the last one's.
             overhead_ns: 0,
             switch_ns: 0,
-            bytes_per_us: 150_000,
+            bytes_per_us,
             reduce_bytes_per_us,
             segment_bytes,
             lanes: 2,

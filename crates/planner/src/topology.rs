@@ -22,8 +22,17 @@ pub enum Buffers {
     Any,
     /// The members of a host read each other's where they lie.
     Shared,
-    /// They are on GPUs.
+    /// They are on GPUs, which may read each other's.
     Gpu,
+    /// They are on GPUs, of which some reach their peers only through the host.
+    Staged,
+}
+
+impl Buffers {
+    /// Whether they are all on GPUs.
+    pub fn are_on_gpus(self) -> bool {
+        matches!(self, Self::Gpu | Self::Staged)
+    }
 }
 
 /// The host of each member of a group, and the links within a host.
@@ -89,7 +98,7 @@ impl Topology {
 
     /// The same, where every member has such `buffers`. GPUs do not wait for cores.
     pub(crate) fn with_buffers(self, buffers: Buffers) -> Self {
-        Self { buffers, shared_cores: self.shared_cores.filter(|_| buffers != Buffers::Gpu), ..self }
+        Self { buffers, shared_cores: self.shared_cores.filter(|_| !buffers.are_on_gpus()), ..self }
     }
 
     /// A cluster whose hosts have these numbers of ranks, numbered host by host.

@@ -50,6 +50,15 @@ fn gpus_and_shared_buffers_take_two_rounds_in_long_segments() {
 }
 
 #[test]
+fn only_gpus_that_read_each_other_save_a_round_by_sending_more() {
+    let choice = |buffers| all_reduce(&planner(&[8]).with_buffers(buffers), 256 << 10, Overrides::default());
+    assert_eq!(
+        [Buffers::Gpu, Buffers::Staged].map(choice),
+        [(Algorithm::Direct, false), (Algorithm::Direct, true)]
+    );
+}
+
+#[test]
 fn a_method_that_needs_every_pair_pays_for_its_connections() {
     let candidates = |ranks: usize| {
         let topology = Topology::cluster(&[ranks], LinkClass::SharedMemory).with_cores(|_| Some(2));

@@ -258,9 +258,12 @@ fn poll_negotiation(
     negotiation: &mut Option<Negotiation>,
     queue: &mut dyn Queue,
 ) -> Poll<Result<Buffers>> {
-    let (group, options, mut agreed) = (call.group, call.options, Buffers::Gpu);
+    let (group, options, mut agreed) = (call.group, call.options, Buffers::Any);
     let polled = call.poll(|_| {
-        if negotiation.is_none() && group.plans.lock().is_agreed(plan, options) {
+        if negotiation.is_none()
+            && let Some(earlier) = group.plans.lock().agreed(plan, options)
+        {
+            agreed = earlier;
             return Ok(Progress::Finished);
         }
         let negotiation =
@@ -274,7 +277,9 @@ fn poll_negotiation(
 
 fn own_buffers(plan: &CachedPlan, queue: &mut dyn Queue) -> Buffers {
     if queue.is_staged() {
-        return if queue.sharing().is_some() { Buffers::Gpu } else { Buffers::Any };
+        return queue
+            .sharing()
+            .map_or(Buffers::Any, |gpu| if gpu.has_pools() { Buffers::Gpu } else { Buffers::Staged });
     }
     let export = plan.suits_shared_buffers.then(|| references::export(queue, false)).flatten();
     if export.is_some_and(|export| export.route == Route::Shared) { Buffers::Shared } else { Buffers::Any }

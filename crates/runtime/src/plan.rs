@@ -61,9 +61,8 @@ pub struct CachedPlan {
     pub(crate) is_negotiable: bool,
     /// Whether that is worth asking of shared buffers. Tokens between hosts would cost more than they gain.
     pub(crate) suits_shared_buffers: bool,
-    /// Those plans, once they have been needed.
-    pub(crate) for_shared_buffers: OnceLock<Box<CachedPlan>>,
-    pub(crate) for_gpus: OnceLock<Box<CachedPlan>>,
+    /// Those plans, by kind, once they have been needed.
+    pub(crate) others: [OnceLock<Box<CachedPlan>>; 4],
     /// Whether ranks that have agreed on this plan keep to it for the same signature. Then it must suit any
     /// device's queue as that was begun, and each rank's signature must tell the whole call.
     pub(crate) is_lasting: bool,
@@ -120,7 +119,7 @@ impl CachedPlan {
             hosts: planner.hosts(),
             least_bytes: if buffers == Buffers::Any { least(LEAST_SHARED_BYTES) } else { 1 },
             least_single_copy_bytes: least(LEAST_SINGLE_COPY_BYTES),
-            uses_pools: buffers == Buffers::Gpu,
+            uses_pools: buffers.are_on_gpus(),
         };
         let program =
             Program::bind(&schedule, &call.counts, place, element.size(), (segment, lanes), &lending);
@@ -152,9 +151,8 @@ impl CachedPlan {
             suits_shared_buffers: program.may_lend && planner.topology().host_count() == 1,
             program,
             is_negotiable: bytes >= least(LEAST_DEVICE_BYTES) && some_share_a_host,
-            for_shared_buffers: OnceLock::new(),
-            for_gpus: OnceLock::new(),
-            is_lasting: buffers == Buffers::Gpu
+            others: Default::default(),
+            is_lasting: buffers.are_on_gpus()
                 && scratch_slots == 0
                 && !matches!(counts, Counts::PerPair { .. }),
             factor,

@@ -1,9 +1,6 @@
 //! A group's plans, checked and built once for each distinct call.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
 use allfold_algorithms::Collective;
 use allfold_planner::{Buffers, Overrides, Planner, Tuning};
@@ -27,7 +24,7 @@ pub(crate) struct PlanCache {
     /// Made by the first collective, since it takes memory for every member.
     planner: Option<Planner>,
     /// The calls for which all ranks have agreed on their plans for GPUs. It is the same on every rank.
-    agreed: HashSet<(Signature, Overrides)>,
+    agreed: HashMap<(Signature, Overrides), Buffers>,
 }
 
 /// A call with no list of counts, and its plan.
@@ -77,9 +74,9 @@ impl PlanCache {
         self.planner.get_or_insert_with(|| planner(context, &context.engine.settings.tuning))
     }
 
-    /// Whether the ranks have agreed, in an earlier call, to run `plan`'s call as GPUs do.
-    pub fn is_agreed(&self, plan: &CachedPlan, options: &Options) -> bool {
-        self.agreed.contains(&(plan.signature, options.overrides))
+    /// What the ranks have agreed to plan `plan`'s call for, if they have in an earlier one.
+    pub fn agreed(&self, plan: &CachedPlan, options: &Options) -> Option<Buffers> {
+        self.agreed.get(&(plan.signature, options.overrides)).copied()
     }
 
     /// The plan for `buffers` in place of `plan`, which every rank now takes.
@@ -90,7 +87,7 @@ impl PlanCache {
         call: &Descriptor,
         buffers: Buffers,
     ) -> Result<&'a CachedPlan> {
-        let place = if buffers == Buffers::Gpu { &plan.for_gpus } else { &plan.for_shared_buffers };
+        let place = &plan.others[buffers as usize];
         let other = match place.get() {
             Some(made) => made,
             None => {
@@ -100,7 +97,7 @@ impl PlanCache {
             }
         };
         if other.is_lasting
-            && self.agreed.insert((plan.signature, call.options.overrides))
+            && self.agreed.insert((plan.signature, call.options.overrides), buffers).is_none()
             && self.agreed.len() > CACHED_PLANS
         {
             self.agreed.clear();

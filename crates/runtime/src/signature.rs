@@ -42,6 +42,8 @@ pub(crate) const INEXACT: u8 = 4;
 pub(crate) const OFFER: u8 = 8;
 /// Marks a frame of a message that describes its bytes in place of carrying them.
 pub(crate) const REFERENCE: u8 = 16;
+/// Marks a token that has passed a GPU with no pools.
+pub(crate) const STAGED: u8 = 32;
 /// Marks a token whose sender is on a GPU. Any other's has shared buffers.
 pub(crate) const ON_GPU: u8 = 64;
 /// Marks a probe that is a token, which asks whether all ranks have the same kind of buffers.

@@ -100,11 +100,19 @@ fn large_segments_need_every_rank_to_have_room_for_them() {
             let mut values: Vec<u32> = row(world.rank() as u32 + 1).collect();
             if let Some(gpu) = [Some(&*GPU), other][world.rank()] {
                 let mut buffer = gpu.put(&values);
-                let stats = world.on(gpu).all_reduce(&mut buffer, ReduceOp::Sum).unwrap();
+                let stats = world
+                    .on(gpu)
+                    .algorithm(allfold::Algorithm::Ring)
+                    .all_reduce(&mut buffer, ReduceOp::Sum)
+                    .unwrap();
                 assert_eq!(stats.kernel_launches, launches);
                 values = gpu.get(&buffer);
             } else {
-                world.on(&Host).all_reduce(&mut values, ReduceOp::Sum).unwrap();
+                world
+                    .on(&Host)
+                    .algorithm(allfold::Algorithm::Ring)
+                    .all_reduce(&mut values, ReduceOp::Sum)
+                    .unwrap();
             }
             assert!(values.into_iter().eq(row(3)));
         });

@@ -63,6 +63,10 @@ impl Sharing for Shared {
         Ok(())
     }
 
+    fn has_pools(&self) -> bool {
+        true
+    }
+
     fn export(&mut self, _: bool) -> Result<Option<Export>> {
         Ok(Some(Export { route: Route::DeviceToDevice, handle: HANDLE.into(), pool: Some(POOL) }))
     }

@@ -256,6 +256,10 @@ impl Sharing for CudaQueue<'_> {
         Ok(())
     }
 
+    fn has_pools(&self) -> bool {
+        true
+    }
+
     fn export(&mut self, _: bool) -> Result<Option<Export>> {
         let _mode = RelaxedCapture::enter();
         let (gpu, workspace) = (self.device.gpu, self.hold_workspace()?);

@@ -10,7 +10,7 @@ use allfold_planner::Buffers;
 use super::Run;
 use crate::{
     outcome::{Fault, Progress},
-    signature::{NEGOTIATION, ON_GPU, PROBE},
+    signature::{NEGOTIATION, ON_GPU, PROBE, STAGED},
 };
 
 /// One rank's part in that.
@@ -33,9 +33,9 @@ impl Negotiation {
         let neighbours = run.program.predecessor.zip(run.program.successor);
         let (predecessor, successor) = neighbours.expect("the group has two ranks or more");
         let mut progress = Progress::Stalled;
-        let kind = NEGOTIATION | PROBE | if self.buffers == Buffers::Gpu { ON_GPU } else { 0 };
+        let kind = NEGOTIATION | PROBE | if self.buffers.are_on_gpus() { ON_GPU } else { 0 };
         while self.buffers != Buffers::Any && self.outcome() == Buffers::Any {
-            let token = run.info(successor, kind);
+            let token = run.info(successor, kind | if self.buffers == Buffers::Staged { STAGED } else { 0 });
             if self.sent < self.tokens.min(self.received + 1)
                 && run.send_probe(&mut *run.lock(successor)?, token)?
             {
@@ -43,7 +43,12 @@ impl Negotiation {
             } else {
                 let link = &mut *run.lock(predecessor)?;
                 match if self.received < self.tokens { run.peek(link, predecessor)? } else { None } {
-                    Some((marks, len)) if marks == kind => run.take_probe(link, len),
+                    Some((marks, len)) if marks & !STAGED == kind => {
+                        run.take_probe(link, len);
+                        if marks & STAGED != 0 {
+                            self.buffers = Buffers::Staged;
+                        }
+                    }
                     Some(_) => break,
                     None => return Ok(progress),
                 }
