@@ -1,8 +1,9 @@
 """What a suite measured, and its JSON file. Tables and plots need nothing else."""
 
 import json
+import statistics
 from dataclasses import asdict, dataclass, field
-from itertools import groupby
+from itertools import cycle, groupby
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,13 @@ class Series:
         """Microseconds a call, by size."""
         return {size: row["time_us"] for size, row in self.median_rows().items()}
 
+    def ratio_to(self, other: "Series", size: int) -> float:
+        """The median of the rounds' ratios. The machine changes less within a round than between rounds."""
+        ours, theirs = (
+            [row["time_us"] for row in each.rows if row["bytes"] == size] for each in [self, other]
+        )
+        return float(statistics.median(a / b for a, b in zip(cycle(ours), theirs)))
+
     def spreads(self) -> dict[int, tuple[float, float]]:
         """The range of the middle half of the rounds, by size."""
         middles = {
@@ -53,10 +61,10 @@ class Contest:
         return list(self.ours[0].medians())
 
     def fastest_peer(self, size: int) -> Series:
-        return min(self.peers, key=lambda peer: peer.medians()[size])
+        return min(self.peers, key=lambda peer: peer.ratio_to(self.ours[0], size))
 
     def ratios(self, ours: Series) -> list[float]:
-        return [self.fastest_peer(size).medians()[size] / time for size, time in ours.medians().items()]
+        return [self.fastest_peer(size).ratio_to(ours, size) for size in ours.medians()]
 
 
 @dataclass

@@ -12,7 +12,7 @@ MAX_PEERS_LISTED = 3
 def section(results: Results) -> str:
     method = (
         f"Median of {results.rounds} rounds on {results.machine}, {results.date}, "
-        "with the range of the middle half. Above 1, a ratio is a win."
+        "with the range of the middle half. A ratio is the median of the rounds' ratios; above 1 is a win."
     )
     return "\n\n".join([f"### {results.title}", method, *map(table, results.contests)]) + "\n"
 
