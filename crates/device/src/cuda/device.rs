@@ -84,8 +84,8 @@ fn direct_by_default() -> Result<bool> {
     static SETTING: LazyLock<Result<bool>> = LazyLock::new(|| {
         let value = env::var_os("ALLFOLD_CUDA_DIRECT").unwrap_or_default();
         match value.to_string_lossy().trim().to_ascii_lowercase().as_str() {
-            "" | "1" | "true" => Ok(true),
-            "0" | "false" => Ok(false),
+            "" | "1" | "true" | "yes" | "on" => Ok(true),
+            "0" | "false" | "no" | "off" => Ok(false),
             _ => Err(invalid(format!("ALLFOLD_CUDA_DIRECT is {value:?}; it must be 0 or 1"))),
         }
     });
