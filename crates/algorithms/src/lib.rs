@@ -18,6 +18,6 @@ mod schedule;
 mod table;
 
 pub use call::{Algorithm, Call, Collective, Counts, Method, Scaling, UnknownName};
-pub use plan::{Plan, build};
+pub use plan::{Plan, build, build_for_compression};
 pub use schedule::{Chunk, Layout, Place, Round, Schedule, Source, Step};
 pub use table::{MAX_CHANNELS, NotApplicable};

@@ -51,6 +51,20 @@ pub fn build(call: &Call, method: Method, position: usize, hosts: &[usize]) -> R
     Ok(Plan { schedule, layout, redundant: method.is_redundant(call, hosts) })
 }
 
+/// The plan of an all-reduce or a reduce-scatter that rounds whatever crosses between `hosts`. Each host
+/// sums its shares, in the first round, and sends the sum straight to its owner, who sends the result
+/// straight back. So a value crosses twice at most.
+pub fn build_for_compression(call: &Call, position: usize, hosts: &[usize]) -> Plan {
+    let Cut { layout, origins, results } = Cut::new(call, position, hosts.len(), 1);
+    let (mut schedule, hosts) = (Builder::new(position, layout.input.len(), origins), Hosts::new(hosts));
+    hierarchical::reduce_scatter(&mut schedule, &hosts, position, direct::reduce_scatter);
+    if call.collective == Collective::AllReduce {
+        hierarchical::all_gather(&mut schedule, &hosts, position, direct::all_gather);
+    }
+    let schedule = place(schedule.finish(&Vec::from_iter(results)), layout.input.len(), call.in_place);
+    Plan { schedule, layout, redundant: false }
+}
+
 /// The blocks of a buffer that is not cut.
 const WHOLE: &[usize] = &[0];
 
@@ -139,7 +153,9 @@ impl Task<'_> {
             Algorithm::Pairwise => pairwise::reduce_scatter(schedule, world, blocks),
             Algorithm::RecursiveHalving => recursive::reduce_scatter(schedule, world, blocks),
             Algorithm::Circulant => circulant::reduce_scatter(schedule, world, blocks),
-            Algorithm::Hierarchical => hierarchical::reduce_scatter(schedule, &self.hosts, world.own()),
+            Algorithm::Hierarchical => {
+                hierarchical::reduce_scatter(schedule, &self.hosts, world.own(), circulant::reduce_scatter)
+            }
             algorithm => unreachable!("the table offers no {algorithm} reduce-scatter"),
         }
     }
@@ -152,7 +168,9 @@ impl Task<'_> {
             Algorithm::Pairwise => pairwise::all_gather(schedule, world, blocks),
             Algorithm::RecursiveDoubling => recursive::all_gather(schedule, world, blocks),
             Algorithm::Circulant => circulant::all_gather(schedule, world, blocks),
-            Algorithm::Hierarchical => hierarchical::all_gather(schedule, &self.hosts, world.own()),
+            Algorithm::Hierarchical => {
+                hierarchical::all_gather(schedule, &self.hosts, world.own(), circulant::all_gather)
+            }
             Algorithm::Bruck => bruck::all_gather(schedule, world, blocks),
             Algorithm::Broadcast => tree::all_gather(schedule, world, blocks),
             algorithm => unreachable!("the table offers no {algorithm} all-gather"),

@@ -2,6 +2,7 @@
 
 use allfold_algorithms::{
     Algorithm, Call, Collective, Counts, Method, Place, Plan, Scaling, Source, Step, build,
+    build_for_compression,
     checker::{Report, check},
 };
 
@@ -151,6 +152,26 @@ fn larger_worlds() {
     for (size, number) in [(47, 5), (64, 16), (65, 13), (100, 4), (129, 24)] {
         for &collective in Collective::ALL {
             check_every_method(collective, size, Variant::numbered(number));
+        }
+    }
+}
+
+#[test]
+fn schedules_for_compression_cross_between_hosts_in_two_rounds_at_most() {
+    for (size, number) in (2..=17).flat_map(|size| (0..4 * 3 * 7).map(move |number| (size, number))) {
+        for (collective, crossings) in [(Collective::ReduceScatter, 1), (Collective::AllReduce, 2)] {
+            let variant = Variant { scaling: Scaling::Never, ..Variant::numbered(number) };
+            let (calls, hosts) = (variant.calls(collective, size), variant.hosts(size));
+            let plan = |(position, call)| build_for_compression(call, position, &hosts);
+            let plans: Vec<_> = calls.iter().enumerate().map(plan).collect();
+            let report = check(&calls, &plans).unwrap_or_else(|fault| panic!("{fault}: {size}, {variant:?}"));
+            assert!(!report.redundant);
+            for (position, plan) in plans.iter().enumerate() {
+                let leaves =
+                    |step: &Step| matches!(step, Step::Send { peer, .. } if hosts[*peer] != hosts[position]);
+                let rounds = plan.schedule.rounds.iter().filter(|round| round.iter().any(leaves));
+                assert!(rounds.count() <= crossings, "{collective} of {size}, {variant:?}");
+            }
         }
     }
 }

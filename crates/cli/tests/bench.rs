@@ -213,3 +213,18 @@ fn wgpu_buffers_are_checked_with_the_adapters_full_features() {
     let no_adapter = output_of(allfold("bench barrier --device wgpu").env("WGPU_BACKEND", "noop"));
     assert_fails(&no_adapter, 1, "wgpu found no adapter");
 }
+
+#[test]
+fn compressed_calls_are_checked_against_their_bound() {
+    for (flags, codec) in [
+        ("all-reduce --compress int8", "int8"),
+        ("all-reduce --compress BF16 -o avg -d f16", "bf16"),
+        ("reduce-scatter --compress int8 -d bf16", "int8"),
+    ] {
+        let rows = rows(&format!("{flags} --ranks 3 --transport tcp --sizes 12,120000"));
+        assert_eq!(column(&rows, "compress"), json!([codec, codec]));
+    }
+    let refused = |flags: &str| output_of(&mut allfold(&format!("bench all-reduce -n 2 --sizes 8 {flags}")));
+    assert_fails(&refused("--compress int8 -o max"), 1, "not max");
+    assert_fails(&refused("--compress int4"), 2, "bf16 and int8");
+}

@@ -6,6 +6,7 @@
 
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod check;
+mod codec;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
@@ -19,6 +20,7 @@ mod sharing;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
+pub use codec::Codec;
 #[cfg(feature = "cuda")]
 pub use cuda::{
     Cuda, CudaBuffer, CudaKernel, CudaPointer, CudaQueue, free_after_all_streams, wait_for_stream,
@@ -26,7 +28,9 @@ pub use cuda::{
 pub use device::{Bindings, Combine, Outputs, RankDevice, Scoped};
 pub use element::{DType, Element, ElementType, PlainData};
 pub use error::{DeviceError, DeviceErrorKind, Result};
-pub use host::{BULK_BYTES, Host, HostKernel, HostQueue, Process, SharedBuffer, copy_bytes, stream_bytes};
+pub use host::{
+    BULK_BYTES, Encoding, Host, HostKernel, HostQueue, Process, SharedBuffer, copy_bytes, stream_bytes,
+};
 #[cfg(target_os = "linux")]
 pub use host::{export_host_memory, locate_host_memory};
 pub use local::{Factor, LocalCall, LocalCollective, LocalDevice};

@@ -26,7 +26,7 @@ impl Communicator {
         Self::builder().connect()
     }
 
-    /// Settings for joining a job, each of which overrides its environment variable.
+    /// Settings for joining a job, which override the environment's.
     pub fn builder() -> Builder {
         Builder::default()
     }

@@ -60,16 +60,16 @@ pub use allfold_algorithms::{Algorithm, Collective};
 /// ```
 ///
 pub use allfold_device::PlainData;
+pub use allfold_device::{
+    Codec, DType, Element, ElementType, Host, HostKernel, RankDevice, ReduceOp, Route, SharedBuffer,
+};
 #[cfg(feature = "cuda")]
 pub use allfold_device::{Cuda, CudaBuffer, CudaKernel, CudaPointer};
-pub use allfold_device::{
-    DType, Element, ElementType, Host, HostKernel, RankDevice, ReduceOp, Route, SharedBuffer,
-};
 #[cfg(feature = "wgpu")]
 pub use allfold_device::{Wgpu, WgpuBuffer, WgpuKernel};
 #[doc(hidden)]
 pub use allfold_runtime::SimulatedClock;
-pub use allfold_runtime::{Error, ErrorKind, Result};
+pub use allfold_runtime::{Error, ErrorFeedback, ErrorKind, Result};
 pub use allfold_transport::{FolderStore, MemoryStore, Store, TransportKind, TransportList};
 #[doc(hidden)]
 pub use allfold_transport::{MAX_WORLD_SIZE, log, unknown_variables, warn_once};

@@ -172,6 +172,24 @@ impl Planner {
         *rules.range(..=saturate(whole * element_bytes as u128)).next_back()?.1
     }
 
+    /// The segment and the lanes of a call whose chunks have at most `longest` elements, and which takes
+    /// `scratch_slots` a lane. Without `segment_bytes`, the slowest link's are taken.
+    pub fn window(
+        &self,
+        longest: usize,
+        element_bytes: usize,
+        scratch_slots: usize,
+        segment_bytes: Option<usize>,
+    ) -> (usize, usize) {
+        let link = self.profile.link(self.topology.slowest());
+        let segment = (segment_bytes.unwrap_or(link.segment_bytes) / element_bytes).max(1);
+        let Window { segment, lanes } =
+            Window { segment, lanes: window::lanes(link, self.topology.round_trip) }
+                .filled_by(longest)
+                .within(self.profile.scratch_bytes / element_bytes, scratch_slots);
+        (segment, lanes)
+    }
+
     pub(crate) fn price(
         &self,
         call: &Call,
@@ -189,14 +207,10 @@ impl Planner {
         let is_copied = self.topology.slowest() == LinkClass::SharedMemory && self.buffers() == Buffers::Any;
         let usual_bytes =
             link.segment_bytes.saturating_mul(if is_swap && is_copied { SEGMENTS_PER_SWAP } else { 1 });
-        let segment = (segment_bytes.unwrap_or(usual_bytes) / element_bytes).max(1);
-        let mut window = Window { segment, lanes: window::lanes(link, self.topology.round_trip) };
-        if !matches!(call.counts, Counts::PerPair { .. }) {
-            window = window.filled_by(longest_chunk);
-        }
+        let longest = if matches!(call.counts, Counts::PerPair { .. }) { usize::MAX } else { longest_chunk };
         let scratch_slots = window::scratch_slots(call, method, self.hosts(), parts * method.channels);
-        let Window { segment, lanes } =
-            window.within(self.profile.scratch_bytes / element_bytes, scratch_slots);
+        let (segment, lanes) =
+            self.window(longest, element_bytes, scratch_slots, segment_bytes.or(Some(usual_bytes)));
 
         let (whole, part) = (whole * element_bytes as u128, part as u128 * element_bytes as u128);
         let formulas = Formulas { topology: &self.topology, whole, part, reproducible: call.reproducible };

@@ -9,8 +9,8 @@ use std::{
 };
 
 use allfold::{
-    Algorithm, CollectiveStats, Communicator, DType, DeviceCollective, Gathered, Message, ReduceOp,
-    Reduction, Result, Sparse,
+    Algorithm, Codec, CollectiveStats, Communicator, DType, DeviceCollective, ErrorFeedback, Gathered,
+    Message, ReduceOp, Reduction, Result, Sparse,
 };
 use pyo3::{IntoPyObjectExt, prelude::*};
 
@@ -30,6 +30,7 @@ pub struct Options {
     pub dtype: Option<DType>,
     pub stream: usize,
     pub label: Option<Arc<str>>,
+    pub compress: Option<(Codec, Option<ErrorFeedback>)>,
 }
 
 #[derive(Clone, Copy)]
@@ -255,6 +256,11 @@ impl Options {
         on = self.algorithm.map_or(on, |algorithm| on.algorithm(algorithm));
         on = self.reproducible.map_or(on, |reproducible| on.reproducible(reproducible));
         on = self.label.as_deref().map_or(on, |label| on.label(label));
+        on = match &self.compress {
+            None => on,
+            Some((codec, None)) => on.compress(*codec),
+            Some((codec, Some(feedback))) => on.compress_with_feedback(*codec, feedback),
+        };
         self.channels.map_or(on, |channels| on.channels(channels))
     }
 }

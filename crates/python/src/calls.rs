@@ -15,7 +15,7 @@ use crate::{
     late_host::LateHost,
     membership::Membership,
     memory::{Item, Place, Region},
-    values::{dtype_named, seconds},
+    values::{ErrorFeedback, dtype_named, seconds},
     work::Work,
 };
 
@@ -178,7 +178,8 @@ impl Calls {
     ///
     /// `dtype` reads the bytes of every array as that type. `stream` is the `cudaStream_t` on which
     /// calls follow the work on DLPack arrays. Ranks compare each call's `label` like its type and count.
-    #[pyo3(signature = (*, timeout = None, algorithm = None, reproducible = None, channels = None, dtype = None, stream = None, label = None))]
+    /// `compress` is `int8` or `bf16`, to which sums and averages are rounded between hosts.
+    #[pyo3(signature = (*, timeout = None, algorithm = None, reproducible = None, channels = None, dtype = None, stream = None, label = None, compress = None, feedback = None))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn options(
         &self,
@@ -189,8 +190,15 @@ impl Calls {
         dtype: Option<&str>,
         stream: Option<usize>,
         label: Option<&str>,
+        compress: Option<&str>,
+        feedback: Option<ErrorFeedback>,
     ) -> PyResult<Self> {
         let old = &self.options;
+        let (old_codec, old_feedback) = old.compress.clone().unzip();
+        let codec = compress.map(str::parse).transpose().map_err(invalid)?.or(old_codec);
+        if codec.is_none() && feedback.is_some() {
+            return Err(invalid("`feedback` keeps the errors of compression, so it needs `compress`"));
+        }
         let options = Options {
             timeout: timeout.map(|timeout| seconds("timeout", timeout)).transpose()?.or(old.timeout),
             algorithm: algorithm.map(str::parse).transpose().map_err(invalid)?.or(old.algorithm),
@@ -199,6 +207,8 @@ impl Calls {
             dtype: dtype.map(dtype_named).transpose()?.or(old.dtype),
             stream: stream.unwrap_or(old.stream),
             label: label.map(Arc::from).or_else(|| old.label.clone()),
+            compress: codec
+                .map(|codec| (codec, feedback.map(|feedback| feedback.0).or(old_feedback.flatten()))),
         };
         Ok(Self { options, ..self.clone() })
     }

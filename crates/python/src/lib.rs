@@ -63,6 +63,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<memory::Array>()?;
     module.add_class::<memory::RawBuffer>()?;
     module.add_class::<values::CollectiveStats>()?;
+    module.add_class::<values::ErrorFeedback>()?;
     module.add_class::<values::PremulSum>()?;
     module.add_class::<work::Work>()?;
     module.add_function(wrap_pyfunction!(run_command, module)?)?;

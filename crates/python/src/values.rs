@@ -151,3 +151,16 @@ impl CollectiveStats {
         )
     }
 }
+
+/// What compression has lost of one array, which the next call with `options(feedback=...)` adds back.
+#[pyclass(frozen, from_py_object, module = "allfold")]
+#[derive(Clone)]
+pub struct ErrorFeedback(pub allfold::ErrorFeedback);
+
+#[pymethods]
+impl ErrorFeedback {
+    #[new]
+    fn new() -> Self {
+        Self(allfold::ErrorFeedback::new())
+    }
+}

@@ -13,6 +13,7 @@ use allfold_planner::{Buffers, Overrides};
 use crate::{
     ActiveCall, CachedPlan, Counters, Descriptor, Error, ErrorKind, Group, Names, Options, Reducer, Result,
     Shape,
+    compression::{self, CodecQueue},
     describe::{self, CallName},
     digest::digest,
     executor::{Negotiation, Run},
@@ -31,11 +32,11 @@ impl Group {
         descriptor: &Descriptor<'_>,
         queue: &mut dyn Queue,
     ) -> Result<Counters> {
-        let Signature { flags, op, .. } = plan.signature;
-        // A user's kernel has no host result to equal: it only has to be applied in rank order.
-        if flags & Signature::REPRODUCIBLE != 0 && op != Reducer::KERNEL.0 && !queue.is_exact() {
-            let reason = "reproducible mode needs a device that rounds as the host does";
-            return Err(Error::new(ErrorKind::Unsupported, reason));
+        if plan.signature.flags & (Signature::REPRODUCIBLE | Signature::CODECS) != 0 {
+            check_rounding(plan, descriptor, queue)?;
+            if let Some(layout) = &plan.compressed {
+                return Box::pin(self.run_compressed(plan, layout, descriptor, queue)).await;
+            }
         }
         let mut call = ActiveCall::enter(self, plan.signature, descriptor.options, Some(descriptor));
         let mut phase = Phase::new(&mut call, plan.signature, plan, descriptor);
@@ -45,6 +46,41 @@ impl Group {
         }
         Ok(call.finish())
     }
+
+    async fn run_compressed(
+        &self,
+        plan: &CachedPlan,
+        layout: &compression::Layout,
+        descriptor: &Descriptor<'_>,
+        device: &mut dyn Queue,
+    ) -> Result<Counters> {
+        let route = if device.is_staged() { Route::Staged } else { Route::Link };
+        let mut call = ActiveCall::enter(self, plan.signature, descriptor.options, Some(descriptor));
+        let mut phase = Phase::new(&mut call, plan.signature, plan, descriptor);
+        // The executor's blocks run across coalesced buffers.
+        phase.run.output_ends = &[];
+        // The workspace is free once the earlier calls have ended.
+        poll_fn(|_| call.poll(|_| Ok(Progress::Finished))).await?;
+        let mut workspace = std::mem::take(&mut *self.compression.lock());
+        let mut queue = CodecQueue::new(device, layout, descriptor, &mut workspace);
+        poll_fn(|_| phase.poll(&mut call, &mut queue)).await?;
+        *self.compression.lock() = workspace;
+        call.counters.route = route;
+        Ok(call.finish())
+    }
+}
+
+/// Refuses a reproducible or compressed call for what its plan cannot know.
+fn check_rounding(plan: &CachedPlan, descriptor: &Descriptor, queue: &dyn Queue) -> Result<()> {
+    let (Signature { flags, op, .. }, options) = (plan.signature, descriptor.options);
+    // A user's kernel has no host result to equal: it only has to be applied in rank order.
+    if flags & Signature::REPRODUCIBLE != 0 && op != Reducer::KERNEL.0 && !queue.is_exact() {
+        let reason = "reproducible mode needs a device that rounds as the host does";
+        return Err(Error::new(ErrorKind::Unsupported, reason));
+    }
+    let per_element = options.scalar.map_or(1, |scalar| options.element.size() / scalar.size());
+    let values = descriptor.input.unwrap_or(descriptor.output) * per_element;
+    options.feedback.map_or(Ok(()), |feedback| feedback.fit(descriptor.shape, values))
 }
 
 /// Is pending once.

@@ -3,7 +3,7 @@
 use std::{mem::discriminant, time::Duration};
 
 use allfold_algorithms::{Algorithm, Collective};
-use allfold_device::{DType, ElementType, ReduceOp};
+use allfold_device::{Codec, DType, ElementType, ReduceOp};
 
 use crate::{ErrorKind, error::Cause, names::PeerLabel, signature::Signature};
 
@@ -144,6 +144,8 @@ pub(crate) fn call(signature: &Signature) -> String {
         None if signature.op == Reducer::KERNEL.0 => arguments.push("kernel".to_owned()),
         None => {}
     }
+    let codec = Codec::ALL.iter().find(|&&codec| signature.flags & Signature::flag_of(codec) != 0);
+    arguments.extend(codec.map(|codec| format!("compressed to {codec}")));
     match collective {
         Collective::Barrier => arguments.clear(),
         Collective::Reduce | Collective::Broadcast | Collective::Gather | Collective::Scatter => {

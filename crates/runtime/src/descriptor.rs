@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use allfold_device::{DType, ElementType};
+use allfold_device::{Codec, DType, ElementType};
 use allfold_planner::Overrides;
 
-use crate::{Error, Result, describe::Reducer, names::Names, shape::Shape};
+use crate::{Error, ErrorFeedback, Result, describe::Reducer, names::Names, shape::Shape};
 
 /// The largest element, which is what a frame of every built-in link can carry.
 const MAX_ELEMENT_BYTES: usize = 16 << 10;
@@ -21,6 +21,10 @@ pub struct Options<'a> {
     pub timeout: Duration,
     /// Whether a reduction is the left fold in rank order.
     pub reproducible: bool,
+    /// How values are rounded between hosts, if they are.
+    pub codec: Option<Codec>,
+    /// Where the codec's errors are kept.
+    pub feedback: Option<&'a ErrorFeedback>,
     /// What the caller decides in place of the planner.
     pub overrides: Overrides,
     /// The label, and the name of a user's type.
@@ -30,12 +34,12 @@ pub struct Options<'a> {
 }
 
 impl Options<'_> {
-    /// The same options with another label.
+    /// The same options, which borrow this label and feedback in place of their own.
     #[inline]
-    pub fn labelled(self, label: &str) -> Options<'_> {
-        let Self { element, scalar, timeout, reproducible, overrides, names, is_blocking } = self;
+    pub fn borrowing<'b>(self, label: &'b str, feedback: Option<&'b ErrorFeedback>) -> Options<'b> {
+        let Self { element, scalar, timeout, reproducible, codec, overrides, names, is_blocking, .. } = self;
         let names = Names { label, element: names.element };
-        Options { element, scalar, timeout, reproducible, overrides, names, is_blocking }
+        Options { element, scalar, timeout, reproducible, codec, feedback, overrides, names, is_blocking }
     }
 
     /// The number of elements in `bytes`.

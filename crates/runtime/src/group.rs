@@ -18,6 +18,7 @@ use tracing::Level;
 
 use crate::{
     Error, ErrorKind, Result,
+    compression::Workspace,
     control::Failure,
     descriptor::{Descriptor, Options},
     engine::Engine,
@@ -55,6 +56,7 @@ pub struct Group {
     imports: Imports,
     pub(crate) matcher: TagMatcher,
     pub(crate) plans: Mutex<PlanCache>,
+    pub(crate) compression: Mutex<Workspace>,
 }
 
 impl Group {
@@ -88,6 +90,7 @@ impl Group {
             ),
             imports,
             plans: Mutex::default(),
+            compression: Mutex::default(),
             engine,
         }
     }
@@ -131,7 +134,18 @@ impl Group {
     pub fn options(&self, element: ElementType) -> Options<'static> {
         let (settings, overrides, names) = (&self.engine.settings, Overrides::default(), Names::default());
         let (timeout, reproducible) = (settings.timeout, settings.reproducible);
-        Options { element, scalar: None, timeout, reproducible, overrides, names, is_blocking: true }
+        let (scalar, codec, feedback) = (None, None, None);
+        Options {
+            element,
+            scalar,
+            timeout,
+            reproducible,
+            codec,
+            feedback,
+            overrides,
+            names,
+            is_blocking: true,
+        }
     }
 
     /// Checks a collective, and finds its plan. Nothing is sent.

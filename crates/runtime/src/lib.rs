@@ -11,6 +11,7 @@
 
 mod absentees;
 mod collective;
+mod compression;
 mod control;
 mod describe;
 mod descriptor;
@@ -41,6 +42,7 @@ mod shape;
 mod signature;
 mod wait;
 
+pub use compression::ErrorFeedback;
 pub use describe::{CallName, Reducer};
 pub use descriptor::{Descriptor, Options};
 pub use digest::digest;

@@ -3,12 +3,13 @@
 use std::sync::OnceLock;
 
 use allfold_algorithms::{Algorithm, Call, Collective, Counts, Scaling, build};
-use allfold_device::{DType, ElementType, ReduceOp};
+use allfold_device::{Codec, DType, ElementType, ReduceOp};
 use allfold_planner::{Buffers, Candidate, Choice, Overrides, Planner};
 use allfold_transport::mux::Stream;
 
 use crate::{
     Descriptor, Options, Result,
+    compression::{self, Compressed},
     describe::{self, CallName, Reducer},
     digest::digest,
     engine::Engine,
@@ -37,6 +38,7 @@ pub(crate) struct PlanKey {
     pub element: ElementType,
     pub reducer: Reducer,
     pub reproducible: bool,
+    pub codec: Option<Codec>,
     pub overrides: Overrides,
 }
 
@@ -44,8 +46,8 @@ impl PlanKey {
     #[inline(always)]
     pub fn of(descriptor: &Descriptor) -> Self {
         let Descriptor { input, output, reducer, .. } = *descriptor;
-        let Options { element, reproducible, overrides, .. } = *descriptor.options;
-        Self { input, output, element, reducer, reproducible, overrides }
+        let Options { element, reproducible, codec, overrides, .. } = *descriptor.options;
+        Self { input, output, element, reducer, reproducible, codec, overrides }
     }
 }
 
@@ -57,6 +59,8 @@ pub struct CachedPlan {
     pub scratch_bytes: usize,
     pub(crate) signature: Signature,
     pub(crate) program: Program,
+    /// What the program's elements stand for, if they are compressed.
+    pub(crate) compressed: Option<Box<compression::Layout>>,
     /// Whether the call is long enough to be planned anew if all its ranks have the same kind of buffers.
     pub(crate) is_negotiable: bool,
     /// Whether that is worth asking of shared buffers. Tokens between hosts would cost more than they gain.
@@ -90,6 +94,25 @@ impl CachedPlan {
             Counts::PerRank(counts) => (counts.iter().sum(), 1, counts),
             Counts::PerPair { .. } => (input.unwrap_or(*output), 2, &[]),
         };
+        let sign = |algorithm: Algorithm, settings: &[usize], flags: u8| {
+            let hashed = [&[form], settings, per_rank, planner.hosts()].concat();
+            let mut signature = describe::signature(CallName::Single(collective), element, count);
+            signature.digest = digest(0, hashed.into_iter().map(|word| word as u64)) as u32;
+            (signature.op, signature.root, signature.algorithm) =
+                (reducer.0, shape.root as u32, algorithm as u8);
+            signature.flags = flags | key.codec.map_or(0, Signature::flag_of);
+            signature
+        };
+        if let Some(codec) = key.codec
+            && let Some(compressed) = Compressed::new(context, planner, (shape, key, &counts), codec)?
+        {
+            let Compressed { algorithm, program, layout, settings } = compressed;
+            return Ok(Self {
+                compressed: Some(Box::new(layout)),
+                divisor: (op == Some(ReduceOp::Avg)).then_some(size as f64),
+                ..Self::plain(algorithm, sign(algorithm, &settings, 0), program)
+            });
+        }
         let is_float = matches!(number, ElementType::Builtin(dtype) if dtype.is_float());
         // Built-in reductions of integers give the same in any order.
         let order_matters = *reducer == Reducer::KERNEL || (op.is_some() && is_float);
@@ -99,13 +122,15 @@ impl CachedPlan {
             _ => Scaling::Never,
         };
         let (root, reproducible) = (shape.root, key.reproducible && order_matters);
+        // Within a host a codec is not used, but its bound holds: partial sums of halves would break it.
+        let folds_once = reproducible || (key.codec.is_some() && number.size() < size_of::<f32>());
         let call = Call {
             collective,
             counts: counts.clone(),
             root,
             in_place: input.is_none(),
             scaling,
-            reproducible,
+            reproducible: folds_once,
         };
 
         let Candidate { choice: Choice { method, segment, lanes }, scratch_slots, .. } =
@@ -137,28 +162,38 @@ impl CachedPlan {
             Some(ReduceOp::Avg) => (None, Some(ranks)),
             _ => (None, None),
         };
-        let settings =
-            [form, method.bulk.into(), method.channels, segment, lanes, forced_bytes.is_some().into()];
-        let hashed = settings.iter().chain(per_rank).chain(planner.hosts()).map(|&word| word as u64);
-        let mut signature = describe::signature(CallName::Single(collective), element, count);
-        (signature.op, signature.root, signature.digest) = (reducer.0, root as u32, digest(0, hashed) as u32);
-        signature.algorithm = method.algorithm as u8;
-        signature.flags = if reproducible { Signature::REPRODUCIBLE } else { 0 };
+        let settings = [method.bulk.into(), method.channels, segment, lanes, forced_bytes.is_some().into()];
+        let signature =
+            sign(method.algorithm, &settings, if reproducible { Signature::REPRODUCIBLE } else { 0 });
         Ok(Self {
-            algorithm: method.algorithm,
-            signature,
-            scratch_bytes: program.scratch_bytes(),
             suits_shared_buffers: program.may_lend && planner.topology().host_count() == 1,
-            program,
             is_negotiable: bytes >= least(LEAST_DEVICE_BYTES) && some_share_a_host,
-            others: Default::default(),
             is_lasting: buffers.are_on_gpus()
                 && scratch_slots == 0
                 && !matches!(counts, Counts::PerPair { .. }),
             factor,
             divisor,
             may_diverge: schedule.redundant && order_matters && collective == Collective::AllReduce,
+            ..Self::plain(method.algorithm, signature, program)
         })
+    }
+
+    /// A plan that only runs `program`.
+    fn plain(algorithm: Algorithm, signature: Signature, program: Program) -> Self {
+        Self {
+            algorithm,
+            scratch_bytes: program.scratch_bytes(),
+            signature,
+            program,
+            compressed: None,
+            is_negotiable: false,
+            suits_shared_buffers: false,
+            others: Default::default(),
+            is_lasting: false,
+            factor: None,
+            divisor: None,
+            may_diverge: false,
+        }
     }
 }
 

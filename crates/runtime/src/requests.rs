@@ -6,7 +6,7 @@ use allfold_device::Queue;
 use smallvec::SmallVec;
 
 use crate::{
-    Counters, Error, ErrorKind, Group, Options, Result, describe,
+    Counters, Error, ErrorKind, Group, Options, Result, compression, describe,
     error::Cause,
     fault::{GracePeriod, contain, explain, local_cause},
     names::{Names, PeerLabel},
@@ -64,6 +64,9 @@ impl Group {
         options: &Options,
         begin: impl FnOnce() -> Result<Q, E>,
     ) -> Result<Request<Q>> {
+        if let Some(codec) = options.codec {
+            return Err(Error::invalid(compression::refusal(codec, "messages")));
+        }
         let (is_send, peer) = match direction {
             Direction::To(to) => (true, Some(self.member("send", to)?)),
             Direction::From(from) => (false, from.map(|from| self.member("receive", from)).transpose()?),

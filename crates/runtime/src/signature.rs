@@ -1,5 +1,6 @@
 //! What every frame says about its call.
 
+use allfold_device::Codec;
 use allfold_transport::mux::FrameInfo;
 use bytemuck::{Pod, Zeroable};
 
@@ -18,7 +19,7 @@ pub(crate) struct Signature {
     pub op: u8,
     /// The algorithm.
     pub algorithm: u8,
-    /// [`Signature::REPRODUCIBLE`] and [`Signature::LABELLED`].
+    /// [`Signature::REPRODUCIBLE`], [`Signature::LABELLED`] and [`Signature::CODECS`].
     pub flags: u8,
     /// The size of an element.
     pub element_bytes: u16,
@@ -60,6 +61,13 @@ impl Signature {
     pub const REPRODUCIBLE: u8 = 1;
     /// The flag of a call that has a label.
     pub const LABELLED: u8 = 2;
+    /// The flags of all codecs.
+    pub const CODECS: u8 = Self::flag_of(Codec::Bf16) | Self::flag_of(Codec::Int8);
+
+    /// The flag of a call that is compressed by `codec`.
+    pub const fn flag_of(codec: Codec) -> u8 {
+        4 << codec as u8
+    }
 
     /// This signature with `marks`, and with `pair_count` for its count if there is one.
     #[inline]

@@ -3,6 +3,7 @@
 mod call;
 mod case;
 mod check;
+mod compression;
 mod local;
 mod messages;
 mod numbers;

@@ -1,5 +1,6 @@
 //! The public API, with ranks as threads. It is one binary, because each one takes long to build.
 
+mod compression;
 mod conformance;
 mod deferred_device;
 mod devices;

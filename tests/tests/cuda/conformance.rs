@@ -41,6 +41,11 @@ fn cuda_ranks_conform_among_host_ranks() {
 }
 
 #[test]
+fn compressed_calls_keep_their_bound() {
+    Links::Mixed.run(3, |world| Suite::default().check_compressed(world, &gpu(0), 36).unwrap());
+}
+
+#[test]
 fn unaligned_views_give_the_hosts_bits() {
     for size in [2, 3] {
         Links::Memory.run(size, |world| cuda_checks::unaligned_views(world, &gpu(0)));

@@ -7,7 +7,7 @@ mod processes;
 
 use std::fs;
 
-use allfold::{Algorithm, Host, ReduceOp::Sum, TransportKind};
+use allfold::{Algorithm, Codec, Host, ReduceOp::Sum, TransportKind};
 
 use crate::{allocator::allocations_in, processes::in_processes};
 
@@ -75,6 +75,18 @@ fn a_gibibyte_all_reduce_over_quic_takes_under_64_mib_more() {
 #[ignore = "encrypts 2 GiB, which is slow without optimisation"]
 fn a_gibibyte_all_reduce_over_tls_takes_under_64_mib_more() {
     all_reduce_a_gibibyte(TransportKind::Tls);
+}
+
+#[test]
+fn a_compressed_all_reduce_of_256_mib_takes_under_32_mib_more() {
+    in_processes(2, TransportKind::Tcp, |world| {
+        let mut values = vec![1f32; 64 * MIB];
+        let before = peak_bytes();
+        let stats = world.on(&Host).compress(Codec::Int8).all_reduce(&mut values, Sum).unwrap();
+        assert!(stats.bytes_sent < 67 * MIB as u64 && values.iter().all(|&sum| sum == 2.0));
+        let growth = peak_bytes() - before;
+        assert!(growth < 32 * MIB, "it took {growth} bytes");
+    });
 }
 
 #[test]

@@ -55,6 +55,19 @@ fn host_and_wgpu_ranks_conform_in_one_group() {
 }
 
 #[test]
+fn compressed_calls_keep_their_bound_among_host_ranks() {
+    // Ranks 0 and 2 share a host, and rank 1 is alone.
+    Links::Mixed.run(3, |world| {
+        let suite = Suite::default();
+        match world.rank() {
+            2 => suite.check_compressed(world, &Host, 36),
+            _ => suite.check_compressed(world, &Fenced(GPU.clone()), 36),
+        }
+        .unwrap();
+    });
+}
+
+#[test]
 fn a_device_with_the_least_limits_conforms() {
     let (gpu, types) = (Fenced(own_device(least_limits())), vec![DType::U8, DType::F16, DType::I32]);
     let suite = Suite { types, seed: 2, ..Suite::default() };

@@ -12,7 +12,7 @@
 //! ```
 
 use super::{
-    circulant, direct, recursive,
+    direct, recursive,
     tree::{self, Shape},
 };
 use crate::{
@@ -21,22 +21,25 @@ use crate::{
     hosts::Hosts,
 };
 
-/// Each host reduces every block onto the rail of its owner; then each rail reduces along itself.
+/// What each rail does along itself.
+pub type Along = fn(&mut Builder, Group, &Blocks);
+
+/// Each host reduces every block onto the rail of its owner; then each rail reduces `along` itself.
 ///
-/// `1 + log h` rounds; each of `h` equal hosts sends `(h - 1) / h` of the buffer to the others.
-pub fn reduce_scatter(schedule: &mut Builder, hosts: &Hosts, own: usize) {
+/// One round more than `along`; each of `h` equal hosts sends `(h - 1) / h` of the buffer to the others.
+pub fn reduce_scatter(schedule: &mut Builder, hosts: &Hosts, own: usize, along: Along) {
     direct::reduce_scatter(schedule, Group::new(own, hosts.around(own)), &carried_by_rails(hosts));
     on_own_rails(schedule, hosts, own, |schedule, rail, group| {
-        circulant::reduce_scatter(schedule, group, &owned_on(rail, hosts));
+        along(schedule, group, &owned_on(rail, hosts))
     });
 }
 
 /// Each rail gathers the blocks of its owners; then the ranks of each host share them.
 ///
-/// `log h + 1` rounds; each of `h` equal hosts sends `(h - 1) / h` of the buffer to the others.
-pub fn all_gather(schedule: &mut Builder, hosts: &Hosts, own: usize) {
+/// One round more than `along`; each of `h` equal hosts sends `(h - 1) / h` of the buffer to the others.
+pub fn all_gather(schedule: &mut Builder, hosts: &Hosts, own: usize, along: Along) {
     on_own_rails(schedule, hosts, own, |schedule, rail, group| {
-        circulant::all_gather(schedule, group, &owned_on(rail, hosts));
+        along(schedule, group, &owned_on(rail, hosts))
     });
     direct::all_gather(schedule, Group::new(own, hosts.around(own)), &carried_by_rails(hosts));
 }

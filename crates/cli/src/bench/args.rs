@@ -2,7 +2,7 @@
 
 use std::{iter, num::NonZeroUsize};
 
-use allfold::{Algorithm, DType, ReduceOp, TransportList};
+use allfold::{Algorithm, Codec, DType, ReduceOp, TransportList};
 use anyhow::{Result, ensure};
 
 use super::pattern::Pattern;
@@ -91,6 +91,10 @@ pub struct Args {
     /// Reduce from left to right in rank order
     #[arg(long)]
     pub reproducible: bool,
+
+    /// Round sums and averages to int8 or bf16 between hosts, and check them against the error bound
+    #[arg(long, value_name = "CODEC")]
+    pub compress: Option<Codec>,
 
     /// Print one JSON object for each size, in place of the table
     #[arg(long)]

@@ -38,6 +38,8 @@ struct Row<'a> {
     transport: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     route: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    compress: Option<String>,
     time_us: f64,
     algbw: f64,
     busbw: f64,
@@ -65,8 +67,11 @@ impl<'a> Report<'a> {
                 .with_finish(ProgressFinish::AndClear);
         let report = Self { args, ranks, transport, bar, bus_bandwidths: Vec::new() };
         if !args.json {
-            report
-                .print(&format!("# {}, ranks: {ranks}, transport: {}\n#", args.pattern, report.transport))?;
+            let codec = args.compress.map_or(String::new(), |codec| format!(", compress: {codec}"));
+            report.print(&format!(
+                "# {}, ranks: {ranks}, transport: {}{codec}\n#",
+                args.pattern, report.transport
+            ))?;
             HEADINGS.iter().try_for_each(|heading| report.print(&columns('#', heading)))?;
         }
         Ok(report)
@@ -101,6 +106,7 @@ impl<'a> Report<'a> {
             algorithm: algorithm.to_string(),
             transport: &self.transport,
             route: self.args.shared.then(|| route.to_string()),
+            compress: self.args.compress.map(|codec| codec.to_string()),
             time_us: seconds * 1e6,
             algbw,
             busbw: algbw * pattern.bus_factor(self.ranks),

@@ -67,6 +67,9 @@ impl<'a, D: BenchDevice<B>, B: BorrowMut<D::Buffer>> Trial<'a, D, B> {
         if args.reproducible {
             calls = calls.reproducible(true);
         }
+        if let Some(codec) = args.compress {
+            calls = calls.compress(codec);
+        }
         let op = match args.op {
             ReduceOp::PremulSum(_) => ReduceOp::PremulSum(values::factor(rank)),
             op => op,
@@ -75,7 +78,8 @@ impl<'a, D: BenchDevice<B>, B: BorrowMut<D::Buffer>> Trial<'a, D, B> {
         let output_len: usize = layout.output.iter().map(|(_, positions)| positions.len()).sum();
         let input = allocate(if pattern.is_in_place() { 0 } else { layout.input * dtype.size() })?;
         let output = allocate(output_len * dtype.size())?;
-        let values = Values { dtype, op: pattern.reduces().then_some(op), ranks };
+        let values =
+            Values { dtype, op: pattern.reduces().then_some(op), ranks, is_rounded: args.compress.is_some() };
         Ok(Self { args, world, device, calls, op, layout, values, input, output })
     }
 

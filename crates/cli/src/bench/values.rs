@@ -1,11 +1,12 @@
 //! Each rank's values, and their reduction worked out without the library.
 //!
 //! Floats are chosen so that every partial result is exact in their type. The right answer then
-//! does not depend on the algorithm or on the number of ranks, and is compared bit for bit.
+//! does not depend on the algorithm or on the number of ranks, and is compared bit for bit, unless
+//! the call is compressed.
 
 use std::ops::Range;
 
-use allfold::{DType, ReduceOp, bf16, f16};
+use allfold::{DType, ReduceOp, bf16, bytemuck::pod_read_unaligned, f16};
 
 use super::pattern::Origin;
 
@@ -23,6 +24,8 @@ pub struct Values {
     /// `None` for a call that only moves elements.
     pub op: Option<ReduceOp>,
     pub ranks: usize,
+    /// Whether results may be off by the error bound of compression.
+    pub is_rounded: bool,
 }
 
 /// The factor of `rank` in a pre-multiplied sum.
@@ -44,7 +47,41 @@ impl Values {
         let (period, size) = (self.first_period(origin, positions), self.dtype.size());
         let chunks = buffer.chunks(period.len().max(1)).filter(|chunk| !period.starts_with(chunk));
         let elements = chunks.flat_map(|chunk| chunk.chunks(size).zip(period.chunks(size)));
-        elements.filter(|(found, right)| found != right).count() as u64
+        let is_near =
+            |found, right| self.is_rounded && (self.read(found) - self.read(right)).abs() <= self.bound();
+        elements.filter(|&(found, right)| found != right && !is_near(found, right)).count() as u64
+    }
+
+    /// The error bound of a compressed call, where every block has the largest values that it can.
+    fn bound(&self) -> f64 {
+        let (largest, ranks) = (self.largest_share() as f64, self.ranks as f64);
+        let sum = largest * self.ranks.min(CONTRIBUTORS) as f64;
+        let storing = if self.dtype.size() == 2 { sum / 256.0 } else { 0.0 };
+        let divisor = if self.op == Some(ReduceOp::Avg) { ranks } else { 1.0 };
+        ((ranks * largest + sum) / 250.0 + storing) / divisor
+    }
+
+    fn read(&self, float: &[u8]) -> f64 {
+        match self.dtype {
+            DType::F16 => pod_read_unaligned::<f16>(float).into(),
+            DType::Bf16 => pod_read_unaligned::<bf16>(float).into(),
+            DType::F32 => pod_read_unaligned::<f32>(float).into(),
+            _ => pod_read_unaligned(float),
+        }
+    }
+
+    /// The float type holds every integer up to this.
+    fn largest_exact(&self) -> u64 {
+        match self.dtype {
+            DType::Bf16 => 1 << 8,
+            DType::F16 => 1 << 11,
+            _ => 1 << 24,
+        }
+    }
+
+    /// Of a sum. It takes half the range, because a pre-multiplied sum has halves.
+    fn largest_share(&self) -> u64 {
+        self.largest_exact() / 2 / self.ranks.min(CONTRIBUTORS) as u64
     }
 
     fn first_period(&self, origin: Origin, positions: Range<usize>) -> Vec<u8> {
@@ -70,19 +107,13 @@ impl Values {
         let random = random(rank, position, 0);
         let sign = if random >> 63 == 0 { 1.0 } else { -1.0 };
         let up_to = |largest: u64| sign * (1 + random % largest) as f64;
-        let largest_exact = match self.dtype {
-            DType::Bf16 => 1 << 8,
-            DType::F16 => 1 << 11,
-            _ => 1 << 24,
-        };
         let place = (rank + position) % self.ranks;
         match self.op {
-            None | Some(ReduceOp::Min | ReduceOp::Max) => up_to(largest_exact),
+            None | Some(ReduceOp::Min | ReduceOp::Max) => up_to(self.largest_exact()),
             Some(ReduceOp::Prod) if place == 0 => up_to(15),
             Some(ReduceOp::Prod) if place < CONTRIBUTORS => sign * [0.5, 1.0, 2.0][random as usize % 3],
             Some(ReduceOp::Prod) => 1.0,
-            // Half the range, because a pre-multiplied sum has halves.
-            Some(_) if place < CONTRIBUTORS => up_to(largest_exact / 2 / self.ranks.min(CONTRIBUTORS) as u64),
+            Some(_) if place < CONTRIBUTORS => up_to(self.largest_share()),
             Some(_) => 0.0,
         }
     }
@@ -175,7 +206,7 @@ mod tests {
 
     #[test]
     fn each_wrong_element_is_counted() {
-        let values = Values { dtype: DType::I32, op: None, ranks: 2 };
+        let values = Values { dtype: DType::I32, op: None, ranks: 2, is_rounded: false };
         let mut buffer = filled(&values, 1);
         assert_eq!(values.count_wrong(&buffer, Origin::Rank(1), 0..COUNT), 0);
         for byte in [0, 1, 4 * PERIOD, 4 * COUNT - 1] {
@@ -192,7 +223,8 @@ mod tests {
             if op.check(dtype).is_err() {
                 continue;
             }
-            let values = Values { dtype, op: Some(op), ranks: 3 };
+            let is_rounded = dtype.is_float() && op == ReduceOp::Avg;
+            let values = Values { dtype, op: Some(op), ranks: 3, is_rounded };
             let buffer = filled(&values, 1);
             for (origin, start) in [(Origin::Rank(2), 0), (Origin::Rank(1), 1024), (Origin::Reduction, 0)] {
                 let wrong = values.count_wrong(&buffer, origin, start..start + COUNT);
@@ -203,7 +235,8 @@ mod tests {
 
     #[test]
     fn a_sum_that_rounds_at_every_step_is_still_exact_for_many_ranks() {
-        let values = Values { dtype: DType::Bf16, op: Some(ReduceOp::PremulSum(1.0)), ranks: 300 };
+        let values =
+            Values { dtype: DType::Bf16, op: Some(ReduceOp::PremulSum(1.0)), ranks: 300, is_rounded: false };
         for position in 0..PERIOD {
             let shares =
                 (0..300).rev().map(|rank| bf16::from_f64(values.float(rank, position) * factor(rank)));

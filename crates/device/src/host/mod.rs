@@ -15,7 +15,7 @@ mod sharing;
 mod tests;
 
 pub use custom::HostKernel;
-pub use kernels::{BULK_BYTES, copy_bytes, stream_bytes};
+pub use kernels::{BULK_BYTES, Encoding, copy_bytes, stream_bytes};
 pub use queue::HostQueue;
 pub use shared::{Mapping, Process, SharedBuffer};
 #[cfg(target_os = "linux")]

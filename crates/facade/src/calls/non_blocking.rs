@@ -63,10 +63,10 @@ impl<'s, T: Element, D: RankDevice<T> + Clone + 'static, S: Lends<'s>> NonBlocki
             return work;
         }
         let (group, device) = (self.0.group.clone(), self.0.device.clone());
-        let label = self.0.options.names.label.to_owned();
-        let options = Options { is_blocking: false, ..self.0.options.labelled("") };
+        let (label, feedback) = (self.0.options.names.label.to_owned(), self.0.options.feedback.cloned());
+        let options = Options { is_blocking: false, ..self.0.options.borrowing("", None) };
         self.0.group.submit(self.1.task(self.0.group, async move {
-            let options = options.labelled(&label);
+            let options = options.borrowing(&label, feedback.as_ref());
             let on = DeviceCollective { group: &group, device: &device, options, element: PhantomData };
             let result = survive_panic(pin!(async { call(on, &mut buffers, PhantomData).await })).await;
             group.end_task();

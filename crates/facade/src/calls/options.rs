@@ -3,8 +3,8 @@
 use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
 use allfold_algorithms::Algorithm;
-use allfold_device::{Element, ElementType, RankDevice};
-use allfold_runtime::{Group, Options};
+use allfold_device::{Codec, Element, ElementType, RankDevice};
+use allfold_runtime::{ErrorFeedback, Group, Options};
 
 use super::DeviceCollective;
 
@@ -48,6 +48,24 @@ macro_rules! setters {
         /// Makes each reduction the left fold in rank order, whatever the length, position or link.
         pub fn reproducible(mut self, reproducible: bool) -> Self {
             self.options.reproducible = reproducible;
+            self
+        }
+
+        /// Rounds what crosses between hosts, so that a slow link carries fewer bytes. It serves sums and
+        /// averages of floats in all-reduce and reduce-scatter, and any other call is refused.
+        ///
+        /// Every rank still gets the same bits, and a NaN or an infinity shows where it was. An element's
+        /// error is at most 1/250 of the sum of its magnitudes on all ranks and in the sum. For
+        /// [`Codec::Int8`] those are the largest in its block of 128. `docs/compression.md` has the details.
+        pub fn compress(mut self, codec: Codec) -> Self {
+            self.options.codec = Some(codec);
+            self.options.feedback = None;
+            self
+        }
+
+        /// [`compress`](Self::compress), where each call adds back what the last one with this `feedback` lost.
+        pub fn compress_with_feedback(mut self, codec: Codec, feedback: &$life ErrorFeedback) -> Self {
+            (self.options.codec, self.options.feedback) = (Some(codec), Some(feedback));
             self
         }
 

@@ -156,9 +156,9 @@ impl<T: Element, D: RankDevice<T>> DeviceCollective<'_, T, D> {
         Ok(ActiveCall::enter_composite(self.group, name, shape.root, &self.options))
     }
 
-    /// Refuses a forced algorithm before counts are exchanged, if it cannot move such blocks.
+    /// Refuses a codec, or a forced algorithm that cannot move such blocks, before counts are exchanged.
     pub(super) fn check_overrides(&self, collective: Collective) -> Result<()> {
-        if self.options.overrides == Overrides::default() {
+        if self.options.overrides == Overrides::default() && self.options.codec.is_none() {
             return Ok(());
         }
         let (zeros, shape) = (vec![0; self.group.size()], Shape::of(collective));

@@ -21,6 +21,12 @@ _Array_co = TypeVar("_Array_co", covariant=True, default=Any)
 _Received_co = TypeVar("_Received_co", covariant=True, default=Any)
 
 @final
+class ErrorFeedback:
+    """What compression has lost of one array, which the next call with `options(feedback=...)` adds back."""
+
+    def __new__(cls) -> Self: ...
+
+@final
 class PremulSum:
     """The sum of each rank's values times its own factor: a number, or a one-element array."""
 
@@ -139,6 +145,8 @@ class Calls(Generic[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co, _Array_co, _Rec
         dtype: DType | None = None,
         stream: int | None = None,
         label: str | None = None,
+        compress: str | None = None,
+        feedback: ErrorFeedback | None = None,
     ) -> Calls[_Stats_co, _Rank_co, _Sparse_co, _Blocks_co, _Array_co, _Received_co]:
         """The same calls, with these options."""
 

@@ -82,7 +82,7 @@ impl<'a> Binder<'a> {
     }
 
     pub fn round(&mut self, index: usize, round: &Round) -> BoundRound {
-        let mut bound = BoundRound::default();
+        let mut bound = BoundRound { element_bytes: self.element_bytes, ..BoundRound::default() };
         for step in round {
             let (action, to, inputs) = match step {
                 Step::Send { peer, from } => {

@@ -12,6 +12,9 @@ pub(super) struct Lane {
     pub index: usize,
     pub segment: usize,
     pub round: usize,
+    /// The bytes of an element, and of a segment, in that round.
+    pub element_bytes: usize,
+    pub segment_bytes: usize,
     pub open_sends: usize,
     pub open_writes: usize,
     /// The send of the next round that a reduction has already made.
@@ -39,14 +42,14 @@ impl Lane {
     }
 
     #[inline]
-    pub(super) fn bytes_of(&self, program: &Program, extent: &Extent) -> usize {
-        extent.len.saturating_sub(self.segment * program.segment_bytes).min(program.segment_bytes)
+    pub(super) fn bytes_of(&self, extent: &Extent) -> usize {
+        extent.len.saturating_sub(self.segment * self.segment_bytes).min(self.segment_bytes)
     }
 
     /// Moves `cursor`, which has bytes left, past the extents that it has used up.
     #[inline]
-    pub(super) fn seek(&self, program: &Program, extents: &[Extent], cursor: &mut Cursor) {
-        while cursor.offset == self.bytes_of(program, &extents[cursor.extent]) {
+    pub(super) fn seek(&self, extents: &[Extent], cursor: &mut Cursor) {
+        while cursor.offset == self.bytes_of(&extents[cursor.extent]) {
             (cursor.extent, cursor.offset) = (cursor.extent + 1, 0);
         }
     }
@@ -55,23 +58,26 @@ impl Lane {
     #[inline]
     pub(super) fn span(&self, run: &Run, extents: &[Extent], cursor: &Cursor, limit: usize) -> Span {
         let (program, extent) = (run.program, &extents[cursor.extent]);
-        let len = limit.min(self.bytes_of(program, extent) - cursor.offset);
+        let len = limit.min(self.bytes_of(extent) - cursor.offset);
         let start = match extent.area {
             Area::Scratch => self.index * program.lane_scratch,
-            _ => self.segment * program.segment_bytes,
+            _ => self.segment * self.segment_bytes,
         };
         let offset = start + extent.offset + cursor.offset;
-        if run.output_ends.is_empty() || extent.area != Area::Output(0) {
-            return Span { area: extent.area, offset, len };
-        }
-        let buffer = run.output_ends.partition_point(|&end| end <= offset);
-        let buffer_start = buffer.checked_sub(1).map_or(0, |before| run.output_ends[before]);
-        Span {
-            area: Area::Output(buffer),
-            offset: offset - buffer_start,
-            len: len.min(run.output_ends[buffer] - offset),
-        }
+        within_one_buffer(Span { area: extent.area, offset, len }, run.output_ends)
     }
+}
+
+/// The start of `span` that lies in one buffer, where several with these `ends` may stand in for the output.
+#[inline]
+pub(crate) fn within_one_buffer(span: Span, ends: &[usize]) -> Span {
+    let Span { area, offset, len } = span;
+    if ends.is_empty() || area != Area::Output(0) {
+        return span;
+    }
+    let buffer = ends.partition_point(|&end| end <= offset);
+    let buffer_start = buffer.checked_sub(1).map_or(0, |before| ends[before]);
+    Span { area: Area::Output(buffer), offset: offset - buffer_start, len: len.min(ends[buffer] - offset) }
 }
 
 impl Cursor {

@@ -26,6 +26,7 @@ mod run;
 mod send;
 mod steps;
 
+pub(crate) use lane::within_one_buffer;
 pub(crate) use negotiation::Negotiation;
 pub(crate) use program::{Lending, Program};
 pub(crate) use run::{Executor, Run};

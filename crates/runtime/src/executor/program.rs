@@ -1,12 +1,13 @@
 //! A schedule bound to sizes and ranks, ready to run any number of times.
 
 use allfold_algorithms::{Counts, Plan, Step};
+use allfold_device::Area;
 use allfold_transport::mux::{Endpoint, Stream};
 
 use super::{
     binder::Binder,
     moves::Move,
-    steps::{Action, BoundRound},
+    steps::{Action, BoundRound, Extent, Input},
 };
 
 /// A peer that the program talks to.
@@ -37,14 +38,21 @@ pub(crate) struct Lending<'a> {
     pub uses_pools: bool,
 }
 
+impl<'a> Lending<'a> {
+    /// No message goes by reference.
+    pub fn none(hosts: &'a [usize]) -> Self {
+        Self { hosts, least_bytes: usize::MAX, least_single_copy_bytes: usize::MAX, uses_pools: false }
+    }
+}
+
 /// One rank's schedule for one call, bound to sizes and to ranks of the world.
 pub(crate) struct Program {
     pub(super) rounds: Vec<BoundRound>,
     /// The same steps as a plain list, if they are all short.
     pub(super) moves: Option<Vec<Move>>,
     pub(super) partners: Vec<Partner>,
-    pub(super) element_bytes: usize,
-    pub(super) segment_bytes: usize,
+    /// The elements of each chunk in a segment.
+    pub(super) segment: usize,
     pub(super) segments: usize,
     pub(super) lanes: usize,
     pub(super) lane_scratch: usize,
@@ -101,13 +109,30 @@ impl Program {
             widest_round: plan.schedule.rounds.iter().map(Vec::len).max().unwrap_or(0),
             rounds,
             partners: binder.partners,
-            element_bytes,
-            segment_bytes: segment.min(longest) * element_bytes,
+            segment: segment.min(longest),
             segments,
             lanes: lanes.min(segments),
             lane_scratch,
             scales: plan.schedule.rounds.iter().flatten().any(|step| matches!(step, Step::Scale { .. })),
         }
+    }
+
+    /// Makes the first round, which has no scratch, work on `area`, where an element has `element_bytes`.
+    pub fn rebind_first_round(&mut self, area: Area, element_bytes: usize) {
+        let BoundRound { sends, writes, element_bytes: old_bytes, .. } = &mut self.rounds[0];
+        let sent = sends.iter_mut().map(|send| &mut send.from);
+        let written = writes.iter_mut().flat_map(|write| {
+            let read = write.inputs.iter_mut().filter_map(|input| match input {
+                Input::Local(extents) => Some(extents),
+                Input::Remote(_) => None,
+            });
+            read.chain([&mut write.to])
+        });
+        for extent in sent.chain(written).flatten() {
+            let [offset, len] = [extent.offset, extent.len].map(|bytes| bytes / *old_bytes * element_bytes);
+            *extent = Extent { area, offset, len };
+        }
+        (*old_bytes, self.moves) = (element_bytes, None);
     }
 
     /// The scratch that a run needs on the device.

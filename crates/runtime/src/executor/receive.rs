@@ -59,7 +59,7 @@ impl Executor {
         loop {
             let mut cursor = self.cursors[index];
             let mut links = Links::new();
-            let Some(mut len) = self.bytes_arrived(run, &mut links, write, cursor.bytes_left)? else {
+            let Some(mut len) = self.bytes_arrived(run, &mut links, lane, write, cursor.bytes_left)? else {
                 return Ok(false);
             };
             if len > 0 {
@@ -67,7 +67,7 @@ impl Executor {
                     self.device_busy = true;
                     return Ok(false);
                 }
-                lane.seek(run.program, &write.to, &mut cursor);
+                lane.seek(&write.to, &mut cursor);
                 let applied = self.apply(run, &mut links, queue, lane, write, (&cursor, len));
                 // Bytes that were no longer lent may be why a kernel failed.
                 self.check_reads(write)?;
@@ -108,6 +108,7 @@ impl Executor {
         &mut self,
         run: &Run<'a>,
         links: &mut Links<'a>,
+        lane: &Lane,
         write: &WriteStep,
         bytes_left: usize,
     ) -> Result<Option<usize>, Fault> {
@@ -117,7 +118,7 @@ impl Executor {
             let Some(frame_len) = self.next_frame(run, &mut link, partner)? else { return Ok(None) };
             links.push(link);
             let unused = frame_len - self.partners[partner].frame_used;
-            let is_whole = frame_len.is_multiple_of(run.program.element_bytes);
+            let is_whole = frame_len.is_multiple_of(lane.element_bytes);
             if !is_whole || unused > bytes_left || (unused == 0 && bytes_left > 0) {
                 return Err(Fault::Malformed(run.program.partners[partner].rank));
             }

@@ -337,10 +337,12 @@ impl Executor {
     fn enter_round(&mut self, program: &Program, lane: usize) {
         let state = &mut self.lanes[lane];
         let round = &program.rounds[state.round];
+        (state.element_bytes, state.segment_bytes) =
+            (round.element_bytes, program.segment * round.element_bytes);
         let cursors = &mut self.cursors[lane * program.widest_round..];
         let (sends, writes) = cursors.split_at_mut(round.sends.len());
         let start = |extents: &[Extent]| {
-            let bytes_left = extents.iter().map(|extent| state.bytes_of(program, extent)).sum();
+            let bytes_left = extents.iter().map(|extent| state.bytes_of(extent)).sum();
             Cursor { bytes_left, ..Cursor::default() }
         };
         for (cursor, send) in sends.iter_mut().zip(&round.sends) {

@@ -104,7 +104,7 @@ impl Executor {
         partner: usize,
         source: &mut Source,
     ) -> Result<Option<usize>, Fault> {
-        let len = frame_len(link, source.cursor.bytes_left, source.run.program.element_bytes)?;
+        let len = frame_len(link, source.cursor.bytes_left, source.lane.element_bytes)?;
         if self.staged {
             let outbox = &mut self.partners[partner].outbox;
             if outbox.is_full() {
@@ -131,7 +131,7 @@ impl Executor {
         source: &mut Source,
     ) -> Result<Option<usize>, Fault> {
         let (info, bytes_left) = (self.info(source.run, partner, REFERENCE), source.cursor.bytes_left);
-        let (state, element_bytes) = (&mut self.partners[partner], source.run.program.element_bytes);
+        let (state, element_bytes) = (&mut self.partners[partner], source.lane.element_bytes);
         let lender = state.lender.as_mut().expect("the partner has one");
         let len = if lender.has_pool() {
             lender.lend_from_pool(queue, &mut state.outbox, (bytes_left, element_bytes), |limit| {
@@ -180,7 +180,7 @@ impl Source<'_> {
     /// The next contiguous bytes, up to `limit`.
     #[inline]
     fn peek(&mut self, limit: usize) -> Span {
-        self.lane.seek(self.run.program, self.extents, &mut self.cursor);
+        self.lane.seek(self.extents, &mut self.cursor);
         self.lane.span(self.run, self.extents, &self.cursor, limit)
     }
 

@@ -64,4 +64,6 @@ pub(super) struct BoundRound {
     pub sends: Vec<SendStep>,
     pub writes: Vec<WriteStep>,
     pub communicates: bool,
+    /// Rounds differ in this only in a compressed call.
+    pub element_bytes: usize,
 }

@@ -1,7 +1,7 @@
 //! The rows that check results.
 
 use allfold::{Communicator, DType, Host, ReduceOp};
-use allfold_tests::{Suite, TestDevice, check_local};
+use allfold_tests::{Links, Suite, TestDevice, check_local};
 
 use crate::row::{Finding, Gpu, Result, Verdict};
 
@@ -44,6 +44,17 @@ pub fn run_suite(world: &Communicator, device: &impl TestDevice, types: &[DType]
     suite.check_all(world, device, &long)?;
     let cases = long.len() + suite.run(world, device)?;
     Ok(Finding::new(Verdict::Passed, format!("{cases} cases, {} types", suite.types.len())))
+}
+
+/// The job's ranks share memory, where nothing is compressed, so this makes a world of threads on sockets.
+pub fn compressed<G: Gpu>(_: &Communicator) -> Result<Finding> {
+    let check = |world: &Communicator| -> Result<usize> {
+        let gpu = G::open()?;
+        Ok(Suite { types: gpu.types(), ..Suite::default() }.check_compressed(world, &gpu, 36)?)
+    };
+    let calls = Links::Mixed.run(3, |world| check(world).map_err(|error| error.to_string()));
+    let calls = calls.into_iter().collect::<std::result::Result<Vec<_>, _>>()?;
+    Ok(Finding::new(Verdict::Passed, format!("{} calls", calls[0])))
 }
 
 pub fn local<G: Gpu>(_: &Communicator) -> Result<Finding> {

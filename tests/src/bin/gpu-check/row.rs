@@ -80,13 +80,14 @@ impl Row {
 }
 
 /// The rows that every kind of GPU has.
-pub fn rows_of<G: Gpu>() -> [Row; 9] {
+pub fn rows_of<G: Gpu>() -> [Row; 10] {
     let (row, of_copy, of_pinned) = (Row::check::<G>, "90% of a copy", "80% of a pinned copy");
     [
         row(OPENS, 1, checks::opens::<G>),
         row("conformance, 3 processes", 3, checks::conformance::<G>),
         row("conformance among host ranks", 3, checks::among_hosts::<G>),
         row("local collectives", 1, checks::local::<G>),
+        row("compressed calls", 1, checks::compressed::<G>),
         row("reduce kernel", 1, speed::reduce_kernel::<G>).with_goal(of_copy),
         row("fused local all-reduce", 1, speed::local_all_reduce::<G>).with_goal(of_copy),
         row("staged transfer to the host", 1, |_| speed::staged::<G>(Direction::ToHost)).with_goal(of_pinned),

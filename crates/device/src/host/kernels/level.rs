@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2, Avx512};
 use super::{
+    encoding::{self, Conversion, Encoding},
     format::{F16, Format},
     pass::{self, Pass, PassTypes},
     table::{self, Kernels},
@@ -25,6 +26,13 @@ pub trait InstructionSet {
     ///
     /// They must be available.
     unsafe fn run<R: PassTypes, const LANES: usize>(pass: &mut Pass<'_>);
+
+    /// [`encoding::convert`], compiled for these instructions.
+    ///
+    /// # Safety
+    ///
+    /// They must be available.
+    unsafe fn convert(encoding: Encoding, conversion: Conversion<'_>);
 }
 
 /// What the whole program is compiled for: SSE2 on x86-64, NEON on AArch64.
@@ -40,11 +48,20 @@ impl InstructionSet for Baseline {
     unsafe fn run<R: PassTypes, const LANES: usize>(pass: &mut Pass<'_>) {
         pass::run::<R, LANES>(pass);
     }
+
+    unsafe fn convert(encoding: Encoding, conversion: Conversion<'_>) {
+        encoding::convert::<Self>(encoding, conversion);
+    }
 }
 
 /// The kernels of an instruction set that this processor has.
 #[derive(Clone, Copy)]
-pub struct Level(fn(DType, ReduceOp) -> &'static Kernels);
+pub struct Level(&'static Entries);
+
+struct Entries {
+    kernels: fn(DType, ReduceOp) -> &'static Kernels,
+    convert: unsafe fn(Encoding, Conversion<'_>),
+}
 
 impl Level {
     /// Every level of this processor, slowest first.
@@ -67,13 +84,18 @@ impl Level {
     }
 
     fn of<I: InstructionSet>() -> Option<Self> {
-        I::is_available().then_some(Self(table::kernels::<I>))
+        I::is_available().then_some(Self(&Entries { kernels: table::kernels::<I>, convert: I::convert }))
     }
 
     /// The kernels of `op`, which must be defined for `dtype`.
     #[inline]
     pub fn kernels(self, dtype: DType, op: ReduceOp) -> &'static Kernels {
-        (self.0)(dtype, op)
+        (self.0.kernels)(dtype, op)
+    }
+
+    pub fn convert(self, encoding: Encoding, conversion: Conversion<'_>) {
+        // SAFETY: a `Level` exists only for an instruction set that is available.
+        unsafe { (self.0.convert)(encoding, conversion) }
     }
 }
 

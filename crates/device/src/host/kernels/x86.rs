@@ -6,6 +6,7 @@ use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps
 use bytemuck::cast;
 
 use super::{
+    encoding::{self, Conversion, Encoding},
     format::{F16, Format},
     level::InstructionSet,
     pass::{self, Pass, PassTypes},
@@ -25,6 +26,11 @@ macro_rules! instruction_set {
             $(#[target_feature(enable = $feature)])*
             unsafe fn run<R: PassTypes, const LANES: usize>(pass: &mut Pass<'_>) {
                 pass::run::<R, LANES>(pass);
+            }
+
+            $(#[target_feature(enable = $feature)])*
+            unsafe fn convert(encoding: Encoding, conversion: Conversion<'_>) {
+                encoding::convert::<Self>(encoding, conversion);
             }
         }
     };

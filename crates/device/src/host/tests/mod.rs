@@ -2,6 +2,7 @@
 //! are in the crate's `tests` folder.
 
 mod against_reference;
+mod encodings;
 mod numbers;
 mod reference;
 
