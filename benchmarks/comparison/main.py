@@ -1,7 +1,7 @@
 """Compare allfold with Open MPI, MPICH, Intel MPI and Gloo, installing them if they are absent.
 
-Contenders take turns, because times drift between runs, and each one's median counts. Each suite leaves
-NAME.json and NAME.svg in the results folder, and tables.md there shows all suites measured so far.
+Contenders take turns, because times drift between runs, and each one's median counts. Each suite prints its
+tables and leaves NAME.json in the results folder. The manual's tables and plots are then made again.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import signal
 import sys
 from pathlib import Path
 
-from . import scale, tables
+from . import pages, scale, tables
 from .commands import BENCHMARKS, ComparisonError, output_of, progress
 from .contenders import Call
 from .results import Contest, Results
@@ -34,8 +34,14 @@ def parse_arguments() -> argparse.Namespace:
     add("suites", nargs="*", metavar="SUITE", help="the suites to run (default: all)")
     add("--rounds", type=int, metavar="N", help="turns for each contender (default: 2 to 15, by suite)")
     add("--sizes", type=parse_sizes, help="bytes of the array, such as 8,64K,1M (default: by suite)")
-    add("--results", type=Path, default=BENCHMARKS / "results", metavar="DIR", help="where results are kept")
-    add("--redraw", action="store_true", help="measure nothing, and draw the results that are kept")
+    add(
+        "--results",
+        type=Path,
+        default=pages.RESULTS,
+        metavar="DIR",
+        help="keep results there, and edit no page",
+    )
+    add("--redraw", action="store_true", help="measure nothing, and use the results that are kept")
     add("--png", action="store_true", help="draw PNG beside SVG")
     add("--allfold", type=Path, metavar="PATH", help="use this binary, and build none")
     add(
@@ -109,9 +115,7 @@ def section(path: Path) -> str:
 
 def show(path: Path, tools: Tools, png: bool) -> None:
     print(section(path), flush=True)
-    kept = [file for name in TITLES if (file := path.with_stem(name)).exists()]
-    path.with_name("tables.md").write_text("\n".join(map(section, kept)))
-    if path.stem in SUITES and len(Results.load(path).contests[0].sizes()) > 1:
+    if path.stem in pages.shown_plots() and len(Results.load(path).contests[0].sizes()) > 1:
         pictures = [path.with_suffix(suffix) for suffix in ([".svg", ".png"] if png else [".svg"])]
         python = tools.python_with("matplotlib")
         output_of(["env", f"PYTHONPATH={BENCHMARKS}", python, "-m", "comparison.plots", path, *pictures])
@@ -140,6 +144,8 @@ def run(arguments: argparse.Namespace) -> None:
         except ComparisonError as error:
             progress(f"{name}: {error}")
             failed.append(name)
+    if arguments.results.resolve() == pages.RESULTS:
+        pages.update_pages()
     if failed:
         raise ComparisonError(f"failed: {', '.join(failed)}")
 

@@ -33,10 +33,10 @@ class Entry:
     def row(self) -> list[str]:
         if self.failure:
             return [str(self.ranks), self.name, f"round {len(self.rounds) + 1}: {self.failure}"]
-        best = min(self.rounds, key=lambda round_: round_.set_up_seconds)
-        seconds = (f"{figure:.2f}" for figure in [best.set_up_seconds, best.cpu_seconds])
-        held = (f"{figure:.1f}" for figure in [best.pss_bytes / (1 << 20), best.threads, best.descriptors])
-        return [str(self.ranks), self.name, *seconds, *held]
+        median = sorted(self.rounds, key=lambda round_: round_.set_up_seconds)[len(self.rounds) // 2]
+        seconds = (f"{figure:.2f}" for figure in [median.set_up_seconds, median.cpu_seconds])
+        counts = (f"{figure:.0f}" for figure in [median.threads, median.descriptors])
+        return [str(self.ranks), self.name, *seconds, f"{median.pss_bytes / (1 << 20):.1f}", *counts]
 
 
 @dataclass
@@ -59,18 +59,13 @@ class ScaleResults:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ComparisonError(f"cannot read the results in {path}: {error!r}") from None
 
+    def table(self) -> str:
+        heading = ["Ranks", "Library", "Set-up, s", "CPU, s", "Memory, MiB", "Threads", "Descriptors"]
+        return markdown(heading, [entry.row() for entry in self.entries], 2)
+
     def section(self) -> str:
-        method = f"The fastest set-up of {self.rounds} on {self.machine}, {self.date}."
-        heading = [
-            "Ranks",
-            "",
-            "Set-up, s",
-            "CPU, s",
-            "PSS a rank, MiB",
-            "Threads a rank",
-            "Descriptors a rank",
-        ]
-        return f"### {TITLE}\n\n{method}\n\n{markdown(heading, [entry.row() for entry in self.entries])}\n"
+        method = f"The median set-up of {self.rounds} on {self.machine}, {self.date}."
+        return f"### {TITLE}\n\n{method} Memory, threads and descriptors are a rank's.\n\n{self.table()}\n"
 
 
 def contenders(tools: Tools, ranks: int, with_peers: bool) -> Iterator[tuple[str, Command, Path]]:

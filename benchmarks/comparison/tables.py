@@ -1,4 +1,4 @@
-"""Results as Markdown."""
+"""One suite's results in full, as `compare` prints them."""
 
 import statistics
 from collections.abc import Sequence
@@ -17,19 +17,19 @@ def section(results: Results) -> str:
     return "\n\n".join([f"### {results.title}", method, *map(table, results.contests)]) + "\n"
 
 
-def times(series: Series) -> list[str]:
-    """Each median, with the middle half of the rounds."""
-    each = zip(series.medians().values(), series.spreads().values(), strict=True)
-    return [
-        time_name(median) + (f" ({time_name(low)}-{time_name(high)})" if low < high else "")
-        for median, (low, high) in each
-    ]
+def times(series: Series) -> dict[int, str]:
+    """Each size's median, with the middle half of the rounds."""
+    medians = series.medians()
+    return {
+        size: time_name(medians[size]) + (f" ({time_name(low)}-{time_name(high)})" if low < high else "")
+        for size, (low, high) in series.spreads().items()
+    }
 
 
 def table(contest: Contest) -> str:
     sizes, peers = contest.sizes(), contest.peers
     listed = peers if len(peers) <= MAX_PEERS_LISTED else []
-    rows = [[f"{each.name}, µs", *times(each)] for each in [*contest.ours, *listed]]
+    rows = [[f"{each.name}, µs", *times(each).values()] for each in [*contest.ours, *listed]]
     for each in [*contest.ours, *listed]:
         shares = [row.get("communication_share") for row in each.median_rows().values()]
         if None not in shares:
@@ -50,7 +50,7 @@ def table(contest: Contest) -> str:
     return markdown(heading[: max(map(len, rows))], rows)
 
 
-def markdown(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    rule = ["---", *["---:"] * (len(heading) - 1)]
+def markdown(heading: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    rule = [*["---"] * text_columns, *["---:"] * (len(heading) - text_columns)]
     padded = ([*row, *[""] * (len(heading) - len(row))] for row in [heading, rule, *rows])
     return "\n".join(f"| {' | '.join(row)} |" for row in padded)

@@ -33,6 +33,10 @@ def time_name(microseconds: float) -> str:
     return f"{microseconds:,.{decimals}f}"
 
 
+def ratio_name(ratio: float) -> str:
+    return f"{ratio:.{2 if ratio < 10 else 1}f}"
+
+
 def parse_counts(text: str) -> list[int]:
     counts = [count.strip() for count in text.split(",")]
     if not all(count.isdecimal() and int(count) > 0 for count in counts):
