@@ -19,8 +19,8 @@ use crate::{Communicator, Error, ErrorKind, Result, recorder};
 
 const DEFAULT_WARN_AFTER: Duration = Duration::from_secs(60);
 
-/// Settings for joining a job, from [`Communicator::builder`]. Each overrides the environment
-/// variable that its method names.
+/// Settings for joining a job, from [`Communicator::builder`]. A method that names an environment
+/// variable overrides it. `ALLFOLD_LOG` and `ALLFOLD_CUDA_DIRECT` have no method here.
 ///
 /// ```no_run
 /// let world = allfold::Communicator::builder()
@@ -93,7 +93,7 @@ impl Builder {
         reproducible: bool => reproducible;
         /// The algorithm of every call that it applies to (`ALLFOLD_ALGORITHM`).
         algorithm: Algorithm => algorithm;
-        /// The file of a profile from `allfold tune`, which the planner then goes by
+        /// The file of a profile from `allfold tune`, from which the planner takes its costs
         /// (`ALLFOLD_PROFILE`). All ranks need the same contents. An empty path means none.
         profile: impl Into<PathBuf> => profile_path;
         /// How long a call waits before it says on standard error whom it waits for
@@ -119,8 +119,8 @@ impl Builder {
         self
     }
 
-    /// Meets through `store` and not at an address. Unless a secret is set, the store hands one
-    /// round, so whoever can read the store can join.
+    /// Meets through `store` and not at an address. Unless a secret is set, rank 0 makes one and puts
+    /// it in the store, so whoever can read the store can join.
     pub fn store(mut self, store: impl Store + 'static) -> Self {
         self.config.store = Some(Arc::new(store));
         self
@@ -134,9 +134,9 @@ impl Builder {
 
     /// Lets `interrupt` end a wait, as Ctrl-C should.
     ///
-    /// Set-up and blocking calls ask it on their caller's thread, every 20 to 100 ms for as long as
+    /// Set-up and blocking calls run it on their caller's thread, every 20 to 100 ms for as long as
     /// they last. `true` fails set-up, or [aborts](Communicator::abort) the call's group. Quick calls
-    /// never ask it, and nor do non-blocking ones: wait for those with
+    /// never run it, and nor do non-blocking ones: wait for those with
     /// [`Work::wait_for`](crate::Work::wait_for).
     pub fn interrupt(mut self, interrupt: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         self.config.interrupt = Some(Arc::new(interrupt));

@@ -14,7 +14,8 @@
 //!
 //! A [`Communicator`] is one rank's membership of a group. [`Communicator::on`] pairs it with a
 //! device, which gives the collectives of [`DeviceCollective`]; [`NonBlocking`] has the same calls,
-//! returning [`Work`]. To bring your own device or link, see [`device`] and [`transport`].
+//! returning [`Work`]. Unlike NCCL's calls, neither is stream-ordered: wait for a call before you
+//! enqueue GPU work on its buffers. For your own memory or network, see [`device`] and [`transport`].
 //!
 //! Every rank of a group makes the same collective calls in the same order. No call hangs: ranks
 //! that disagree, a rank that is lost and a deadline that passes are each an [`Error`] on every
@@ -32,8 +33,8 @@ mod run_local;
 mod work;
 
 pub use allfold_algorithms::{Algorithm, Collective};
-/// The derives come with allfold, if you tell them where it keeps `bytemuck`. The struct must have no
-/// padding.
+/// To derive `Pod` and `Zeroable`, use allfold's re-export of `bytemuck` as below. The struct must have
+/// no padding.
 ///
 /// ```
 /// use allfold::{Communicator, Host, HostKernel, PlainData, Reduction, bytemuck};
@@ -100,6 +101,9 @@ pub mod device {
 }
 
 /// What it takes to carry allfold over your own links, with [`Builder::connect_over`].
+///
+/// A [`Transport`](transport::Transport) replaces all the built-in links. Besides carrying frames, it
+/// connects the ranks, delivers control messages, wakes waiting threads and reports lost peers.
 pub mod transport {
     pub use allfold_transport::{
         Doorbell, Event, Frame, Header, Link, Listener, MemoryTransport, Receiver, Result, Sender, Site,
