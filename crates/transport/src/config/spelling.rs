@@ -4,7 +4,7 @@ const PREFIX: &str = "ALLFOLD_";
 
 /// What follows the prefix in every variable that allfold reads.
 const SETTINGS: &str = "ADVERTISE ALGORITHM CUDA_DIRECT HOST INTERFACE LIVENESS LOG PORT PROFILE \
-    REPRODUCIBLE SECRET TIMEOUT TRACE TRANSPORT WAITING_FILE WARN_AFTER";
+    REPLACE_GLOO REPRODUCIBLE SECRET TIMEOUT TRACE TRANSPORT WAITING_FILE WARN_AFTER";
 
 /// A sentence for each such variable of this process, with the nearest name that is known.
 pub fn unknown_variables() -> Vec<String> {

@@ -5,10 +5,12 @@ PyTorch finds it by entry point, so `torch.distributed.init_process_group("allfo
 
 # Every `import torch` loads this module, so it imports nothing that could fail until it is asked to.
 import contextlib
+import os
 from typing import Any
 
 __all__ = ["register"]
 
+REPLACE_GLOO = "ALLFOLD_REPLACE_GLOO"
 _OLDEST_TORCH = (2, 14)
 
 
@@ -22,7 +24,11 @@ def register() -> None:
 
 
 def _on_torch_import() -> None:
-    """An old torch does not look for backends, and would only call this one unknown."""
+    if os.environ.get(REPLACE_GLOO):
+        from allfold.torch._replace_gloo import replace_gloo
+
+        replace_gloo()
+    # An old torch does not look for backends, and would only call this one unknown.
     # This only improves a message, and an error here would fail `import torch`.
     with contextlib.suppress(Exception):
         if _torch_version() < _OLDEST_TORCH:
