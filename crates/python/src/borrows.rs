@@ -15,7 +15,8 @@ use crate::{
     devices::Device,
     errors::invalid,
     memory::{
-        Access, ClaimTable, Claims, Footprint, GroupId, Guard, Item, Place, Region, Staging, Strided, View,
+        Access, ClaimTable, Claims, Copies, Footprint, Guard, Item, LastBegun, Place, Region, Staging,
+        Strided, View,
     },
     values::{Factor, PremulSum, dtype_named, dtype_names, op_named},
 };
@@ -84,8 +85,7 @@ pub struct Borrows {
     is_exclusive: bool,
     /// What turns the call's result into what its method returns.
     pub finish: Option<Py<PyAny>>,
-    /// What the call uses in place of arrays that are not plain.
-    pub copies: Vec<Staging>,
+    pub copies: Copies,
     borrows: SmallVec<[Borrowed; 2]>,
 }
 
@@ -104,7 +104,7 @@ impl Borrows {
             has_unwritten_output: false,
             is_exclusive: false,
             finish: None,
-            copies: Vec::new(),
+            copies: Copies::default(),
             borrows: SmallVec::new(),
         }
     }
@@ -175,7 +175,7 @@ impl Borrows {
         Ok((used, row_shape))
     }
 
-    /// The memory of a copy, which [`Self::claim`] fills.
+    /// The memory of a copy, which is filled once the call has claimed the array.
     #[cold]
     fn stage(&mut self, name: Name, place: Place, array: Box<Strided>, is_written: bool) -> PyResult<Region> {
         if place != Place::Host {
@@ -190,8 +190,7 @@ impl Borrows {
         }
         let (copy, region) = Staging::new(array, is_written)
             .map_err(|error| self.refuse(format_args!("{name} needs a copy: {error}")))?;
-        self.is_exclusive = true;
-        self.copies.push(copy);
+        self.copies.own.push(copy);
         Ok(region)
     }
 
@@ -274,7 +273,7 @@ impl Borrows {
         if let Buffers::InPlace(_) = buffers {
             self.has_unwritten_output = true;
             self.borrows.iter_mut().for_each(|array| array.is_written = false);
-            self.copies.iter_mut().for_each(|copy| copy.is_written = false);
+            self.copies.own.iter_mut().for_each(|copy| copy.is_written = false);
         }
         Ok(buffers)
     }
@@ -399,13 +398,13 @@ impl Borrows {
         Ok(())
     }
 
-    /// Claims the host arrays against other calls, and makes the copies. `group` is set for a collective.
+    /// Claims the host arrays against other calls, and sees to the copies. `group` is set for a collective.
     #[inline]
     pub fn claim(
         &mut self,
         py: Python<'_>,
         table: &'static ClaimTable,
-        group: Option<GroupId>,
+        group: Option<&LastBegun>,
         blocks: bool,
     ) -> PyResult<Claims> {
         let group = group.filter(|_| !self.is_exclusive);
@@ -413,9 +412,13 @@ impl Borrows {
             .borrows
             .iter()
             .map(|array| Access { footprint: array.footprint, is_written: array.is_written });
-        let claim = || table.claim(accesses.clone(), group, blocks).map_err(|index| self.borrows[index].name);
+        let claim = || {
+            table
+                .claim(accesses.clone(), group.map(LastBegun::id), blocks)
+                .map_err(|index| self.borrows[index].name)
+        };
         let claims = claim().or_else(|_| self.claim_when_free(py, &claim))?;
-        self.copies.iter_mut().for_each(Staging::fill);
+        self.copies.fill(group.filter(|_| claims.is_queued));
         Ok(claims)
     }
 

@@ -83,14 +83,15 @@ impl Calls {
         let mut claims = None;
         let made = match borrows.place {
             Place::Host => {
-                let group = is_collective.then(|| Arc::as_ptr(membership).addr());
+                let group = is_collective.then_some(&membership.last_begun);
                 let claims = claims.insert(borrows.claim(py, membership.claims, group, blocks)?);
                 if let Call::Locate(values, locations, op) = call {
                     released(py, move || {
                         locate(options.on(&world, &Host, item), values, locations, op, blocks)
                     })
                 } else if claims.is_queued || borrows.has_unwritten_output {
-                    released(py, move || make_on(options.on(&world, &LateHost, item), call, item, blocks))
+                    let host = LateHost(borrows.copies.queued.clone());
+                    released(py, move || make_on(options.on(&world, &host, item), call, item, blocks))
                 } else {
                     released(py, move || call.run(options.on(&world, &Host, item), item).map(Made::Ended))
                 }
@@ -108,11 +109,13 @@ impl Calls {
                 "CUDA is not in this build of allfold",
             )),
         };
-        match made.map_err(|error| membership.silence_at_exit(error))? {
+        let failed = |error| {
+            borrows.copies.end(false);
+            membership.silence_at_exit(error)
+        };
+        match made.map_err(failed)? {
             Made::Ended(outcome) => {
-                while let Some(copy) = borrows.copies.pop() {
-                    copy.write_back();
-                }
+                borrows.copies.end(true);
                 outcome.finish(py, borrows.finish.as_ref())
             }
             Made::Started(running) => {

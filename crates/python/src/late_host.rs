@@ -4,7 +4,10 @@
 //! `&mut` to it. This device holds addresses, and makes the slices when the call first writes.
 #![allow(unsafe_code)]
 
-use std::borrow::{Borrow, BorrowMut};
+use std::{
+    borrow::{Borrow, BorrowMut},
+    sync::Arc,
+};
 
 use allfold::{
     Host, RankDevice,
@@ -13,11 +16,12 @@ use allfold::{
 
 use crate::{
     devices::Device,
-    memory::{Allocation, Region},
+    memory::{Allocation, QueuedCopies, Region},
 };
 
-#[derive(Clone, Copy)]
-pub struct LateHost;
+/// It has the call's copies, if that is a queued collective.
+#[derive(Clone)]
+pub struct LateHost(pub Option<Arc<QueuedCopies>>);
 
 /// A result in new memory.
 pub struct NewBuffer {
@@ -74,7 +78,7 @@ impl RankDevice<u8> for LateHost {
         if let Some(Combine::Op(op)) = bindings.combine {
             op.check(bindings.element)?;
         }
-        Ok(LateQueue { bindings, bound: None })
+        Ok(LateQueue { bindings, bound: None, copies: self.0.as_ref() })
     }
 }
 
@@ -83,9 +87,17 @@ type HostQueue<'a> = <Host as RankDevice<u8>>::Queue<'a>;
 pub struct LateQueue<'a> {
     bindings: Bindings<'a, Region, ()>,
     bound: Option<HostQueue<'a>>,
+    copies: Option<&'a Arc<QueuedCopies>>,
 }
 
 impl<'a> LateQueue<'a> {
+    /// The call's regions, with their values in them.
+    #[inline]
+    fn ready(&self) -> &Bindings<'a, Region, ()> {
+        self.copies.inspect(|copies| copies.begin());
+        &self.bindings
+    }
+
     #[inline]
     fn bound(&mut self) -> Result<&mut HostQueue<'a>> {
         match self.bound {
@@ -95,7 +107,7 @@ impl<'a> LateQueue<'a> {
     }
 
     fn bind(&mut self) -> Result<&mut HostQueue<'a>> {
-        let late = &self.bindings;
+        let late = self.ready();
         // SAFETY: the call has claimed these regions, and shares them only with its group's other
         // collectives. It is at work, so those have ended or have not begun.
         let mut bindings = unsafe {
@@ -142,8 +154,8 @@ impl Queue for LateQueue<'_> {
             return queue.memory(span);
         }
         let region = match span.area {
-            Area::Input => *self.bindings.input?,
-            Area::Output(index) => **self.bindings.outputs.get(index)?,
+            Area::Input => *self.ready().input?,
+            Area::Output(index) => **self.ready().outputs.get(index)?,
             Area::Scratch => return None,
         };
         // SAFETY: as in `bind`.
@@ -169,7 +181,7 @@ mod sharing {
             if let Some(queue) = &mut self.bound {
                 return queue.export(allows_single_copy);
             }
-            let late = &self.bindings;
+            let late = self.ready();
             let regions = late.input.into_iter().chain(late.outputs.iter().map(|region| &**region));
             // SAFETY: as in `bind`.
             let buffers = regions.map(|region| unsafe { region.as_slice() });

@@ -15,7 +15,11 @@ use allfold::Communicator;
 use parking_lot::Mutex;
 use pyo3::{exceptions::PySystemExit, prelude::*};
 
-use crate::{callback_order::CallOrder, errors::invalid, memory::ClaimTable};
+use crate::{
+    callback_order::CallOrder,
+    errors::invalid,
+    memory::{ClaimTable, LastBegun},
+};
 
 /// How long calls that have just ended get to tell their `Work`, or to return.
 const HANDOVER: Duration = Duration::from_secs(1);
@@ -40,6 +44,7 @@ pub struct Membership {
     pub in_flight: Arc<()>,
     pub claims: &'static ClaimTable,
     pub order: CallOrder,
+    pub last_begun: LastBegun,
     receives: Mutex<Vec<Weak<dyn Cancel>>>,
     open: Mutex<Option<Arc<Communicator>>>,
     /// Closed, but kept alive by another thread's call. Exit must still drain it.
@@ -58,6 +63,7 @@ impl Membership {
             in_flight: Arc::default(),
             claims: ClaimTable::current(),
             order: CallOrder::default(),
+            last_begun: LastBegun::default(),
             receives: Mutex::default(),
             open: Mutex::new(Some(Arc::new(communicator))),
             closed_in_use: Mutex::default(),

@@ -26,7 +26,7 @@ use crate::{
     devices::settle,
     errors::{exception, raise},
     membership::{Cancel, Membership},
-    memory::{Claims, Guard, Place, Staging},
+    memory::{Claims, Copies, Guard, Place},
     values::seconds,
 };
 
@@ -52,7 +52,7 @@ struct State {
     claims: Option<Claims>,
     outcome: Option<allfold::Result<Outcome>>,
     guards: Vec<Guard>,
-    copies: Vec<Staging>,
+    copies: Copies,
     callbacks: Vec<(Py<PyAny>, Py<Work>, Position)>,
     /// Set once something has to be done in Python at the end.
     callback_thread: Option<CallbackThread>,
@@ -66,9 +66,7 @@ impl Wake for Request {
         let Poll::Ready(outcome) = running.poll(&mut Context::from_waker(&waker)) else { return };
         // Its group counts it until the callback thread has it, so that exit runs its callbacks.
         let _counted = state.running.take();
-        if outcome.is_ok() {
-            state.copies.drain(..).for_each(Staging::write_back);
-        }
+        state.copies.end(outcome.is_ok());
         state.claims = None;
         state.outcome = Some(outcome);
         self.has_ended.store(true, Ordering::Release);

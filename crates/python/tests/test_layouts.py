@@ -115,12 +115,12 @@ def test_a_halo_exchange_of_columns() -> None:
     on_threads(SIZE, body)
 
 
-def test_a_copy_is_never_made_of_an_array_that_is_still_being_reduced() -> None:
+def test_a_copy_is_not_sent_of_an_array_that_is_still_being_reduced() -> None:
     first, second = allfold.Communicator.local(2, timeout=30)
     matrix = np.ones((2, 3), order="F")
     work = first.non_blocking.all_reduce(matrix)
     with pytest.raises(ValueError, match="overlaps an array of another call in flight"):
-        first.non_blocking.all_reduce(matrix[1])
+        first.non_blocking.send(matrix[1], 1)
     second.all_reduce(np.ones(6))
     work.wait()
     # A call that is dropped still brings its result back.
@@ -136,7 +136,7 @@ def test_arrays_with_gaps_clash_wherever_they_meet() -> None:
     work = first.non_blocking.all_reduce(grid[:, 1])
     for crossing in (grid[::-1, 1], grid[2]):
         with pytest.raises(ValueError, match="overlaps an array of another call in flight"):
-            first.non_blocking.all_reduce(crossing)
+            first.non_blocking.send(crossing, 1)
     beside = first.non_blocking.all_reduce(grid[2, 2:])
     for count in (4, 2):
         second.all_reduce(np.ones(count))

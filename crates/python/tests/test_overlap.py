@@ -39,6 +39,46 @@ def test_a_groups_collectives_on_one_array_run_in_turn():
         assert_array_equal(array, 12 * ramp)
 
 
+@pytest.mark.parametrize("rows", [4, LARGE])
+@pytest.mark.parametrize("leader", [0, 1])
+def test_collectives_on_copied_arrays_run_in_turn_too(rows, leader):
+    worlds = allfold.Communicator.local(2, timeout=TIMEOUT)
+    ramp = np.arange(3 * rows).reshape(rows, 3)
+
+    def queue(world, grid):
+        calls, column = world.non_blocking, grid[:, 1]
+        return [
+            calls.all_reduce(column),
+            calls.all_reduce(column),
+            calls.all_reduce(grid),
+            calls.barrier(),
+            calls.all_reduce(grid[:, 0], out=grid[:, 2]),
+            calls.broadcast(grid.T, 1),
+            calls.all_reduce_sparse(np.arange(2), column[:2]),
+            calls.all_gather_new(column[:2]),
+            calls.all_reduce(column),
+        ]
+
+    expected = ramp * [3, 48, 0] + ramp[:, :1] * [0, 0, 6]
+    for _ in range(10):
+        # The leader's calls cannot end until the other has queued its own.
+        grids, order = [ramp.copy(), 2 * ramp], [leader, 1 - leader]
+        works = [queue(worlds[rank], grids[rank]) for rank in order]
+        last = worlds[1].non_blocking.all_reduce(grids[1][:, 1])
+        worlds[0].all_reduce(grids[0][:, 1])
+        last.wait()
+        for grid, queued in zip(grids, works, strict=True):
+            assert_array_equal(grid, expected)
+            assert_array_equal(queued[-3].wait()[1], [24, 96])
+            assert_array_equal(queued[-2].wait()[0], [12, 48] * 2)
+
+
+def test_a_queued_call_that_touches_nothing_leaves_a_copied_array_as_it_was():
+    [world], grid = allfold.Communicator.local(1), np.arange(6).reshape(3, 2)
+    world.non_blocking.all_reduce(grid[:, 1]).wait()
+    assert_array_equal(grid[:, 1], [1, 3, 5])
+
+
 def test_calls_that_only_read_share_an_array():
     def body(world):
         other, array = world.group("other", [0, 1]), np.arange(LARGE)

@@ -3,6 +3,7 @@
 mod array;
 mod buffer;
 mod claims;
+mod copies;
 mod dlpack;
 mod footprint;
 mod item;
@@ -14,7 +15,8 @@ use std::fmt;
 
 use allfold::DType;
 pub use array::{Allocation, Array};
-pub use claims::{Access, ClaimTable, Claims, GroupId};
+pub use claims::{Access, ClaimTable, Claims};
+pub use copies::{Copies, LastBegun, QueuedCopies};
 pub use footprint::Footprint;
 pub use item::Item;
 use pyo3::{

@@ -1,7 +1,7 @@
 //! Plain copies of host arrays that have gaps, another order of axes, or another byte order.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::{mem, ptr};
 
 use allfold::{Host, RankDevice, bytemuck};
 
@@ -70,7 +70,7 @@ pub struct Staging {
     array: Box<Strided>,
     /// Words, so that it is aligned for any number.
     words: Vec<u64>,
-    /// Whether the call writes to it.
+    /// Whether the call writes to it, until it is written back.
     pub is_written: bool,
 }
 
@@ -94,9 +94,9 @@ impl Staging {
         self.swap();
     }
 
-    /// Brings what the call wrote to the array, which must still be alive. It needs no interpreter lock.
-    pub fn write_back(mut self) {
-        if !self.is_written {
+    /// Brings what the call wrote to the array, once. That must still be alive. It needs no interpreter lock.
+    pub fn write_back(&mut self) {
+        if !mem::take(&mut self.is_written) {
             return;
         }
         self.swap();
