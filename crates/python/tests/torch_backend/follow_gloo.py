@@ -1,5 +1,6 @@
 """Run under torchrun: trains a small transformer on allfold and on Gloo, and compares the losses."""
 
+import sys
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ def train(model: nn.Module) -> Tensor:
 def main() -> None:
     dist.init_process_group("allfold")
     gloo: Any = dist.new_group(backend="gloo")
-    for parallel in (ddp, fsdp2):
+    for parallel in [{"ddp": ddp, "fsdp2": fsdp2}[name] for name in sys.argv[1:]]:
         losses = train(parallel(dist.group.WORLD))
         torch.testing.assert_close(losses, train(parallel(gloo)), rtol=1e-5, atol=0)
         assert losses[-1] < losses[0] / 2, losses

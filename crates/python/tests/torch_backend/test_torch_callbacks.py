@@ -18,7 +18,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import (
     quantization_hooks,
 )
 from torch.nn.parallel import DistributedDataParallel
-from torch_ranks import TIMEOUT, meet, on_ranks, same, until
+from torch_ranks import IS_OLD_TORCH, TIMEOUT, meet, on_ranks, same, set_timeout, until
 
 
 def start(value, group=None):
@@ -157,7 +157,7 @@ def test_no_callback_holds_calls_for_ever():
         future.then(lambda _: released.wait(TIMEOUT))
         meet("stuck")
         until(future.done)
-        dist.set_timeout(timedelta(seconds=0.2), stuck)
+        set_timeout(timedelta(seconds=0.2), stuck)
         with pytest.raises(RuntimeError, match="for an earlier future's callback to return"):
             blocking_total(2, stuck)
         released.set()
@@ -241,6 +241,8 @@ def train(name, widths, delays):
 def check_stock_hooks():
     delays = random.Random(dist.get_rank())
     for name, widths in itertools.product(stock_hooks(), ([32] * 6, [40, 24, 56, 32, 48, 16])):
+        if IS_OLD_TORCH and name.startswith(("quantised", "ZeRO")):
+            continue  # There the first fail on Gloo too, and the others ask for NCCL by name.
         before, after = train(name, widths, delays)
         replicas = [torch.empty_like(after) for _ in range(dist.get_world_size())]
         dist.all_gather(replicas, after)
@@ -249,8 +251,9 @@ def check_stock_hooks():
     # With two ranks a sum has one order, so a run in which each future is complete at once has these bits.
     if dist.get_world_size() == 2:
         overlapped = train("PowerSGD", [32] * 6, delays)[1]
-        get_future = dist.Work.get_future
-        dist.Work.get_future = lambda work: (work.wait(), get_future(work))[1]
+        kind = type(start(0))
+        get_future = kind.get_future
+        kind.get_future = lambda work: (work.wait(), get_future(work))[1]
         same(overlapped, train("PowerSGD", [32] * 6, delays)[1])
 
 

@@ -42,7 +42,8 @@ class Form:
         return self.of(0, rows) + self.of(1, rows) + self.of(2, rows)
 
     def __call__(self, call: Callable[..., Any], *arguments: Any) -> None:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
             work = call(*arguments, async_op=self.async_op)
         if self.async_op:
             work.wait()
@@ -124,7 +125,7 @@ def test_moves() -> None:
         form(dist.barrier)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="needs a torch that passes this call to Python")
+@pytest.mark.torch_since("2.16")
 @on_ranks(3)
 def test_gather_into_one_tensor() -> None:
     rank = dist.get_rank()

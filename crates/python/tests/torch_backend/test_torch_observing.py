@@ -12,11 +12,6 @@ from torch_ranks import meet, on_ranks, until
 
 import allfold
 
-needs_hook = pytest.mark.skipif(
-    not hasattr(torch._C._distributed_c10d, "FlightRecorderHook"),
-    reason="this torch records no Python backend",
-)
-
 
 def recorded() -> list[tuple[str, str]]:
     dump: Any = torch._C._distributed_c10d._dump_fr_trace_json
@@ -45,7 +40,7 @@ def test_the_profiler_has_a_span_for_the_whole_of_each_call() -> None:
     assert min(spans["allfold:all_reduce"], spans["allfold:recv"]) > 450_000
 
 
-@needs_hook
+@pytest.mark.torch_since("2.16")
 @on_ranks(2)
 def test_the_flight_recorder_tells_calls_that_completed_from_those_in_flight() -> None:
     tensor, other = torch.ones(4), torch.ones(4)
@@ -64,7 +59,7 @@ def test_the_flight_recorder_tells_calls_that_completed_from_those_in_flight() -
     until(lambda: recorded() == [(name, "completed") for name in names])
 
 
-@needs_hook
+@pytest.mark.torch_since("2.16")
 @on_ranks(2)
 def test_a_call_that_failed_is_not_recorded_as_completed() -> None:
     if dist.get_rank() == 0:

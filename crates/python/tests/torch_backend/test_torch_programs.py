@@ -14,8 +14,10 @@ HERE = Path(__file__).parent
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_training_follows_gloo(size: int) -> None:
-    lines = torchrun(size, HERE / "follow_gloo.py").splitlines()
-    assert sorted(lines) == ["ddp follows Gloo"] * size + ["fsdp2 follows Gloo"] * size
+    # FSDP2 needs this method to run on the CPU, whatever the backend.
+    ways = ["ddp", "fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else ["ddp"]
+    lines = torchrun(size, HERE / "follow_gloo.py", *ways).splitlines()
+    assert sorted(lines) == sorted(f"{way} follows Gloo" for way in ways * size)
 
 
 def test_the_example_learns() -> None:
@@ -74,7 +76,7 @@ import sys
 class Older:
     def find_spec(self, name, *_):
         if name == "allfold.torch":
-            sys.modules["torch"].__version__ = "2.9.1"
+            sys.modules["torch"].__version__ = "2.5.1"
 sys.meta_path.insert(0, Older())
 import torch.distributed as dist
 assert "allfold" in dist.Backend.backend_list
@@ -83,7 +85,7 @@ try:
 except RuntimeError as error:
     print(error)
 """
-    assert "needs torch 2.14 or later, but this is 2.9.1" in python("-c", program)
+    assert "needs torch 2.6 or later, but this is 2.5.1" in python("-c", program)
 
 
 def test_a_broken_extension_spares_torch() -> None:

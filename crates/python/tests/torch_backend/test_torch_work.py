@@ -1,5 +1,6 @@
 """Calls in flight, messages, groups and failures."""
 
+import gc
 import os
 import signal
 import threading
@@ -11,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _abort_process_group, _get_default_store
-from torch_ranks import TIMEOUT, meet, on_ranks, same, until, values
+from torch_ranks import IS_OLD_TORCH, TIMEOUT, meet, on_ranks, same, set_timeout, until, values
 
 import allfold
 
@@ -134,7 +135,7 @@ def test_groups_that_only_their_members_make() -> None:
             same(tensor, torch.tensor(sum(2**member for member in ranks)))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="needs a torch that splits groups without a GPU")
+@pytest.mark.torch_since("2.16")
 @on_ranks(3)
 def test_split_group() -> None:
     group: Any = dist.split_group(split_ranks=[[0, 2], [1]])
@@ -166,13 +167,16 @@ def test_under_torchs_debugging_wrapper() -> None:
 @on_ranks(2)
 def test_timeouts_name_the_absent_rank() -> None:
     groups: list[Any] = [dist.new_group(timeout=SOON), dist.new_group(), dist.new_group(), dist.new_group()]
-    dist.set_timeout(SOON, groups[1])
+    set_timeout(SOON, groups[1])
     calls: list[Callable[[], object]] = [
         lambda: dist.all_reduce(torch.ones(1), group=groups[0]),
         lambda: dist.all_reduce(torch.ones(1), group=groups[1], async_op=True).get_future().wait(),
-        lambda: dist.monitored_barrier(groups[2], SOON),
-        lambda: dist.barrier(groups[3], timeout=SOON),
+        lambda: (
+            groups[2].monitored_barrier(SOON) if IS_OLD_TORCH else dist.monitored_barrier(groups[2], SOON)
+        ),
     ]
+    if not IS_OLD_TORCH:
+        calls.append(lambda: dist.barrier(groups[3], timeout=SOON))
     for call in calls if dist.get_rank() == 0 else []:
         with pytest.raises(RuntimeError, match=r"timed out.*rank 1"):
             call()
@@ -259,7 +263,7 @@ def test_abort_ends_the_calls_of_every_rank() -> None:
         works += [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(200)]
     meet("waiting")
     if rank == 0:
-        _abort_process_group()
+        dist.group.WORLD.abort() if IS_OLD_TORCH else _abort_process_group()
     for work in works:
         with pytest.raises(RuntimeError, match="rank 0 aborted"):
             work.wait()
@@ -275,3 +279,41 @@ def test_a_rank_that_dies_during_ddp_is_named() -> None:
                 os.kill(os.getpid(), signal.SIGKILL)
             loss.backward()
     assert step == 3
+
+
+@on_ranks(2)
+def test_a_groups_own_methods_have_their_short_forms() -> None:
+    group, rank = dist.group.WORLD, dist.get_rank()
+    first, second, third, gathered = *(values(rank, 3) for _ in range(3)), [torch.ones(3), torch.ones(3)]
+    works = [
+        group.allreduce([first]),
+        group.allreduce(second, op=dist.ReduceOp.MAX),
+        group.broadcast(third, 1),
+        group.allgather(gathered, values(rank, 3)),
+        group.barrier(),
+    ]
+    for work in works:
+        work.wait()
+    shares = [values(0, 3), values(1, 3)]
+    same([first, second, third, gathered], [sum(shares), torch.maximum(*shares), shares[1], shares])
+
+
+@on_ranks(2)
+def test_a_work_that_only_torch_holds_can_be_waited_for_late() -> None:
+    from torch.distributed import _functional_collectives as functional
+
+    total = functional.all_reduce(values(dist.get_rank(), 3), "sum", dist.group.WORLD)
+    dist.barrier()
+    gc.collect()
+    same(total.wait(), values(0, 3) + values(1, 3))
+
+
+@on_ranks(2)
+def test_a_group_is_shared_with_another_backend_or_says_why_not() -> None:
+    if IS_OLD_TORCH:
+        with pytest.raises(allfold.UnsupportedError, match=r"needs torch 2\.14 to share a group"):
+            dist.new_group(backend="cpu:allfold,cuda:gloo")
+    else:
+        group = dist.new_group(backend="cpu:allfold,cuda:gloo")
+        assert [group._get_backend(torch.device(it)).name() for it in ("cpu", "cuda")] == ["allfold", "gloo"]
+        dist.barrier(group)

@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import tomllib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -23,6 +22,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_store
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib  # pytest depends on it.
+
+IS_OLD_TORCH = torch.__version__ < "2.14"
+# The tests use today's names.
+if not hasattr(dist, "all_gather_single"):
+    dist.all_gather_single, dist.reduce_scatter_single = (
+        dist.all_gather_into_tensor,
+        dist.reduce_scatter_tensor,
+    )
 
 ROOT = Path(__file__).parents[4]
 TIMEOUT = 300
@@ -85,6 +97,9 @@ def _be_rank(
     os.dup2(os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
     os.environ.update(SETTINGS)
     sys.path += path
+    if IS_OLD_TORCH:
+        # It looks for entry points only as it is imported, and the fork server has done that.
+        importlib.import_module("allfold.torch").register()
     torch.set_num_threads(1)
     body = inspect.unwrap(getattr(importlib.import_module(module), name))
     timeout = timedelta(seconds=TIMEOUT / 2)
@@ -132,6 +147,15 @@ def values(rank: int, *shape: int, dtype: torch.dtype = torch.float32) -> torch.
 def same(actual: object, expected: object) -> None:
     """Tensors, or lists of them, are equal in type, shape and every value."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def backend_of(group: dist.ProcessGroup):
+    """allfold's object, for what an old torch has no function to ask."""
+    return group._get_backend(torch.device("cpu"))
+
+
+def set_timeout(timeout: timedelta, group: dist.ProcessGroup) -> None:
+    backend_of(group).set_timeout(timeout) if IS_OLD_TORCH else dist.set_timeout(timeout, group)
 
 
 def meet(name: str) -> None:

@@ -8,21 +8,25 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from math import prod
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import Backend as TorchBackend
 from torch.distributed import ProcessGroup, Store
 
 from allfold import Communicator, Error, InvalidArgumentError, UnsupportedError
-from allfold.torch import _calls
+from allfold.torch import _calls, _devices, _is_old_torch
 from allfold.torch._group import Group
 from allfold.torch._names import GroupNames
 from allfold.torch._observe import is_profiling, profiled
 from allfold.torch._tensors import buffer, check_alike, only, reduction, source, target
 from allfold.torch._work import Transfer, Work
+
+if TYPE_CHECKING or not _is_old_torch():
+    from torch._C._distributed_c10d import Backend as TorchBackend
+else:
+    from allfold.torch._old_torch import BackendBase as TorchBackend
 
 _Started = TypeVar("_Started", bound=Work | None)
 
@@ -30,7 +34,7 @@ _Started = TypeVar("_Started", bound=Work | None)
 class Backend(TorchBackend):
     """One rank's membership of a process group."""
 
-    supports_splitting = supports_shrinking = True
+    supports_splitting = supports_shrinking = not _is_old_torch()
     # Torch 2.14 recurses without end on any of these that is left out.
     supports_coalescing = supports_reconfigure = supports_window = False
     supports_time_estimate = _supports_time_estimate = False
@@ -74,7 +78,7 @@ class Backend(TorchBackend):
     def serve(self, group: ProcessGroup) -> None:
         """Become `group`'s backend, for every type of device."""
         group._set_default_backend(ProcessGroup.BackendType.CUSTOM)
-        for device in ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]:
+        for device in _devices():
             group._register_backend(torch.device(device), ProcessGroup.BackendType.CUSTOM, self)
 
     def getBackendName(self) -> str:

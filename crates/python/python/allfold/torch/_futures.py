@@ -34,9 +34,9 @@ _latest = _Latest()
 _origins: weakref.WeakKeyDictionary[Future[Any], Origin] = weakref.WeakKeyDictionary()
 
 
-def note_origin(origin: Origin) -> None:
-    """Say where the future comes from that a `Work` is about to return to torch."""
-    _latest.origin = origin
+def note_origin(future: Future[Any], origin: Origin) -> None:
+    """Say where the future comes from that a `Work` is about to return, perhaps by way of torch."""
+    _latest.origin = _origins[future] = origin
 
 
 def failable(promise: Future[_T]) -> Future[_T]:

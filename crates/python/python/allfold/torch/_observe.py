@@ -8,6 +8,8 @@ import torch
 from torch.futures import Future
 from torch.profiler import record_function
 
+from allfold.torch import _is_old_torch
+
 _Work = TypeVar("_Work", bound=torch.distributed.Work)
 
 is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
@@ -15,7 +17,7 @@ is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 # The groups that the flight recorder follows. It takes a call that returns no work to hang, so while there
 # are any, blocking calls return one that has ended. Torch's own costs less than one in Python.
 recorded_groups: Sized = getattr(torch.distributed.distributed_c10d._world, "pg_flight_recorder_hooks", ())
-FINISHED: Any = torch._C._distributed_c10d.FakeWork()
+FINISHED: Any = None if _is_old_torch() else torch._C._distributed_c10d.FakeWork()
 
 
 def span(name: str) -> record_function:

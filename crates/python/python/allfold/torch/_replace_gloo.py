@@ -8,7 +8,7 @@ from typing import Any
 from torch.distributed import distributed_c10d
 
 from allfold import ConfigError
-from allfold.torch import REPLACE_GLOO, register
+from allfold.torch import _REPLACE_GLOO, register
 
 _FLAGS = {**dict.fromkeys(["1", "true", "yes", "on"], True), **dict.fromkeys(["", "0", "false", "no", "off"])}
 
@@ -36,9 +36,9 @@ def replace_gloo() -> None:
 
 def _is_wanted() -> bool:
     """A bad value is reported here, as it must not fail `import torch`."""
-    text = os.environ.get(REPLACE_GLOO, "").strip()
+    text = os.environ.get(_REPLACE_GLOO, "").strip()
     if text.lower() not in _FLAGS:
-        raise ConfigError(f'{REPLACE_GLOO} is "{text}": expected 1 or 0')
+        raise ConfigError(f'{_REPLACE_GLOO} is "{text}": expected 1 or 0')
     return bool(_FLAGS[text.lower()])
 
 
@@ -55,4 +55,4 @@ def _replaced(backend: str) -> str | None:
 
 @functools.cache
 def _announce() -> None:
-    sys.stderr.write(f"allfold: serving the process groups that ask for Gloo, as {REPLACE_GLOO} says\n")
+    sys.stderr.write(f"allfold: serving the process groups that ask for Gloo, as {_REPLACE_GLOO} says\n")

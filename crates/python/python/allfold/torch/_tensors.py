@@ -55,7 +55,7 @@ def reduction(op: Any, dtype: torch.dtype) -> OpName | PremulSum:
         raise UnsupportedError(f"allfold cannot reduce tensors of {dtype}")
     name = _OPS.get(op.op.value)
     if name is None:
-        factor = op.factor
+        factor = op.__getstate__()[1]  # Only later torches have `op.factor`.
         return PremulSum(buffer(source(factor.to(dtype.to_real()))) if torch.is_tensor(factor) else factor)
     if name != "sum" and name != "avg" and dtype.is_complex:
         raise InvalidArgumentError(f"complex tensors have no {name}")

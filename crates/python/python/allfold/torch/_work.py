@@ -102,7 +102,7 @@ class Work(torch.distributed.Work):
         if ended:
             self._complete_future()
         elif self._slot is not None:
-            note_origin(Origin(self._slot, self._gpus()))
+            note_origin(future, Origin(self._slot, self._gpus()))
         return future
 
     def get_future_result(self) -> Future[int]:
@@ -188,6 +188,8 @@ class Transfer(Work):
     def source_rank(self) -> int:
         self.wait()
         return int(self._native.wait())
+
+    _source_rank = source_rank
 
     def _complete_future_at_end(self) -> None:
         self._native.add_done_callback(lambda _: self._callbacks.submit(self._end_with_future))

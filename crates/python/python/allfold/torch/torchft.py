@@ -25,7 +25,7 @@ class ProcessGroupAllfold(ProcessGroupWrapper):  # type: ignore[misc]
     """Forms a new world for each quorum. `timeout` limits that, and each call."""
 
     def __init__(self, timeout: timedelta = timedelta(seconds=60)) -> None:
-        _prepare_torch()
+        _prepare_torch("ProcessGroupAllfold", (2, 14))
         super().__init__(timeout)
         self._backend: Backend | None = None
         self._error: Exception | None = None
