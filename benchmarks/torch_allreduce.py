@@ -16,7 +16,7 @@ BATCH_BYTES = 32 << 20
 MAX_ITERATIONS = 100
 
 
-def seconds_for(size: int) -> float:
+def seconds_for(size: int, async_op: bool) -> float:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     pattern = (torch.arange(size // 4, dtype=torch.int32) % 251).float()
     data = pattern + rank
@@ -31,7 +31,8 @@ def seconds_for(size: int) -> float:
         dist.barrier()
         start = time.perf_counter()
         for _ in range(iterations):
-            dist.all_reduce(data)
+            if work := dist.all_reduce(data, async_op=async_op):
+                work.wait()
         seconds[batch] = (time.perf_counter() - start) / iterations
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return seconds.median().item()
@@ -41,12 +42,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", help="such as allfold or gloo")
     parser.add_argument("sizes", nargs="+", type=int, metavar="bytes")
+    parser.add_argument("--async-op", action="store_true", help="start each call, and then wait for it")
     args = parser.parse_args()
     if any(size < 4 or size % 4 for size in args.sizes):
         parser.error("a size is a positive multiple of 4 bytes")
     dist.init_process_group(args.backend)
     for size in args.sizes:
-        seconds = seconds_for(size)
+        seconds = seconds_for(size, args.async_op)
         if dist.get_rank() == 0:
             print(json.dumps({"bytes": size, "time_us": round(seconds * 1e6, 3)}), flush=True)
     dist.destroy_process_group()

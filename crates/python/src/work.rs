@@ -271,6 +271,14 @@ impl Work {
         Ok(())
     }
 
+    /// Private: withdraws the callbacks of a call in flight, so that its end wakes only those who wait.
+    fn _forget_callbacks(&self) {
+        let mut state = self.request.state.lock();
+        let callbacks = state.callback_thread.take().map(|_| mem::take(&mut state.callbacks));
+        drop(state);
+        drop(callbacks);
+    }
+
     fn __repr__(&self) -> &'static str {
         if self.done() { "<allfold.Work, ended>" } else { "<allfold.Work, in flight>" }
     }

@@ -111,6 +111,7 @@ class Work(Generic[_T_co]):
         wait for another callback.
         """
 
+    def _forget_callbacks(self) -> None: ...
     def __class_getitem__(cls, item: object, /) -> Any: ...
 
 @disjoint_base

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -48,6 +49,80 @@ def test_calls_see_the_results_of_earlier_ones_without_waiting() -> None:
         dist.all_reduce(view, async_op=True)
     dist.barrier()
     same(tensor, (values(0, 1000, 2) + values(1, 1000, 2)) * 2**7)
+
+
+@on_ranks(2)
+def test_calls_on_plain_tensors_need_no_python_thread() -> None:
+    rank, count = dist.get_rank(), 1 << 18
+    total, whole, block, swapped = values(rank, count), *(torch.zeros(n * count // 2) for n in (4, 1, 2))
+    if rank == 1:
+        meet("started")
+    works = [
+        dist.all_reduce(total, async_op=True),
+        dist.all_gather_single(whole, total, async_op=True),
+        dist.reduce_scatter_single(block, total, async_op=True),
+        dist.all_to_all_single(swapped, total, async_op=True),
+        dist.reduce(total, 0, async_op=True),
+        dist.broadcast(total, 0, async_op=True),
+        dist.barrier(async_op=True),
+    ]
+    if rank == 0:
+        meet("started")
+    for work in works:
+        work.wait()
+    assert [it.name for it in threading.enumerate() if it.name.startswith("allfold-torch")] == []
+    first = values(0, count) + values(1, count)
+    own = first.chunk(2)[rank]
+    same([total, whole, block, swapped], [2 * first, first.repeat(2), 2 * own, own.repeat(2)])
+
+
+@on_ranks(2)
+def test_a_blocking_call_copies_a_tensor_after_the_calls_in_flight() -> None:
+    tensor, count = values(dist.get_rank(), 1 << 16, 2), 1 << 16
+    time.sleep(0.1 * dist.get_rank())
+    dist.all_reduce(tensor, async_op=True)
+    dist.all_reduce(tensor.T)
+    same(tensor, 2 * (values(0, count, 2) + values(1, count, 2)))
+
+
+@on_ranks(2)
+def test_an_all_reduce_with_options() -> None:
+    from allfold.torch._backend import backend_of
+
+    tensor = values(dist.get_rank(), 3)
+    backend = backend_of(None, tensor.device)
+    future = backend.start_all_reduce(tensor, "max", label="first").get_future()
+    same(future.wait(), [torch.maximum(values(0, 3), values(1, 3))])
+    with pytest.raises(allfold.MismatchError, match="label"):
+        backend.start_all_reduce(tensor, "sum", label=f"of rank {dist.get_rank()}").wait()
+    with pytest.raises(allfold.UnsupportedError, match='is not "allfold"'):
+        backend_of(dist.new_group(backend="gloo"), tensor.device)
+
+
+@on_ranks(2)
+def test_the_future_of_a_calls_result() -> None:
+    rank, tensor = dist.get_rank(), torch.ones(4, 2)
+    for case, view in enumerate([tensor, tensor.T, tensor, tensor.T]):
+        if rank == 1:
+            meet(f"asked {case}")
+        work = dist.all_reduce(view, async_op=True)
+        result = work.get_future_result()
+        if rank == 0:
+            assert not result.done()
+            if case >= 2:
+                with pytest.raises(RuntimeError, match="timed out"):
+                    work.wait(timedelta(milliseconds=10))
+            meet(f"asked {case}")
+        # Nobody waits for the work itself.
+        until(result.done)
+        assert (result.value(), work.get_future_result().value()) == (0, 0)
+    same(tensor, torch.full((4, 2), 16.0))
+
+    received = dist.irecv(torch.ones(1), 1 - rank).get_future_result()
+    assert dist.isend(torch.ones(1), 1 - rank).get_future_result().wait() == received.wait() == 0
+    dist.barrier()
+    with pytest.raises(Exception, match=r"all_reduce\(f32, 3, sum\)"):
+        dist.all_reduce(torch.ones(4 - rank), async_op=True).get_future_result().wait()
 
 
 @on_ranks(2)

@@ -149,13 +149,11 @@ def same(actual: object, expected: object) -> None:
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def backend_of(group: dist.ProcessGroup):
-    """allfold's object, for what an old torch has no function to ask."""
-    return group._get_backend(torch.device("cpu"))
-
-
 def set_timeout(timeout: timedelta, group: dist.ProcessGroup) -> None:
-    backend_of(group).set_timeout(timeout) if IS_OLD_TORCH else dist.set_timeout(timeout, group)
+    if IS_OLD_TORCH:  # It has no function that would ask allfold.
+        group._get_backend(torch.device("cpu")).set_timeout(timeout)
+    else:
+        dist.set_timeout(timeout, group)
 
 
 def meet(name: str) -> None:

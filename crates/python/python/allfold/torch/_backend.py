@@ -147,6 +147,12 @@ class Backend(TorchBackend):
 
     allreduce_sparse = allreduce
 
+    def start_all_reduce(self, tensor: Tensor, op: _calls.Op, **options: Any) -> Work:
+        """An asynchronous all-reduce of a dense tensor, with the extension's `options`."""
+        check_alike("all_reduce", [tensor])
+        calls = self._group.calls.options(**options)
+        return self._group.run_async(calls, [tensor], _calls.all_reduce, tensor, op)
+
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work | None:
         by_type = defaultdict(list)
         for tensor in tensors:
@@ -318,6 +324,16 @@ class Backend(TorchBackend):
             how = f"as {splits}" if splits else "equally"
             raise InvalidArgumentError(f"all_to_all: cannot split {rows} rows {how} for {self._size} ranks")
         return [share * prod(tensor.shape[1:]) for share in shares]
+
+
+def backend_of(group: ProcessGroup | None, device: torch.device) -> Backend:
+    """What serves `device` in `group`, or in the default group."""
+    found = (group or torch.distributed.distributed_c10d._get_default_group())._get_backend(device)
+    # `TORCH_DISTRIBUTED_DEBUG=DETAIL` wraps backends.
+    backend = getattr(found, "wrapped_pg", found)
+    if not isinstance(backend, Backend):
+        raise UnsupportedError(f'the process group\'s backend for {device.type} tensors is not "allfold"')
+    return backend
 
 
 def _check_blocks(call: str, blocks: Sequence[Tensor], like: Tensor) -> None:

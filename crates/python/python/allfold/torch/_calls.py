@@ -1,7 +1,11 @@
-"""The collectives on tensors. Each blocks, and takes the group's calls with their timeout first."""
+"""The collectives on tensors. Each takes the group's calls with their timeout first.
+
+Those block, unless `NEEDS_NO_COPY` holds for the arguments. The function then makes just one call, and
+returns what that does, so it can be given calls that do not block.
+"""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, TypeAlias
 
@@ -10,24 +14,38 @@ from torch import Tensor
 
 import allfold
 from allfold import MismatchError, OpName, PremulSum
-from allfold.torch._tensors import buffer, counts, deliver, join, source, source_beside, spread, target
+from allfold.torch._tensors import (
+    buffer,
+    counts,
+    deliver,
+    is_ready,
+    is_ready_beside,
+    join,
+    source,
+    source_beside,
+    spread,
+    target,
+)
 
 Calls: TypeAlias = "allfold.Calls[Any, Any, Any, Any]"
 Op: TypeAlias = OpName | PremulSum
 
 
-def all_reduce(calls: Calls, tensor: Tensor, op: Op) -> None:
+def all_reduce(calls: Calls, tensor: Tensor, op: Op) -> Any:
     plain = source(tensor)
-    calls.all_reduce(buffer(plain), op)
+    made = calls.all_reduce(buffer(plain), op)
     deliver(plain, tensor)
+    return made
 
 
-def all_reduce_many(calls: Calls, batches: Sequence[tuple[Sequence[Tensor], Op]]) -> None:
+def all_reduce_many(calls: Calls, batches: Sequence[tuple[Sequence[Tensor], Op]]) -> Any:
+    made = None
     for tensors, op in batches:
         plain = [source(tensor) for tensor in tensors]
-        calls.all_reduce_coalesced([buffer(each) for each in plain], op)
+        made = calls.all_reduce_coalesced([buffer(each) for each in plain], op)
         for filled, tensor in zip(plain, tensors, strict=True):
             deliver(filled, tensor)
+    return made
 
 
 def all_reduce_sparse(calls: Calls, tensor: Tensor) -> None:
@@ -60,25 +78,29 @@ def _check_same_shape(calls: Calls, tensor: Tensor) -> None:
         raise MismatchError(f"the ranks' sparse tensors differ in shape: this one is {shape}")
 
 
-def reduce(calls: Calls, tensor: Tensor, op: Op, root: int, rank: int) -> None:
+def reduce(calls: Calls, tensor: Tensor, op: Op, root: int, rank: int) -> Any:
     plain = source(tensor)
-    calls.reduce(buffer(plain), op, root)
+    made = calls.reduce(buffer(plain), op, root)
     if rank == root:
         deliver(plain, tensor)
+    return made
 
 
-def broadcast(calls: Calls, tensor: Tensor, root: int, rank: int) -> None:
+def broadcast(calls: Calls, tensor: Tensor, root: int, rank: int) -> Any:
     plain = source(tensor) if rank == root else target(tensor)
-    calls.broadcast(buffer(plain), root)
+    made = calls.broadcast(buffer(plain), root)
     if rank != root:
         deliver(plain, tensor)
+    return made
 
 
-def all_gather(calls: Calls, pairs: Sequence[tuple[Tensor, Tensor]], rank: int) -> None:
+def all_gather(calls: Calls, pairs: Sequence[tuple[Tensor, Tensor]], rank: int) -> Any:
+    made = None
     for whole, block in pairs:
         plain = target(whole)
-        calls.all_gather(buffer(source_beside(block, plain, rank * block.nbytes)), out=buffer(plain))
+        made = calls.all_gather(buffer(source_beside(block, plain, rank * block.nbytes)), out=buffer(plain))
         deliver(plain, whole)
+    return made
 
 
 def all_gather_lists(calls: Calls, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
@@ -90,11 +112,14 @@ def all_gather_lists(calls: Calls, outputs: Sequence[Sequence[Tensor]], inputs: 
     spread(whole, [tensor for tensors in outputs for tensor in tensors])
 
 
-def reduce_scatter(calls: Calls, triples: Sequence[tuple[Tensor, Tensor, Op]], rank: int) -> None:
+def reduce_scatter(calls: Calls, triples: Sequence[tuple[Tensor, Tensor, Op]], rank: int) -> Any:
+    made = None
     for block, whole, op in triples:
         plain = target(block)
-        calls.reduce_scatter(buffer(source_beside(whole, plain, -rank * block.nbytes)), op, out=buffer(plain))
+        given = source_beside(whole, plain, -rank * block.nbytes)
+        made = calls.reduce_scatter(buffer(given), op, out=buffer(plain))
         deliver(plain, block)
+    return made
 
 
 def reduce_scatter_list(calls: Calls, block: Tensor, inputs: Sequence[Tensor], op: Op) -> None:
@@ -103,13 +128,13 @@ def reduce_scatter_list(calls: Calls, block: Tensor, inputs: Sequence[Tensor], o
     deliver(plain, block)
 
 
-def gather(calls: Calls, whole: Tensor | None, block: Tensor, root: int) -> None:
+def gather(calls: Calls, whole: Tensor | None, block: Tensor, root: int) -> Any:
     if whole is None:
-        calls.gather(buffer(source(block)), root)
-        return
+        return calls.gather(buffer(source(block)), root)
     plain = target(whole)
-    calls.gather(buffer(source_beside(block, plain)), root, out=buffer(plain))
+    made = calls.gather(buffer(source_beside(block, plain)), root, out=buffer(plain))
     deliver(plain, whole)
+    return made
 
 
 def gather_list(calls: Calls, outputs: Sequence[Tensor], block: Tensor, root: int) -> None:
@@ -124,16 +149,17 @@ def scatter(calls: Calls, block: Tensor, inputs: Sequence[Tensor], root: int) ->
     deliver(plain, block)
 
 
-def all_to_all(calls: Calls, output: Tensor, tensor: Tensor, receive: list[int], send: list[int]) -> None:
+def all_to_all(calls: Calls, output: Tensor, tensor: Tensor, receive: list[int], send: list[int]) -> Any:
     # Always with counts: one rank's blocks may be equal while another's are not.
     plain = target(output)
-    calls.all_to_all(
+    made = calls.all_to_all(
         buffer(source_beside(tensor, plain)),
         out=buffer(plain),
         send_counts=counts(send, tensor.dtype),
         receive_counts=counts(receive, tensor.dtype),
     )
     deliver(plain, output)
+    return made
 
 
 def all_to_all_lists(calls: Calls, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
@@ -143,10 +169,28 @@ def all_to_all_lists(calls: Calls, outputs: Sequence[Tensor], inputs: Sequence[T
     spread(whole, outputs)
 
 
-def barrier(calls: Calls, stream: torch.cuda.Stream | None) -> None:
+def barrier(calls: Calls, stream: torch.cuda.Stream | None) -> Any:
     if stream is not None:
         stream.synchronize()
-    calls.barrier()
+    return calls.barrier()
+
+
+NEEDS_NO_COPY: dict[Callable[..., Any], Callable[..., bool]] = {
+    all_reduce: lambda tensor, op: is_ready(tensor),
+    all_reduce_many: lambda batches: len(batches) == 1 and all(map(is_ready, batches[0][0])),
+    reduce: lambda tensor, *_: is_ready(tensor),
+    broadcast: lambda tensor, *_: is_ready(tensor),
+    all_gather: lambda pairs, rank: (
+        len(pairs) == 1 and all(is_ready_beside(block, whole, rank * block.nbytes) for whole, block in pairs)
+    ),
+    reduce_scatter: lambda triples, rank: (
+        len(triples) == 1
+        and all(is_ready_beside(whole, block, -rank * block.nbytes) for block, whole, _ in triples)
+    ),
+    gather: lambda whole, block, root: is_ready(block) if whole is None else is_ready_beside(block, whole),
+    all_to_all: lambda output, tensor, *_: is_ready_beside(tensor, output),
+    barrier: lambda stream: stream is None,
+}
 
 
 def _if_uneven(lengths: list[int], dtype: torch.dtype) -> list[int] | None:

@@ -1,8 +1,8 @@
 """One process group's communicator, and the threads that its calls run on.
 
-A blocking call runs on the caller's thread. An asynchronous one is the same function on the group's
-own thread, so that the copies for lists and strided tensors overlap with compute too, and see the
-results of the calls before them.
+A blocking call runs on the caller's thread, and an asynchronous one on the extension's progress thread.
+One that needs Python when its turn comes is the blocking function on the group's own thread: it copies
+lists or strided tensors, follows a CUDA stream, or waits for a future's callbacks.
 """
 
 import contextlib
@@ -17,12 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import allfold
 from allfold import Communicator, Error, UnsupportedError, _exit
-from allfold.torch._calls import Calls
+from allfold.torch._calls import NEEDS_NO_COPY, Calls
 from allfold.torch._observe import FINISHED, is_profiling, profiled, recorded_groups, span
 from allfold.torch._order import CallQueue, pending, wait_for_slots
 from allfold.torch._threads import Worker
-from allfold.torch._work import Collective, Work, attempt
+from allfold.torch._work import NativeCollective, QueuedCollective, Work, attempt
 
 # How long calls that are in flight at exit get to end.
 _EXIT_SECONDS = 10.0
@@ -42,27 +43,31 @@ class Group:
         self.transfer_callbacks = Worker(overtake_after=1.0)
         self.is_open = True
         self.calls_made = 0
-        # That of the first asynchronous call that failed.
-        self.error: Exception | None = None
+        self._error: Exception | None = None
         self._queue = CallQueue(communicator.abort)
+        # The calls of the group's thread. They come after all those of the progress thread.
         self._in_flight: set[Work] = set()
+        self._last_native: allfold.Work[Any] | None = None
         self.set_timeout(timeout)
         _open.add(self)
+
+    @property
+    def error(self) -> Exception | None:
+        """That of the first asynchronous call that failed."""
+        last = self._last_native
+        return self._error or (last.exception() if last else None)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.calls = self._with_timeout(timeout)
         self._queue.timeout = timeout.total_seconds()
 
-    def run(
-        self, opts: Any, outputs: list[Tensor], call: Callable[..., None], *arguments: Any
-    ) -> Work | None:
+    def run(self, opts: Any, outputs: list[Tensor], call: Callable[..., Any], *arguments: Any) -> Work | None:
         """Run `call(calls, *arguments)` as torch's `opts` say. `outputs` is its future's value."""
-        self.calls_made += 1
         timeout = opts.timeout
         calls = self.calls if timeout <= _UNSET else self._with_timeout(timeout)
         if opts.asyncOp:
-            start = functools.partial(self.start, outputs, _keeping_its_place, call, calls, *arguments)
-            return profiled(call.__name__, start) if is_profiling() else start()
+            return self.run_async(calls, outputs, call, *arguments)
+        self.calls_made += 1
         if is_profiling():
             with span(call.__name__):
                 self._block(call, calls, arguments)
@@ -70,9 +75,35 @@ class Group:
             self._block(call, calls, arguments)
         return FINISHED if recorded_groups else None
 
+    def run_async(
+        self, calls: Calls, outputs: list[Tensor], call: Callable[..., Any], *arguments: Any
+    ) -> Work:
+        """`run`, for an asynchronous call with the options of `calls`."""
+        self.calls_made += 1
+        if is_profiling():
+            return profiled(call.__name__, lambda: self._begin(calls, outputs, call, arguments))
+        return self._begin(calls, outputs, call, arguments)
+
+    def _begin(
+        self, calls: Calls, outputs: list[Tensor], call: Callable[..., Any], arguments: tuple[Any, ...]
+    ) -> Work:
+        needs_no_copy = NEEDS_NO_COPY.get(call)
+        if needs_no_copy and needs_no_copy(*arguments) and not self._must_queue():
+            try:
+                native = call(calls.non_blocking, *arguments)
+                if native.done() and native.exception() is None:
+                    return Work(outputs)
+                self._last_native = native
+                return NativeCollective(outputs, self._queue, native, self._note_error)
+            except Error:
+                pass  # It was refused, and has no place yet. Below, it is tried again in its turn.
+        return self.start(outputs, _keeping_its_place, call, calls, *arguments)
+
     def _block(self, call: Callable[..., None], calls: Calls, arguments: tuple[Any, ...]) -> None:
-        if (pending or self._in_flight) and (marker := self._queue_marker()):
-            marker.join()
+        if self._must_queue():
+            self.start([], lambda: None).join()
+        elif self._last_native:
+            self._join_native()
         call(calls, *arguments)
 
     def start(self, outputs: list[Tensor], call: Callable[..., None], *arguments: Any) -> Work:
@@ -83,11 +114,11 @@ class Group:
                 raise UnsupportedError("a call cannot be captured in a CUDA graph")
             ready = torch.cuda.current_stream(outputs[0].device).record_event()
             call = functools.partial(_on_side_stream, outputs[0].device, ready, call)
-        work = Collective(outputs, self._queue)
+        work = QueuedCollective(outputs, self._queue)
 
         def job() -> None:
-            error = attempt(call, *arguments)
-            self.error = self.error or error
+            self._join_native()
+            self._note_error(error := attempt(call, *arguments))
             self._in_flight.discard(work)
             work.end(error)
 
@@ -103,8 +134,8 @@ class Group:
 
     def close(self, seconds: float | None = None, uncaught: BaseException | None = None) -> None:
         """Leave the group once its collectives have ended, aborting those that take over `seconds`."""
-        last = self._queue_marker()
-        if last is not None and not last.join(seconds) and self._in_flight - {last}:
+        last = self.start([], lambda: None) if self._must_queue() or self._is_native_busy() else None
+        if last and not last.join(seconds) and (self._in_flight - {last} or self._is_native_busy()):
             # Unlike `abort`, this delivers what earlier calls have sent.
             self.communicator.__exit__(None, uncaught or TimeoutError("a call was in flight at exit"), None)
         self._queue.stop()
@@ -114,12 +145,26 @@ class Group:
         self.is_open, self._backend = False, None
         _open.discard(self)
 
-    def _queue_marker(self) -> Work | None:
-        """An empty call that ends after those that come before this thread's next, if there are any."""
+    def _must_queue(self) -> bool:
+        """Whether this thread's next call comes after a callback, or after a call of the group's thread."""
         # Slots first: one that ends in between has put its calls in flight.
-        if self._queue.is_held() or self._in_flight:
-            return self.start([], lambda: None)
-        return None
+        return bool((pending and self._queue.is_held()) or self._in_flight)
+
+    def _is_native_busy(self) -> bool:
+        last = self._last_native
+        return last is not None and not last.done()
+
+    def _join_native(self) -> None:
+        """Wait for the progress thread's collectives, whose results a copy must see."""
+        if last := self._last_native:
+            try:
+                last.wait()
+            except Error as error:
+                self._note_error(error)
+            self._last_native = None
+
+    def _note_error(self, error: Exception | None) -> None:
+        self._error = self._error or error
 
     def _with_timeout(self, timeout: timedelta) -> Calls:
         return self.communicator.options(timeout=timeout.total_seconds())

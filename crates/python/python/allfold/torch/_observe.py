@@ -19,6 +19,11 @@ is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 recorded_groups: Sized = getattr(torch.distributed.distributed_c10d._world, "pg_flight_recorder_hooks", ())
 FINISHED: Any = None if _is_old_torch() else torch._C._distributed_c10d.FakeWork()
 
+_SUCCESS = 0  # `WorkResult.SUCCESS`
+# What `get_future_result` gives for every call that has succeeded.
+SUCCEEDED: Future[int] = Future()
+SUCCEEDED.set_result(_SUCCESS)
+
 
 def span(name: str) -> record_function:
     """The profiler's span for a function of `_calls`, named as torch names that collective."""
@@ -36,6 +41,6 @@ def profiled(name: str, start: Callable[[], _Work]) -> _Work:
 def report_end(result: Future[int], error: Exception | None) -> None:
     """Complete a future of `get_future_result`. C++ would read any number from Python as success."""
     if error is None:
-        result.set_result(0)  # `WorkResult.SUCCESS`
+        result.set_result(_SUCCESS)
     else:
         result.set_exception(error)  # type: ignore[arg-type]

@@ -58,7 +58,8 @@ class BackendBase:
 class WholeGroup(ProcessGroup):
     """Hands each call to `backend`. Torch's own group would look for one in C++."""
 
-    group_name = group_desc = ""
+    group_name: Any = ""
+    group_desc = ""
 
     def __init__(self, rank: int, size: int, backend: "Backend") -> None:
         super().__init__(rank, size)

@@ -47,9 +47,7 @@ class ReconfigurableBackend(Backend):
             self._use(_failed(f"`_reconfigure` failed: {error}"))
             raise
         self._rank, self._size = rank, len(handles)
-        done = Work([])
-        done.end(None)
-        return done
+        return Work([])
 
     def shutdown(self) -> None:
         super().shutdown()

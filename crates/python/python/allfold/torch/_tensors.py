@@ -87,6 +87,11 @@ def is_plain(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
 
 
+def is_ready(tensor: Tensor) -> bool:
+    """Whether a call can use it as it lies, with no copy and no CUDA stream to follow."""
+    return tensor.is_cpu and is_plain(tensor)
+
+
 def buffer(tensor: Tensor) -> RawBuffer:
     """The memory of a plain tensor. A CUDA tensor's call follows the current stream."""
     name, parts = _element(tensor.dtype)
@@ -114,10 +119,17 @@ def source(tensor: Tensor) -> Tensor:
 
 def source_beside(tensor: Tensor, other: Tensor, allowed_offset: int | None = None) -> Tensor:
     """`source`, which overlaps `other` only if it starts `allowed_offset` bytes into it."""
+    return _copy(tensor) if _overlaps(tensor, other, allowed_offset) else source(tensor)
+
+
+def is_ready_beside(tensor: Tensor, other: Tensor, allowed_offset: int | None = None) -> bool:
+    """Whether both are ready, and `source_beside` would make no copy."""
+    return is_ready(tensor) and is_ready(other) and not _overlaps(tensor, other, allowed_offset)
+
+
+def _overlaps(tensor: Tensor, other: Tensor, allowed_offset: int | None) -> bool:
     offset = tensor.data_ptr() - other.data_ptr()
-    if offset != allowed_offset and -tensor.nbytes < offset < other.nbytes:
-        return _copy(tensor)
-    return source(tensor)
+    return offset != allowed_offset and -tensor.nbytes < offset < other.nbytes
 
 
 def target(tensor: Tensor) -> Tensor:

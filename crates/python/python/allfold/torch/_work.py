@@ -1,9 +1,9 @@
 """The handles of calls in flight, and their futures."""
 
 import contextlib
-import threading
 from collections.abc import Callable
 from datetime import timedelta
+from threading import Lock, RLock
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.futures import Future
 
 import allfold
 from allfold.torch._futures import Origin, failable, note_origin, on_their_gpu, settle
-from allfold.torch._observe import report_end
+from allfold.torch._observe import SUCCEEDED, report_end
 from allfold.torch._order import CallQueue, Slot, current
 from allfold.torch._tensors import deliver
 from allfold.torch._threads import Worker, is_callback_thread
@@ -23,46 +23,42 @@ _NO_TIMEOUT = timedelta(0)
 
 
 class Work(torch.distributed.Work):
-    """A call that some other thread will `end`."""
+    """A call that has succeeded. Its subclasses are calls that some thread will `end`."""
 
-    def __init__(self, outputs: list[Tensor]) -> None:
+    # Defaults, as most of a short call's time is in Python.
+    _error: Exception | None = None
+    _future: Future[list[Tensor]] | None = None
+    # What completes the future, until some thread takes it to do so.
+    _promise: Future[list[Tensor]] | None = None
+    _slot: Slot | None = None
+    _result: Future[int] | None = None
+
+    def __init__(self, outputs: list[Tensor], ended: bool = True) -> None:
         super().__init__()
-        self._outputs = outputs
-        self._ended = False
-        self._error: Exception | None = None
-        # A bare lock wakes a waiter several times faster than an event does.
-        self._running = threading.Lock()
-        self._running.acquire()
-        self._state = threading.RLock()
-        self._future: Future[list[Tensor]] | None = None
-        # What completes the future, until some thread takes it to do so.
-        self._promise: Future[list[Tensor]] | None = None
-        self._slot: Slot | None = None
-        self._result: Future[int] | None = None
+        self._outputs, self._ended = outputs, ended
+        self._state = RLock()
 
     def end(self, error: Exception | None) -> None:
-        """Wake those who wait. Callbacks run elsewhere, as they may make calls and wait for them."""
+        """Callbacks run elsewhere, as they may make calls and wait for them."""
         with self._state:
             self._error, self._ended = error, True
             result = self._result
-        try:
-            # First, so that the profiler and the flight recorder know of the end before a waiter does.
-            if result is not None:
-                report_end(result, error)
-        finally:
-            self._running.release()
+        if result is not None:
+            report_end(result, error)
 
     def join(self, seconds: float | None = None) -> bool:
         """Wait for the end, good or bad, and tell whether it came."""
-        if not self._ended and self._running.acquire(timeout=-1 if seconds is None else seconds):
-            self._running.release()
-        return self._ended
+        return True
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
-        seconds = timeout.total_seconds() if timeout and timeout > _NO_TIMEOUT else None
-        if not self.join(seconds):
-            raise torch.distributed.DistBackendError(f"timed out after waiting {seconds} s; the call goes on")
-        self._complete_future()
+        if not self._ended:
+            seconds = timeout.total_seconds() if timeout and timeout > _NO_TIMEOUT else None
+            if not self.join(seconds):
+                raise torch.distributed.DistBackendError(
+                    f"timed out after waiting {seconds} s; the call goes on"
+                )
+        if self._future is not None:
+            self._complete_future()
         if self._error is not None:
             raise self._error
         return True
@@ -96,7 +92,7 @@ class Work(torch.distributed.Work):
             if self._future is None:
                 self._promise = Future(devices=self._gpus())
                 self._future = failable(self._promise)
-                if not self._ended:
+                if not self.is_completed():
                     self._complete_future_at_end()
             future, ended = self._future, self._ended
         if ended:
@@ -107,6 +103,8 @@ class Work(torch.distributed.Work):
 
     def get_future_result(self) -> Future[int]:
         """A future of the call's success. The flight recorder asks every call for it."""
+        if self._ended and self._error is None:
+            return SUCCEEDED
         with self._state:
             if self._result is None:
                 self._result = Future()
@@ -141,12 +139,10 @@ class Work(torch.distributed.Work):
                 promise.set_exception(self._error)  # type: ignore[arg-type]
 
 
-class Collective(Work):
-    """A call that its group's thread runs. Later calls wait for its future to be completed."""
+class _Collective(Work):
+    """Later calls of its group wait for its future to be completed."""
 
-    def __init__(self, outputs: list[Tensor], queue: CallQueue) -> None:
-        super().__init__(outputs)
-        self._queue = queue
+    _queue: CallQueue
 
     def _complete_future_at_end(self) -> None:
         # Completing it runs the callbacks that took no slot of their own, such as those attached in C++.
@@ -159,11 +155,76 @@ class Collective(Work):
         self._queue.callbacks.submit(complete)
 
 
+class QueuedCollective(_Collective):
+    """A collective on its group's own thread."""
+
+    def __init__(self, outputs: list[Tensor], queue: CallQueue) -> None:
+        super().__init__(outputs, ended=False)
+        self._queue = queue
+        # A bare lock wakes a waiter several times faster than an event does.
+        self._running = Lock()
+        self._running.acquire()
+
+    def end(self, error: Exception | None) -> None:
+        try:
+            # First, so that the profiler and the flight recorder know of the end before a waiter does.
+            super().end(error)
+        finally:
+            self._running.release()
+
+    def join(self, seconds: float | None = None) -> bool:
+        if not self._ended and self._running.acquire(timeout=-1 if seconds is None else seconds):
+            self._running.release()
+        return self._ended
+
+
+class NativeCollective(_Collective):
+    """A collective on the progress thread. The first thread to see that it is done ends it."""
+
+    def __init__(
+        self,
+        outputs: list[Tensor],
+        queue: CallQueue,
+        native: "allfold.Work[Any]",
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        super().__init__(outputs, ended=False)
+        self._queue, self._native, self._on_error = queue, native, on_error
+
+    def join(self, seconds: float | None = None) -> bool:
+        # This thread will end it, so the extension's callback thread need not wake to do that.
+        self._native._forget_callbacks()
+        try:
+            self._native.wait(seconds)
+        except (TimeoutError, allfold.Error):
+            pass
+        finally:
+            if not self.is_completed() and self._result is not None:
+                self._native.add_done_callback(self.is_completed)
+        return self._ended
+
+    def is_completed(self, _: object = None) -> bool:
+        if not self._ended and self._native.done():
+            with self._state:
+                if not self._ended:
+                    # Waiting also lets go of the tensors.
+                    if error := attempt(self._native.wait):
+                        self._on_error(error)
+                    self.end(error)
+        return self._ended
+
+    def get_future_result(self) -> Future[int]:
+        has_ended, result = self.is_completed(), super().get_future_result()
+        if not has_ended:
+            self._native.add_done_callback(self.is_completed)
+        return result
+
+
 class Transfer(Work):
     """A send or a receive, which the extension advances. `plain` may stand in for a strided output."""
 
     def __init__(self, native: "allfold.Work[Any]", tensor: Tensor, plain: Tensor, callbacks: Worker) -> None:
-        super().__init__([tensor])
+        super().__init__([tensor], ended=False)
         self._callbacks = callbacks
         self._native = native
         self._plain = plain
