@@ -10,7 +10,7 @@ from .results import Series
 from .tools import Mpi, Tools
 
 TURN_SECONDS = 600
-KEPT_KEYS = {"bytes", "time_us", "algorithm", "route", "communication_share"}
+KEPT_KEYS = {"bytes", "time_us", "algorithm", "route", "communication_share", "losses"}
 
 
 @dataclass
@@ -84,7 +84,7 @@ class Call:
         intel = [self.tools.intel_mpi] if platform.machine() == "x86_64" else []
         return [self.mpi(mpi) for mpi in [self.tools.open_mpi, self.tools.mpich, *intel]]
 
-    def torch(self, script: Sequence[str], transport: str | None) -> Contender:
+    def torch(self, script: Sequence[str], transport: str | None, suffix: str = "") -> Contender:
         """A script of this folder with its arguments, over a transport of allfold or else over Gloo."""
         # One thread a rank is what torchrun sets. Ranks are not bound, as Gloo has threads of its own.
         variables = [
@@ -112,4 +112,4 @@ class Call:
             "allfold" if transport else "gloo",
         ]
         name = f"allfold, {transport}" if transport else self.tools.gloo_name
-        return Contender(Series(name), [[*self.place(), *variables, *launch, *program, *script[1:]]])
+        return Contender(Series(name + suffix), [[*self.place(), *variables, *launch, *program, *script[1:]]])

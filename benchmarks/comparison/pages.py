@@ -208,5 +208,29 @@ def limited_links() -> str:
 
 
 @table
+def compressed() -> str:
+    rows = []
+    for contest in contests("compress"):
+        longest = contest.sizes()[-1]
+        milliseconds = [f"{each.medians()[longest] / 1e3:.1f}" for each in [*contest.peers, *contest.ours]]
+        speed_ups = [ratio_name(ratio) for ours in contest.ours for ratio in contest.ratios(ours)]
+        rows.append([contest.title, " / ".join(milliseconds), *speed_ups])
+    columns = [f"`{ours.name}`, {size_name(size)}" for ours in contest.ours for size in contest.sizes()]
+    return markdown(["Network, link", f"{size_name(longest)} in ms: plain / `int8` / `bf16`", *columns], rows)
+
+
+@table
+def fine_tune() -> str:
+    contest = contests("fine-tune")[0]
+    rows = []
+    for series in [*contest.ours, *contest.peers]:
+        [row] = series.median_rows().values()
+        step, (before, after) = row["time_us"] / 1e6, row["losses"]
+        figures = [f"{step:.2f}", f"{step * row['communication_share']:.2f}", f"{before:.4f}", f"{after:.4f}"]
+        rows.append([series.name, *figures])
+    return markdown(["", "A step, s", "Communicating, s", "Loss before", "Loss after"], rows)
+
+
+@table
 def many_ranks() -> str:
     return ScaleResults.load(RESULTS / "scale.json").table()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from .contenders import Call, Contender
 from .results import Series
@@ -146,6 +147,18 @@ def distant(call: Call) -> Iterator[Lineup]:
     yield against_rate("Line rate", 1000, replace(call, link="distant"))
 
 
+@suite("Compressed calls between two hosts, against uncompressed ones", "1M,16M", rounds=5)
+def compress(call: Call) -> Iterator[Lineup]:
+    networks = {"shaped": "1 Gbit/s", "10gbit": "10 Gbit/s", "25gbit": "25 Gbit/s", "plain": "No limit"}
+    for link, network in networks.items():
+        for transport in ["tls"] if link == "shaped" else ["tls", "tcp"]:
+            call = replace(call, link=link)
+            # One short call would pass within the shaper's burst.
+            bench = partial(call.allfold, transport=transport)
+            ours = [bench(codec, "--iters", "3", "--compress", codec) for codec in ["int8", "bf16"]]
+            yield Lineup(f"{network}, {transport}", call, ours, [bench("uncompressed", "--iters", "3")])
+
+
 def against_gloo(title: str, call: Call, transports: Sequence[str], script: Sequence[str] = ()) -> Lineup:
     script = script or ["torch_allreduce.py", *map(str, call.sizes)]
     ours = [call.torch(script, transport) for transport in transports]
@@ -178,3 +191,17 @@ def torch_nodes(call: Call) -> Iterator[Lineup]:
 def ddp(call: Call) -> Iterator[Lineup]:
     call.tools.fetch_model(MODEL)
     yield against_gloo("distilgpt2, 2 ranks", call, ["shm"], ["torch_ddp_step.py", "--model", MODEL])
+
+
+@suite("Fine-tuning with DDP between two hosts, at 1 Gbit/s", sizes="", rounds=1)
+def fine_tune(call: Call) -> Iterator[Lineup]:
+    call.tools.fetch_model(MODEL)
+
+    def contender(transport: str | None, hook: str) -> Contender:
+        script = ["torch_fine_tune.py", "--model", MODEL, "--hook", hook]
+        return replace(call, link="shaped").torch(
+            script, transport, "" if hook == "none" else f", {hook} hook"
+        )
+
+    ours = [contender("tls", "none"), contender("tls", "int8")]
+    yield Lineup("distilgpt2, 2 ranks", call, ours, [contender(None, "none"), contender(None, "fp16")])

@@ -98,7 +98,8 @@ class Tools:
 
     def fetch_model(self, name: str) -> None:
         """Put a model in Hugging Face's cache, as the ranks run where they can download nothing."""
-        script = f"from transformers import AutoModelForCausalLM as Model; Model.from_pretrained({name!r})"
+        loaders = "(t.AutoModelForCausalLM, t.AutoTokenizer)"
+        script = f"import transformers as t; [each.from_pretrained({name!r}) for each in {loaders}]"
         self.python_with("transformers")
         output_of([self.torch_python, "-c", script])
 

@@ -61,7 +61,16 @@ __all__ = [
 if _TYPE_CHECKING:
     from allfold import lightgbm
     from allfold._elastic import Elastic, Step
-    from allfold._native import Array, Calls, CollectiveStats, Communicator, ErrorFeedback, PremulSum, Work, __version__
+    from allfold._native import (
+        Array,
+        Calls,
+        CollectiveStats,
+        Communicator,
+        ErrorFeedback,
+        PremulSum,
+        Work,
+        __version__,
+    )
 else:
     # Every `import torch` imports this package, so the extension is loaded only when it is first used.
     def __getattr__(name: str) -> object:
