@@ -85,7 +85,7 @@ impl Transport for Network {
         self.polls_sockets.store(true, Relaxed);
         let kind =
             *kinds.first().ok_or_else(|| invalid(bootstrap::no_common_link(&self.control.table, rank)))?;
-        let max_payload = socket::max_payload(kind, self.shrunk_to);
+        let max_payload = socket::max_payload(self.shrunk_to);
         let window = match self.shrunk_to {
             Some(_) => socket::SHRUNK_FRAMES * max_payload,
             None => quic::link_window(self.control.round_trip(rank)),

@@ -123,7 +123,7 @@ pub(crate) fn open(
     let contact = Contact { id: random_id()?, addresses: address::candidates(config, started, bound)? };
     let mut info = PeerInfo { contact, host, cores: None, process, links: config.links(), tcp_port: 0 };
 
-    let frame = |payload| record::OVERHEAD + socket::max_payload(LinkKind::Quic, Some(payload));
+    let frame = |payload| record::OVERHEAD + socket::max_payload(Some(payload));
     let endpoint =
         Endpoint::start(udp, config.max_payload.map(|payload| socket::SHRUNK_FRAMES * frame(payload)))
             .map_err(|error| refused("cannot start the network thread", &error))?;

@@ -7,7 +7,7 @@ use std::{io::IoSlice, sync::Arc};
 
 use bytes::Buf;
 
-use super::{LinkKind, TerminalError};
+use super::TerminalError;
 use crate::{
     Frame, Header, Link, Receiver, Result, Sender, TransportError, TransportErrorKind,
     sockets::{
@@ -22,13 +22,16 @@ pub(crate) const SHRUNK_FRAMES: usize = 4;
 /// Below this, a copy is cheaper than a write from two places.
 const MIN_GATHERED: usize = 2 << 10;
 
-/// The least payload of a large frame.
-const LARGE: usize = 128 << 10;
+/// Long enough to hide a frame's overhead, and short enough that a call has two in flight on each stripe.
+/// With one, a stripe idles while the receiver waits for a slower one.
+const MAX_PAYLOAD: usize = 128 << 10;
 
-/// The largest payload of a frame: long enough to hide its overhead, short enough to stay in cache.
-pub(crate) fn max_payload(kind: LinkKind, shrunk_to: Option<usize>) -> usize {
-    let usual = if kind.is_over_tcp() { 256 << 10 } else { 128 << 10 };
-    shrunk_to.unwrap_or(usize::MAX).min(usual)
+/// The least payload of a large frame. A full one has that, whatever the size of its elements.
+const LARGE: usize = 112 << 10;
+
+/// The largest payload of a frame.
+pub(crate) fn max_payload(shrunk_to: Option<usize>) -> usize {
+    shrunk_to.unwrap_or(usize::MAX).min(MAX_PAYLOAD)
 }
 
 /// The link on `stripes`. Its large frames are sent and read ahead by the `workers`, if it has any.
@@ -39,8 +42,7 @@ pub(crate) fn open(
     workers: Option<Arc<Workers>>,
     shrunk_to: Option<usize>,
 ) -> Link {
-    // A link that was opened before it was known which would work may send the frames of any.
-    let max_payload = max_payload(LinkKind::Tcp, shrunk_to);
+    let max_payload = max_payload(shrunk_to);
     let half = Half { stripes, stripe: 0, large: LARGE.min(max_payload), error, workers };
     let sender = SocketSender { half: half.clone(), pool, buffer: Vec::new(), end: 0 };
     let receiver = SocketReceiver { half, inbox: Inbox::new(record::frame_lengths(max_payload)) };
