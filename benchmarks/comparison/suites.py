@@ -149,9 +149,9 @@ def distant(call: Call) -> Iterator[Lineup]:
 
 @suite("Compressed calls between two hosts, against uncompressed ones", "1M,16M", rounds=5)
 def compress(call: Call) -> Iterator[Lineup]:
-    networks = {"shaped": "1 Gbit/s", "10gbit": "10 Gbit/s", "25gbit": "25 Gbit/s", "plain": "No limit"}
+    networks = {"shaped": "1 Gbit/s", "10gbit": "10 Gbit/s", "plain": "No limit"}
     for link, network in networks.items():
-        for transport in ["tls"] if link == "shaped" else ["tls", "tcp"]:
+        for transport in ["tls", "quic"] if link == "shaped" else ["tls", "tcp"]:
             call = replace(call, link=link)
             # One short call would pass within the shaper's burst.
             bench = partial(call.allfold, transport=transport)

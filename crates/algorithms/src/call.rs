@@ -118,7 +118,7 @@ pub struct Method {
 pub enum Counts<'a> {
     /// The whole buffer of an all-reduce, a reduce, a broadcast or a scan; one rank's block otherwise.
     Equal(usize),
-    /// Each rank's block of a reduce-scatter, an all-gather-v, a gather or a scatter.
+    /// Each rank's block of a reduce-scatter, an all-gather-v, a gather, a scatter or a compressed all-reduce.
     PerRank(Cow<'a, [usize]>),
     /// This rank's blocks of an all-to-all. Other ranks have other counts.
     PerPair {

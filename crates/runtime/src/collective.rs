@@ -19,7 +19,8 @@ use crate::{
     executor::{Negotiation, Run},
     fault::{explain, local_cause},
     outcome::Progress,
-    references::{self, sharing},
+    plan::PlanKey,
+    references::sharing,
     signature::Signature,
 };
 
@@ -64,6 +65,7 @@ impl Group {
         let mut workspace = std::mem::take(&mut *self.compression.lock());
         let mut queue = CodecQueue::new(device, layout, descriptor, &mut workspace);
         poll_fn(|_| phase.poll(&mut call, &mut queue)).await?;
+        queue.finish();
         *self.compression.lock() = workspace;
         call.counters.route = route;
         Ok(call.finish())
@@ -78,8 +80,8 @@ fn check_rounding(plan: &CachedPlan, descriptor: &Descriptor, queue: &dyn Queue)
         let reason = "reproducible mode needs a device that rounds as the host does";
         return Err(Error::new(ErrorKind::Unsupported, reason));
     }
-    let per_element = options.scalar.map_or(1, |scalar| options.element.size() / scalar.size());
-    let values = descriptor.input.unwrap_or(descriptor.output) * per_element;
+    let key = PlanKey::of(descriptor);
+    let values = key.input.unwrap_or(key.output) * key.values_per_element();
     options.feedback.map_or(Ok(()), |feedback| feedback.fit(descriptor.shape, values))
 }
 
@@ -272,8 +274,8 @@ impl<'a> Phase<'a> {
         // A tree moves the output in place, and needs no scratch.
         let overrides = Overrides { algorithm: Some(Algorithm::Tree), ..Overrides::default() };
         let Signature { element, element_bytes, count, .. } = self.run.signature;
-        let options =
-            Options { element: describe::element(element, element_bytes), overrides, ..*call.options };
+        let element = describe::element(element, element_bytes);
+        let options = Options { element, overrides, codec: None, ..*call.options };
         let plan = call.group.plan(&Descriptor::new(
             &Shape::of(Collective::Broadcast),
             &options,
@@ -302,23 +304,12 @@ fn poll_negotiation(
             agreed = earlier;
             return Ok(Progress::Finished);
         }
-        let negotiation =
-            negotiation.get_or_insert_with(|| Negotiation::new(own_buffers(plan, queue), group.size()));
+        let negotiation = negotiation.get_or_insert_with(|| Negotiation::new(plan, queue, group.size()));
         let progress = negotiation.poll(run).or_else(|fault| explain(&group.health, &options.names, fault));
         agreed = negotiation.outcome();
         progress
     });
     polled.map_ok(|()| agreed)
-}
-
-fn own_buffers(plan: &CachedPlan, queue: &mut dyn Queue) -> Buffers {
-    if queue.is_staged() {
-        return queue
-            .sharing()
-            .map_or(Buffers::Any, |gpu| if gpu.has_pools() { Buffers::Gpu } else { Buffers::Staged });
-    }
-    let export = plan.suits_shared_buffers.then(|| references::export(queue, false)).flatten();
-    if export.is_some_and(|export| export.route == Route::Shared) { Buffers::Shared } else { Buffers::Any }
 }
 
 /// Advances `run`, and at its end tells whether a device that rounds in its own way took part.

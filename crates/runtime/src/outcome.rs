@@ -48,6 +48,18 @@ pub(crate) enum Progress {
     Finished,
 }
 
+impl Progress {
+    /// Of a poll that did not finish.
+    #[inline]
+    pub fn unfinished(has_advanced: bool, is_device_busy: bool) -> Self {
+        match (has_advanced, is_device_busy) {
+            (true, _) => Self::Advanced,
+            (false, true) => Self::Busy,
+            (false, false) => Self::Stalled,
+        }
+    }
+}
+
 /// Why a call cannot go on. Peers are ranks of the world.
 #[derive(Debug)]
 pub(crate) enum Fault {

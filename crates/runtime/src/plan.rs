@@ -49,6 +49,15 @@ impl PlanKey {
         let Options { element, reproducible, codec, overrides, .. } = *descriptor.options;
         Self { input, output, element, reducer, reproducible, codec, overrides }
     }
+
+    /// The type that is reduced: the element's, or that of its numbers if it is an array.
+    pub fn number(&self) -> ElementType {
+        self.reducer.scalar().map_or(self.element, Into::into)
+    }
+
+    pub fn values_per_element(&self) -> usize {
+        self.element.size() / self.number().size()
+    }
 }
 
 /// A collective that has passed every check, with this rank's program for it.
@@ -83,10 +92,11 @@ impl CachedPlan {
         let Health { members, position, .. } = context.health;
         let (position, size) = (*position, members.len());
         let (PlanKey { input, output, reducer, .. }, collective) = (key, shape.collective);
-        // Ranks that name different element types are still at the same barrier.
-        let element = if collective == Collective::Barrier { DType::U8.into() } else { key.element };
+        // Ranks that name different element types or codecs are still at the same barrier.
+        let is_barrier = collective == Collective::Barrier;
+        let (element, codec) = if is_barrier { (DType::U8.into(), None) } else { (key.element, key.codec) };
         let op = reducer.op();
-        let number = reducer.scalar().map_or(element, Into::into);
+        let number = key.number();
         op.map_or(Ok(()), |op| shape.check_op(op, number))?;
         let counts = shape.resolve(position, size, *input, *output)?;
         let (count, form, per_rank): (usize, usize, &[usize]) = match &counts {
@@ -100,10 +110,10 @@ impl CachedPlan {
             signature.digest = digest(0, hashed.into_iter().map(|word| word as u64)) as u32;
             (signature.op, signature.root, signature.algorithm) =
                 (reducer.0, shape.root as u32, algorithm as u8);
-            signature.flags = flags | key.codec.map_or(0, Signature::flag_of);
+            signature.flags = flags | codec.map_or(0, Signature::flag_of);
             signature
         };
-        if let Some(codec) = key.codec
+        if let Some(codec) = codec
             && let Some(compressed) = Compressed::new(context, planner, (shape, key, &counts), codec)?
         {
             let Compressed { algorithm, program, layout, settings } = compressed;
@@ -123,7 +133,7 @@ impl CachedPlan {
         };
         let (root, reproducible) = (shape.root, key.reproducible && order_matters);
         // Within a host a codec is not used, but its bound holds: partial sums of halves would break it.
-        let folds_once = reproducible || (key.codec.is_some() && number.size() < size_of::<f32>());
+        let folds_once = reproducible || (codec.is_some() && number.size() < size_of::<f32>());
         let call = Call {
             collective,
             counts: counts.clone(),
@@ -149,8 +159,7 @@ impl CachedPlan {
         let program =
             Program::bind(&schedule, &call.counts, place, element.size(), (segment, lanes), &lending);
         let bytes = whole_array(collective, &counts, count, size).saturating_mul(element.size());
-        // Hosts are numbered from 0 with no gaps.
-        let some_share_a_host = !planner.hosts().contains(&(size - 1));
+        let some_share_a_host = planner.topology().host_count() < size;
 
         let ranks = size as f64;
         let (factor, divisor) = match op {

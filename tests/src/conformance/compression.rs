@@ -198,10 +198,7 @@ impl CompressedCase {
 
     /// What each of `values` adds to its element's bound.
     fn magnitudes(&self, values: &[f64]) -> Vec<f64> {
-        let (block, least) = match self.codec {
-            Codec::Int8 => (BLOCK, 2f64.powi(-140)),
-            _ => (1, 2f64.powi(-126)),
-        };
+        let (block, least) = (if self.codec == Codec::Int8 { BLOCK } else { 1 }, f32::MIN_POSITIVE.into());
         let peak = |block: &[f64]| {
             block.iter().filter(|it| it.is_finite()).fold(least, |peak, it| it.abs().max(peak))
         };

@@ -83,6 +83,19 @@ fn the_ranks_of_a_host_are_summed_exactly() {
 }
 
 #[test]
+fn ranks_get_the_same_bits_beside_a_device_that_rounds_in_its_own_way() {
+    for hosts in [[0, 0], [0, 1]] {
+        let sums = on_hosts(&hosts, |world| {
+            let (device, mut values) = (Deferred { truncates: world.rank() == 1 }, noise(world.rank(), 100));
+            values.iter_mut().for_each(|value| *value /= 3.0);
+            world.on(&device).compress(Codec::Int8).all_reduce(&mut values, Sum).unwrap();
+            values
+        });
+        assert_eq!(sums[0], sums[1]);
+    }
+}
+
+#[test]
 fn the_largest_values_stay_finite() {
     on_hosts(&[0, 1], |world| {
         for (&codec, giver) in Codec::ALL.iter().flat_map(|codec| [(codec, 0), (codec, 1)]) {
@@ -143,12 +156,15 @@ fn with_feedback_many_calls_are_off_by_no_more_than_one() {
 }
 
 #[test]
-fn feedback_does_not_carry_a_nan_or_an_infinity_into_the_next_call() {
+fn feedback_carries_nothing_over_from_a_call_that_overflowed() {
     on_hosts(&[0, 1, 1], |world| {
         for &codec in Codec::ALL {
             let feedback = ErrorFeedback::new();
             let on = world.on(&Host).compress_with_feedback(codec, &feedback);
-            let mut values = [f32::NAN, f32::INFINITY, 1.0].repeat(200);
+            let mut values: Vec<f32> = noise(world.rank(), 600).iter().map(|value| value * 1e30).collect();
+            if world.rank() == 1 {
+                (values[597], values[598]) = (f32::NAN, f32::INFINITY);
+            }
             on.all_reduce(&mut values, Sum).unwrap();
             assert!(values[597].is_nan() && values[598] == f32::INFINITY);
             values.fill(1.0);
@@ -190,6 +206,7 @@ fn what_a_codec_cannot_serve_is_refused_alike_on_one_host_and_on_two() {
                     "{error}"
                 );
             }
+            on.barrier().unwrap();
             on.all_reduce(values, Sum).unwrap();
             assert_eq!(values, &[2.0; 4]);
         });

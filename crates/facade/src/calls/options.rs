@@ -52,14 +52,14 @@ macro_rules! setters {
         }
 
         /// Rounds what crosses between hosts, so that a slow link carries fewer bytes. It serves sums and
-        /// averages of floats in all-reduce and reduce-scatter, and any other call is refused.
+        /// averages of floats in all-reduce and reduce-scatter, and any other call but a barrier is refused.
         ///
         /// Every rank still gets the same bits, and a NaN or an infinity shows where it was. An element's
         /// error is at most 1/250 of the sum of its magnitudes on all ranks and in the sum. For
-        /// [`Codec::Int8`] those are the largest in its block of 128. `docs/compression.md` has the details.
+        /// [`Codec::Int8`] those are the largest in its block of 128. Values are taken as `f32`, and
+        /// a magnitude below its least normal number counts as that. `docs/compression.md` has the details.
         pub fn compress(mut self, codec: Codec) -> Self {
             self.options.codec = Some(codec);
-            self.options.feedback = None;
             self
         }
 

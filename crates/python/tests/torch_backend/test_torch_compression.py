@@ -65,6 +65,7 @@ def test_an_overflow_shows_on_every_rank_and_sparse_gradients_pass() -> None:
         largest = torch.tensor(scale)
         dist.all_reduce(largest, dist.ReduceOp.MAX)
         assert replica.module[1].bias.grad.item() == pytest.approx(largest.item(), rel=0.01)
+    assert copy.deepcopy(replica).module[1].bias.item() == replica.module[1].bias.item()
     rows = replica.module[0].weight.grad.to_dense()
     same(rows[:2], replica.module[1].weight.detach().expand(2, 4) / 2)
 

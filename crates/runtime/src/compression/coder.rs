@@ -26,6 +26,8 @@ pub(super) struct Coder<'a> {
     pub buffers: Buffers<'a>,
     pub feedback: Option<&'a ErrorFeedback>,
     pub kept: &'a mut Kept,
+    /// Whether a result was a NaN or an infinity. Only a call with feedback looks.
+    pub has_overflowed: bool,
 }
 
 impl Coder<'_> {
@@ -119,7 +121,11 @@ impl Coder<'_> {
     }
 
     fn write_result(&mut self, tile: &Piece, result: &[f32]) -> Result<()> {
-        self.buffers.write(tile.values.start - self.layout.output_start, &result[..tile.values.len()])
+        let result = &result[..tile.values.len()];
+        // With no early exit, it becomes vector instructions.
+        let overflows = || result.iter().fold(false, |any, value| any | !value.is_finite());
+        self.has_overflowed |= self.feedback.is_some() && overflows();
+        self.buffers.write(tile.values.start - self.layout.output_start, result)
     }
 }
 

@@ -46,9 +46,14 @@ impl ErrorFeedback {
     pub(super) fn record(&self, range: Range<usize>, values: &[f32], rounded: &[f32], weight: f32) {
         for ((lost, value), rounded) in self.0.lock()[range].iter_mut().zip(values).zip(rounded) {
             let error = (value - rounded) * weight;
-            // A NaN or an infinity must show in its own call, and in no later one.
+            // In a reduce-scatter, only the owner of a NaN or an infinity learns to `forget`.
             *lost = if error.is_finite() { error } else { 0.0 };
         }
+    }
+
+    /// Drops all that was lost.
+    pub(super) fn forget(&self) {
+        self.0.lock().fill(0.0);
     }
 }
 

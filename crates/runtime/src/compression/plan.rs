@@ -43,21 +43,17 @@ impl Compressed {
         let (stored, sent) = (check(shape, key, codec)?, Encoding::from(codec));
         let (members, position) = (&context.health.members[..], context.health.position);
         let Some(hosts) = hosts(planner) else { return Ok(None) };
-        let per_element = key.element.size() * Encoding::BLOCK / stored.block_bytes();
         let sends_results = shape.collective == Collective::AllReduce;
+        let (total, per_element) = (key.input.unwrap_or(key.output), key.values_per_element());
+        // An all-reduce is cut between blocks, and a reduce-scatter where its caller says.
         let lens: Vec<usize> = match counts {
+            _ if sends_results => cut_between_blocks(total * per_element, members.len()),
             Counts::PerRank(counts) => counts.iter().map(|count| count * per_element).collect(),
-            Counts::Equal(count) if !sends_results => vec![count * per_element; members.len()],
-            _ => Vec::new(),
+            _ => vec![total / members.len() * per_element; members.len()],
         };
-        let blocks: Vec<usize> = lens.iter().map(|len| len.div_ceil(Encoding::BLOCK)).collect();
-        let total = key.input.unwrap_or(key.output) * per_element;
         let call = Call {
             collective: shape.collective,
-            counts: match sends_results {
-                true => Counts::Equal(total.div_ceil(Encoding::BLOCK)),
-                false => Counts::PerRank(blocks.into()),
-            },
+            counts: Counts::PerRank(lens.iter().map(|len| len.div_ceil(Encoding::BLOCK)).collect()),
             root: 0,
             in_place: false,
             scaling: Scaling::Never,
@@ -65,16 +61,14 @@ impl Compressed {
         };
         let mut plan = build_for_compression(&call, position, &hosts);
         let slots = assign_areas(&mut plan);
-
         let mut end = 0;
-        let parts = plan.layout.input.iter().zip(slots).enumerate().map(|(owner, (blocks, slot))| {
-            let start = end;
-            end = total.min(start + lens.get(owner).copied().unwrap_or(blocks.len() * Encoding::BLOCK));
-            Part { first_block: blocks.start, values: start..end, slot }
+        let parts = plan.layout.input.iter().zip(slots).zip(lens).map(|((blocks, slot), len)| {
+            end += len;
+            Part { first_block: blocks.start, values: end - len..end, slot }
         });
         let parts: Vec<Part> = parts.collect();
         let longest = plan.layout.input.iter().map(ExactSizeIterator::len).max().unwrap_or(0);
-        let some_share_a_host = !hosts.contains(&(members.len() - 1));
+        let some_share_a_host = (2..members.len()).contains(&planner.topology().host_count());
         // A rank that is alone has a frame on its way to each other rank, and keeps only its own results.
         let scratch_slots = if some_share_a_host { most_kept(planner, sent) } else { members.len() };
         let (segment, lanes) =
@@ -101,7 +95,7 @@ impl Compressed {
 
 /// Refuses what cannot be compressed, on any hosts, and tells how the caller's values are stored.
 fn check(shape: &Shape, key: &PlanKey, codec: Codec) -> Result<Encoding> {
-    let number = key.reducer.scalar().map_or(key.element, Into::into);
+    let number = key.number();
     let stored = match number {
         ElementType::Builtin(dtype) => Encoding::of(dtype),
         _ => None,
@@ -122,6 +116,13 @@ fn check(shape: &Shape, key: &PlanKey, codec: Codec) -> Result<Encoding> {
         (_, Some(stored), None) => return Ok(stored),
     };
     Err(shape.refuse(reason))
+}
+
+/// The values in each of `parts`, among which the blocks of `total` values are shared evenly.
+fn cut_between_blocks(total: usize, parts: usize) -> Vec<usize> {
+    let blocks = total.div_ceil(Encoding::BLOCK);
+    let start = |part: usize| total.min((blocks / parts * part + part.min(blocks % parts)) * Encoding::BLOCK);
+    (0..parts).map(|part| start(part + 1) - start(part)).collect()
 }
 
 /// Each member's host, if anything crosses a network. On one host, that is so if its ranks use sockets.

@@ -51,8 +51,17 @@ impl<'a> CodecQueue<'a> {
         Workspace { kept, frames }: &'a mut Workspace,
     ) -> Self {
         let buffers = Buffers::new(device, layout.stored, descriptor);
-        let coder = Coder { layout, buffers, feedback: descriptor.options.feedback, kept };
+        let coder =
+            Coder { layout, buffers, feedback: descriptor.options.feedback, kept, has_overflowed: false };
         Self { coder, jobs: VecDeque::new(), free_frames: (0..frames.len()).rev().collect(), frames }
+    }
+
+    /// Ends a call that has succeeded.
+    pub fn finish(self) {
+        // A loss scaler skips such a step, whose finite values may be huge too.
+        if let Some(feedback) = self.coder.feedback.filter(|_| self.coder.has_overflowed) {
+            feedback.forget();
+        }
     }
 
     fn piece(&self, span: Span) -> Piece {

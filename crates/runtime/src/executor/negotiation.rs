@@ -5,11 +5,14 @@
 //! with neither just starts its run, which skips tokens, so it pays no message for this. Its first frame
 //! tells its successor to do the same, and so on round the ring.
 
+use allfold_device::{Queue, Route};
 use allfold_planner::Buffers;
 
 use super::Run;
 use crate::{
+    CachedPlan,
     outcome::{Fault, Progress},
+    references,
     signature::{NEGOTIATION, ON_GPU, PROBE, STAGED},
 };
 
@@ -23,9 +26,9 @@ pub(crate) struct Negotiation {
 }
 
 impl Negotiation {
-    /// For a rank with such `buffers`, among two `ranks` or more.
-    pub fn new(buffers: Buffers, ranks: usize) -> Self {
-        Self { buffers, tokens: ranks - 1, sent: 0, received: 0 }
+    /// For the call of `plan` on the buffers of `queue`, among two `ranks` or more.
+    pub fn new(plan: &CachedPlan, queue: &mut dyn Queue, ranks: usize) -> Self {
+        Self { buffers: own_buffers(plan, queue), tokens: ranks - 1, sent: 0, received: 0 }
     }
 
     /// Does what can be done without waiting.
@@ -63,4 +66,14 @@ impl Negotiation {
     pub fn outcome(&self) -> Buffers {
         if self.sent.min(self.received) == self.tokens { self.buffers } else { Buffers::Any }
     }
+}
+
+fn own_buffers(plan: &CachedPlan, queue: &mut dyn Queue) -> Buffers {
+    if queue.is_staged() {
+        return queue
+            .sharing()
+            .map_or(Buffers::Any, |gpu| if gpu.has_pools() { Buffers::Gpu } else { Buffers::Staged });
+    }
+    let export = plan.suits_shared_buffers.then(|| references::export(queue, false)).flatten();
+    if export.is_some_and(|export| export.route == Route::Shared) { Buffers::Shared } else { Buffers::Any }
 }

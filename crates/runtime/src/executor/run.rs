@@ -246,12 +246,8 @@ impl Executor {
                 self.end_loans();
             }
             Progress::Finished
-        } else if self.advanced {
-            Progress::Advanced
-        } else if self.device_busy {
-            Progress::Busy
         } else {
-            Progress::Stalled
+            Progress::unfinished(self.advanced, self.device_busy)
         })
     }
 

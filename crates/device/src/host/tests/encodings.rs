@@ -25,7 +25,8 @@ fn round_trip(level: Level, encoding: Encoding, from: &[f32], saturates: bool) -
 
 #[test]
 fn floats_round_as_the_half_crate_does() {
-    let references: [(Encoding, fn(f32) -> f32); 4] = [
+    type Rounding = fn(f32) -> f32;
+    let references: [(Encoding, Rounding); 4] = [
         (Encoding::F16, |value| f16::from_f32(value).into()),
         (Encoding::Bf16, |value| bf16::from_f32(value).into()),
         (Encoding::F32, |value| value),

@@ -23,11 +23,19 @@ class Compression:
         self.codec, self.feedback, self.process_group = codec, feedback, process_group
         self._buckets: dict[int, tuple[list[int], ErrorFeedback]] = {}
 
+    def reset(self) -> None:
+        """Drop what has been lost so far, as after a step whose gradients were huge."""
+        self._buckets.clear()
+
+    def __getstate__(self) -> dict[str, object]:
+        """DDP is copied with its hook. Like DDP's own, the copy is for the default group."""
+        return {**vars(self), "process_group": None, "_buckets": {}}
+
     def _feedback_of(self, bucket: GradBucket) -> ErrorFeedback | None:
         if not self.feedback:
             return None
         # DDP fills its buckets anew after the first step, and an error belongs to its parameter.
-        index, contents = bucket.index(), [parameter.data_ptr() for parameter in bucket.parameters()]
+        index, contents = bucket.index(), [id(parameter) for parameter in bucket.parameters()]
         if index not in self._buckets or self._buckets[index][0] != contents:
             self._buckets[index] = contents, ErrorFeedback()
         return self._buckets[index][1]

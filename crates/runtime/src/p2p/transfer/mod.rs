@@ -170,12 +170,8 @@ impl Transfer {
         self.device_busy |= !queue.is_finished()?;
         Ok(if self.stage == Stage::Done && !self.device_busy {
             Progress::Finished
-        } else if self.advanced {
-            Progress::Advanced
-        } else if self.device_busy {
-            Progress::Busy
         } else {
-            Progress::Stalled
+            Progress::unfinished(self.advanced, self.device_busy)
         })
     }
 
