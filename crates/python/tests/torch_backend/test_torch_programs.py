@@ -16,8 +16,8 @@ HERE = Path(__file__).parent
 def test_training_follows_gloo(size: int) -> None:
     # FSDP2 needs this method to run on the CPU, whatever the backend.
     ways = ["ddp", "fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else ["ddp"]
-    lines = torchrun(size, HERE / "follow_gloo.py", *ways).splitlines()
-    assert sorted(lines) == sorted(f"{way} follows Gloo" for way in ways * size)
+    output = torchrun(size, HERE / "follow_gloo.py", *ways)
+    assert [output.count(f"{way} follows Gloo") for way in ways] == [size] * len(ways)
 
 
 def test_the_example_learns() -> None:

@@ -7,6 +7,7 @@ import importlib.metadata
 import inspect
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -126,7 +127,8 @@ def python(*arguments: object, within: Sequence[str] = ()) -> str:
             os.killpg(process.pid, signal.SIGTERM)
             pytest.fail(f"still running after {TIMEOUT} s")
     assert process.returncode == 0, errors
-    return output
+    # Gloo says this in some versions of torch.
+    return re.sub(r"(?m)^\[Gloo\].*\n", "", output)
 
 
 def torchrun(size: int, script: Path, *arguments: object) -> str:

@@ -127,7 +127,9 @@ def _forwarding(name: str, own_name: str, kind: str) -> Callable[..., Any]:
 
 
 for _name, (_own_name, _kind) in _COLLECTIVES.items():
-    setattr(WholeGroup, _name, _forwarding(_name, _own_name, _kind))
+    # Torch 2.13 has the backend's names too.
+    for _alias in (_name, _own_name):
+        setattr(WholeGroup, _alias, _forwarding(_name, _own_name, _kind))
 
 
 def _for_caller(work: Any) -> Any:
