@@ -90,9 +90,9 @@ impl Request {
         self.has_ended.load(Ordering::Acquire)
     }
 
-    fn wait_for(&self, longest: Duration) {
+    fn wait_for(&self, longest: Duration, yield_for: Duration) {
         let start = Instant::now();
-        while !self.has_ended() && start.elapsed() < YIELD_FOR.min(longest) {
+        while !self.has_ended() && start.elapsed() < yield_for.min(longest) {
             thread::yield_now();
         }
         self.ended.wait_while_for(&mut self.state.lock(), |state| state.running.is_some(), longest);
@@ -172,6 +172,23 @@ impl Work {
             .then(|| self.request.state.lock().outcome.as_ref()?.as_ref().err().cloned())?
     }
 
+    fn wait_for_end(&self, py: Python<'_>, timeout: Option<f64>, yield_for: Duration) -> PyResult<()> {
+        let longest = timeout.map(|timeout| seconds("timeout", timeout)).transpose()?;
+        let deadline = longest.map(|longest| (Instant::now() + longest, longest));
+        while !self.request.has_ended() {
+            self.membership.check_process()?;
+            py.check_signals()?;
+            let mut sleep = SLEEP;
+            if let Some((deadline, longest)) = deadline {
+                let late =
+                    || PyTimeoutError::new_err(format!("the call is still in flight after {longest:?}"));
+                sleep = sleep.min(deadline.checked_duration_since(Instant::now()).ok_or_else(late)?);
+            }
+            py.detach(|| self.request.wait_for(sleep, yield_for));
+        }
+        Ok(())
+    }
+
     fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         self.request.release(py);
         if self.result.get().is_none() {
@@ -193,19 +210,7 @@ impl Work {
     /// After `timeout` seconds it raises the built-in `TimeoutError`, and the call goes on.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
-        let longest = timeout.map(|timeout| seconds("timeout", timeout)).transpose()?;
-        let deadline = longest.map(|longest| (Instant::now() + longest, longest));
-        while !self.request.has_ended() {
-            self.membership.check_process()?;
-            py.check_signals()?;
-            let mut sleep = SLEEP;
-            if let Some((deadline, longest)) = deadline {
-                let late =
-                    || PyTimeoutError::new_err(format!("the call is still in flight after {longest:?}"));
-                sleep = sleep.min(deadline.checked_duration_since(Instant::now()).ok_or_else(late)?);
-            }
-            py.detach(|| self.request.wait_for(sleep));
-        }
+        self.wait_for_end(py, timeout, YIELD_FOR)?;
         self.result(py)
     }
 
@@ -229,7 +234,7 @@ impl Work {
         self.membership.check_process()?;
         if py.detach(|| self.request.cancel()) {
             while !self.done() {
-                py.detach(|| self.request.wait_for(SLEEP));
+                py.detach(|| self.request.wait_for(SLEEP, YIELD_FOR));
             }
             self.request.release(py);
             return Ok(true);
@@ -271,12 +276,16 @@ impl Work {
         Ok(())
     }
 
-    /// Private: withdraws the callbacks of a call in flight, so that its end wakes only those who wait.
-    fn _forget_callbacks(&self) {
+    /// Private, for PyTorch: withdraws the callbacks of a call in flight, and sleeps until its end.
+    ///
+    /// The end then wakes no other thread. Yielding would keep this core from the progress thread, which
+    /// could be left waiting behind another rank's Python.
+    fn _join(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         let mut state = self.request.state.lock();
         let callbacks = state.callback_thread.take().map(|_| mem::take(&mut state.callbacks));
         drop(state);
         drop(callbacks);
+        self.wait_for_end(py, timeout, Duration::ZERO)
     }
 
     fn __repr__(&self) -> &'static str {

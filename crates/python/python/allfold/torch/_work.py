@@ -192,10 +192,9 @@ class NativeCollective(_Collective):
         self._queue, self._native, self._on_error = queue, native, on_error
 
     def join(self, seconds: float | None = None) -> bool:
-        # This thread will end it, so the extension's callback thread need not wake to do that.
-        self._native._forget_callbacks()
         try:
-            self._native.wait(seconds)
+            # This withdraws our callback, as this thread will end the call unless it stops waiting.
+            self._native._join(seconds)
         except (TimeoutError, allfold.Error):
             pass
         finally:
