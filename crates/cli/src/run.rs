@@ -48,13 +48,18 @@ pub struct Args {
     #[arg(long)]
     bind: bool,
 
+    /// Have allfold serve the PyTorch process groups that ask for Gloo (sets ALLFOLD_REPLACE_GLOO=1)
+    #[arg(long)]
+    replace_gloo: bool,
+
     /// The program of every rank, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let Args { ranks, min_ranks, restart, max_restarts, nodes, node_rank, master, bind, mut command } = args;
+    let Args { ranks, min_ranks, restart, max_restarts, nodes, node_rank, master, bind, mut command, .. } =
+        args;
     let (min_ranks, index) = (min_ranks.unwrap_or(ranks), node_rank.unwrap_or(0));
     ensure!(min_ranks <= ranks, "--min-ranks is {min_ranks}, but there are only {ranks} ranks");
     ensure!(nodes == 1 || master.is_some(), "--nodes needs --master HOST:PORT, the same on every machine");
@@ -74,6 +79,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         max_restarts,
         node,
         bind,
+        replace_gloo: args.replace_gloo,
         first_rank_draws: false,
     }
     .run()

@@ -35,10 +35,14 @@ fn it_tries_every_link_and_never_shows_the_secret() {
 
 #[test]
 fn a_bad_setting_is_named_and_fails() {
-    let output = output_of(allfold("doctor").env("ALLFOLD_TIMEOUT", "soon"));
-    let line = about(&String::from_utf8_lossy(&output.stdout), "environment");
-    assert!(line.starts_with("BROKEN") && line.contains("ALLFOLD_TIMEOUT"), "{line}");
-    assert_eq!(output.status.code(), Some(1));
+    for name in ["ALLFOLD_TIMEOUT", "ALLFOLD_REPLACE_GLOO"] {
+        let output = output_of(allfold("doctor").env(name, "soon"));
+        let report = String::from_utf8_lossy(&output.stdout);
+        let line = about(&report, "environment");
+        assert!(line.starts_with("BROKEN") && line.contains(name), "{line}");
+        assert!(!report.contains("is no setting"), "{report}");
+        assert_eq!(output.status.code(), Some(1));
+    }
 }
 
 #[test]

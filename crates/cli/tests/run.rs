@@ -57,6 +57,15 @@ impl Lingering {
 }
 
 #[test]
+fn gloo_is_replaced_only_with_the_flag() {
+    for (flag, value) in [("", "unset"), ("--replace-gloo", "1")] {
+        let mut command = allfold(&format!("run --ranks 2 {flag} -- sh -c"));
+        let printed = success(output_of(command.arg("echo ${ALLFOLD_REPLACE_GLOO-unset}")));
+        assert_eq!(printed.lines().collect::<Vec<_>>(), [value; 2]);
+    }
+}
+
+#[test]
 fn ranks_get_their_numbers_and_one_rendezvous() {
     let ranks =
         success(output_of(&mut script("--ranks 3", "echo $RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR")));

@@ -72,6 +72,7 @@ fn launch(ranks: usize, bind: bool) -> Result<ExitCode> {
         max_restarts: None,
         node: Node::ALONE,
         bind,
+        replace_gloo: false,
         first_rank_draws: io::stderr().is_terminal(),
     }
     .run()

@@ -8,10 +8,12 @@ use std::{
 };
 
 use allfold::{Communicator, Host, ReduceOp};
+use allfold_transport::env_flag;
 use anyhow::{Result, ensure};
 use socket2::Socket;
 
 use super::Finding;
+use crate::launch::REPLACE_GLOO;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// What the QUIC link asks for in each direction.
@@ -26,8 +28,9 @@ pub fn settings() -> Vec<Finding> {
     let mut names: Vec<_> = names.filter(|name| name.starts_with(PREFIX)).collect();
     names.sort();
     let set = if names.is_empty() { "no ALLFOLD_ variable is set".to_owned() } else { names.join(", ") };
-    // A world of one reads every variable, and meets nobody.
-    let environment = match Communicator::builder().rank(0).world_size(1).local_rank(0).connect() {
+    // A world of one reads every variable but the PyTorch backend's, and meets nobody.
+    let alone = Communicator::builder().rank(0).world_size(1).local_rank(0).connect();
+    let environment = match alone.map_err(anyhow::Error::from).and_then(|_| Ok(env_flag(REPLACE_GLOO)?)) {
         Ok(_) => Finding::good("environment", set),
         Err(error) => Finding::good("environment", error).broken("correct the variable, or unset it"),
     };

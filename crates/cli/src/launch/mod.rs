@@ -24,6 +24,9 @@ use supervisor::Supervisor;
 /// Far more than one machine runs well: a larger number is a slip, and would swamp it.
 const MAX_RANKS: usize = 4096;
 
+/// The variable by which the PyTorch backend takes Gloo's place.
+pub const REPLACE_GLOO: &str = "ALLFOLD_REPLACE_GLOO";
+
 /// Copies of one program, each with its own rank.
 pub struct Launch {
     pub program: OsString,
@@ -36,6 +39,8 @@ pub struct Launch {
     pub node: Node,
     /// Whether each rank is bound to one core.
     pub bind: bool,
+    /// Whether the ranks get [`REPLACE_GLOO`].
+    pub replace_gloo: bool,
     /// Whether rank 0 writes straight to the launcher's output, so that it can draw on a terminal.
     pub first_rank_draws: bool,
 }

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use super::{
-    Launch,
+    Launch, REPLACE_GLOO,
     bootstrap::Bootstrap,
     cores::Cores,
     failure::Failure,
@@ -98,6 +98,7 @@ impl<'a> Spawner<'a> {
             .env("RANK", rank.to_string())
             .env("WORLD_SIZE", (launch.node.count * launch.ranks).to_string());
         command.env("LOCAL_RANK", local_rank.to_string()).env("LOCAL_WORLD_SIZE", launch.ranks.to_string());
+        command.envs(launch.replace_gloo.then_some((REPLACE_GLOO, "1")));
         // Python holds back what it writes to a pipe, and loses it if the job is ended.
         if env::var_os("PYTHONUNBUFFERED").is_none() {
             command.env("PYTHONUNBUFFERED", "1");

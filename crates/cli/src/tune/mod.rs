@@ -77,6 +77,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             max_restarts: None,
             node: Node::ALONE,
             bind: args.bind,
+            replace_gloo: false,
             first_rank_draws: io::stderr().is_terminal(),
         }
         .run();
