@@ -281,6 +281,9 @@ impl Work {
     /// The end then wakes no other thread. Yielding would keep this core from the progress thread, which
     /// could be left waiting behind another rank's Python.
     fn _join(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+        if !self.done() {
+            self.membership.check_process()?;
+        }
         let mut state = self.request.state.lock();
         let callbacks = state.callback_thread.take().map(|_| mem::take(&mut state.callbacks));
         drop(state);

@@ -108,3 +108,23 @@ def test_a_set_up_timeout_names_torchs_argument() -> None:
     with pytest.raises(RuntimeError, match="`timeout` argument of torch's init_process_group") as raised:
         dist.init_process_group("allfold", None, timedelta(seconds=0.2), 2, 0, dist.HashStore())
     assert "ALLFOLD_TIMEOUT" not in str(raised.value)
+
+
+def test_exit_starts_no_thread_as_python_3_12_could_not(tmp_path: Path) -> None:
+    program = """
+import atexit, os, sys, threading
+import torch, torch.distributed as dist
+
+rank = int(os.fork() == 0)
+dist.init_process_group("allfold", f"file://{sys.argv[1]}/store", rank=rank, world_size=2)
+if rank == 1:
+    try:
+        dist.recv(torch.ones(1), 0)
+    finally:
+        os._exit(0)
+dist.all_reduce(torch.ones(4), async_op=True)
+atexit.register(setattr, threading.Thread, "start", lambda _: os._exit(3))
+# An uncaught exception gives the call no time. Status 1 would fail the test.
+sys.last_value = sys.last_exc = RuntimeError("the program failed")
+"""
+    assert python("-c", program, tmp_path) == ""

@@ -1,5 +1,6 @@
 """Calls in flight, messages, groups and failures."""
 
+import _thread
 import gc
 import os
 import signal
@@ -392,3 +393,11 @@ def test_a_group_is_shared_with_another_backend_or_says_why_not() -> None:
         group = dist.new_group(backend="cpu:allfold,cuda:gloo")
         assert [group._get_backend(torch.device(it)).name() for it in ("cpu", "cuda")] == ["allfold", "gloo"]
         dist.barrier(group)
+
+
+@on_ranks(2)
+def test_a_call_can_come_from_a_thread_with_no_python_frames() -> None:
+    # As DDP's do, from autograd's thread for a GPU.
+    tensor, group = torch.ones(4), dist.group.WORLD
+    _thread.start_new_thread(group.allreduce, ([tensor], dist.AllreduceOptions()))
+    until(lambda: tensor[0] == 2)

@@ -34,9 +34,12 @@ def _on_torch_import() -> None:
         if _is_old_torch():
             register()
     if os.environ.get(_REPLACE_GLOO):
-        from allfold.torch._replace_gloo import replace_gloo
+        import torch.distributed
 
-        replace_gloo()
+        if torch.distributed.is_available():
+            from allfold.torch._replace_gloo import replace_gloo
+
+            replace_gloo()
 
 
 def _torch_version() -> tuple[int, ...]:

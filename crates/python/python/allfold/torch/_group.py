@@ -87,16 +87,17 @@ class Group:
     def _begin(
         self, calls: Calls, outputs: list[Tensor], call: Callable[..., Any], arguments: tuple[Any, ...]
     ) -> Work:
-        needs_no_copy = NEEDS_NO_COPY.get(call)
-        if needs_no_copy and needs_no_copy(*arguments) and not self._must_queue():
-            try:
+        needs_no_copy, native = NEEDS_NO_COPY.get(call), None
+        try:
+            if needs_no_copy and needs_no_copy(*arguments) and not self._must_queue():
                 native = call(calls.non_blocking, *arguments)
-                if native.done() and native.exception() is None:
-                    return Work(outputs)
-                self._last_native = native
-                return NativeCollective(outputs, self._queue, native, self._note_error)
-            except Error:
-                pass  # It was refused, and has no place yet. Below, it is tried again in its turn.
+        except Exception:
+            pass  # It was refused, and has no place yet. Below, it is tried again in its turn.
+        if native is not None:
+            if native.done() and native.exception() is None:
+                return Work(outputs)
+            self._last_native = native
+            return NativeCollective(outputs, self._queue, native, self._note_error)
         return self.start(outputs, _keeping_its_place, call, calls, *arguments)
 
     def _block(self, call: Callable[..., None], calls: Calls, arguments: tuple[Any, ...]) -> None:
@@ -134,16 +135,26 @@ class Group:
 
     def close(self, seconds: float | None = None, uncaught: BaseException | None = None) -> None:
         """Leave the group once its collectives have ended, aborting those that take over `seconds`."""
-        last = self.start([], lambda: None) if self._must_queue() or self._is_native_busy() else None
-        if last and not last.join(seconds) and (self._in_flight - {last} or self._is_native_busy()):
+        if not self._drain(seconds):
             # Unlike `abort`, this delivers what earlier calls have sent.
             self.communicator.__exit__(None, uncaught or TimeoutError("a call was in flight at exit"), None)
         self._queue.stop()
         self._queue.callbacks.stop(_EXIT_SECONDS)
         self.transfer_callbacks.stop(_EXIT_SECONDS)
         self.communicator.__exit__(None, uncaught, None)
-        self.is_open, self._backend = False, None
+        self.is_open, self._backend, self._error, self._last_native = False, None, self.error, None
         _open.discard(self)
+
+    def _drain(self, seconds: float | None) -> bool:
+        """Wait for the collectives in flight, and tell whether all have ended."""
+        if self._must_queue():
+            last = self.start([], lambda: None)
+            return last.join(seconds) or not (self._in_flight - {last} or self._is_native_busy())
+        # Python 3.12 cannot start the group's thread at exit.
+        if native := self._last_native:
+            with contextlib.suppress(TimeoutError, Error):
+                native.wait(seconds)
+        return not self._is_native_busy()
 
     def _must_queue(self) -> bool:
         """Whether this thread's next call comes after a callback, or after a call of the group's thread."""

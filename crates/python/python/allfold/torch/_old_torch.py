@@ -137,7 +137,9 @@ def _for_caller(work: Any) -> Any:
 
     It calls the same methods as Python does, so only `torch.distributed`'s functions are known not to be C++.
     """
-    if sys._getframe(2).f_globals is vars(_c10d):
+    # Autograd's threads for GPUs have no Python below the group's method.
+    caller = sys._getframe(1).f_back
+    if caller and caller.f_globals is vars(_c10d):
         return work
     return _native._create_work_from_future(work.get_future())
 

@@ -27,7 +27,7 @@ def replace_gloo() -> None:
         if replaced and group in c10d._world.pg_map:
             # `get_backend` gives this name, and scripts check it.
             c10d._world.pg_map[group] = (backend, store)
-            if rank == 0:
+            if (ranks[rank] if ranks and rank is not None else rank) == 0:
                 _announce()
         return group, store
 

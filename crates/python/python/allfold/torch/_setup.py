@@ -36,7 +36,8 @@ def create(group: Any) -> Backend | ReconfigurableGroup:
     seconds = group.timeout.total_seconds()
     communicator = join_for_torch(group.group_rank, group.group_size, _Store(store), host_of(store), seconds)
     backend = Backend(communicator, group.timeout, ranks)
-    if not ranks:
+    # Some programs make a further world by hand, which has no ranks in the default group either.
+    if not ranks and not dist.is_initialized():
         _world = backend
     return backend
 

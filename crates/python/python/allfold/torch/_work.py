@@ -41,6 +41,8 @@ class Work(torch.distributed.Work):
     def end(self, error: Exception | None) -> None:
         """Callbacks run elsewhere, as they may make calls and wait for them."""
         with self._state:
+            if self._ended:
+                return
             self._error, self._ended = error, True
             result = self._result
         if result is not None:
@@ -88,11 +90,13 @@ class Work(torch.distributed.Work):
         # A callback that waits for this future would hold up the very thread that completes it.
         if current.slot is not None or is_callback_thread():
             self.join()
+        # Outside the lock, as it may end the call, which runs callbacks.
+        self.is_completed()
         with self._state:
             if self._future is None:
                 self._promise = Future(devices=self._gpus())
                 self._future = failable(self._promise)
-                if not self.is_completed():
+                if not self._ended:
                     self._complete_future_at_end()
             future, ended = self._future, self._ended
         if ended:
@@ -195,8 +199,9 @@ class NativeCollective(_Collective):
         try:
             # This withdraws our callback, as this thread will end the call unless it stops waiting.
             self._native._join(seconds)
-        except (TimeoutError, allfold.Error):
-            pass
+        except TimeoutError:
+            if seconds is None:
+                raise  # It is from a signal's handler.
         finally:
             if not self.is_completed() and self._result is not None:
                 self._native.add_done_callback(self.is_completed)
@@ -204,12 +209,10 @@ class NativeCollective(_Collective):
 
     def is_completed(self, _: object = None) -> bool:
         if not self._ended and self._native.done():
-            with self._state:
-                if not self._ended:
-                    # Waiting also lets go of the tensors.
-                    if error := attempt(self._native.wait):
-                        self._on_error(error)
-                    self.end(error)
+            # Waiting also lets go of the tensors.
+            if error := attempt(self._native.wait):
+                self._on_error(error)
+            self.end(error)
         return self._ended
 
     def get_future_result(self) -> Future[int]:
