@@ -18,7 +18,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import (
     quantization_hooks,
 )
 from torch.nn.parallel import DistributedDataParallel
-from torch_ranks import IS_OLD_TORCH, TIMEOUT, meet, on_ranks, same, set_timeout, until
+from torch_ranks import TIMEOUT, meet, on_ranks, same, set_timeout, until
 
 
 def start(value, group=None):
@@ -241,8 +241,8 @@ def train(name, widths, delays):
 def check_stock_hooks():
     delays = random.Random(dist.get_rank())
     for name, widths in itertools.product(stock_hooks(), ([32] * 6, [40, 24, 56, 32, 48, 16])):
-        if IS_OLD_TORCH and name.startswith(("quantised", "ZeRO")):
-            continue  # There the first fail on Gloo too, and the others ask for NCCL by name.
+        if torch.__version__ < "2.16" and name.startswith(("quantised", "ZeRO")):
+            continue  # The first fail on Gloo too, and in 2.6 the others ask for NCCL by name.
         before, after = train(name, widths, delays)
         replicas = [torch.empty_like(after) for _ in range(dist.get_world_size())]
         dist.all_gather(replicas, after)

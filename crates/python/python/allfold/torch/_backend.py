@@ -118,7 +118,10 @@ class Backend(TorchBackend):
         correct_shrunk_groups()
         ranks = sorted(set(range(self._size)) - set(excluded))
         shrunk = self.subgroup(ranks, (options or self._options)._timeout)
-        if flags != torch.distributed.distributed_c10d.SHRINK_ABORT:
+        if flags == torch.distributed.distributed_c10d.SHRINK_ABORT:
+            # Torch 2.14 would only destroy this group, which waits for the calls in flight.
+            self._group.communicator.abort("the process group was aborted")
+        else:
             # Torch is about to abort subgroups, whose last calls may not have ended on every rank.
             # An error is left for the first call, or only some survivors might move to the new group.
             with contextlib.suppress(Error):

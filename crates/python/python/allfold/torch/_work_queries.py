@@ -36,6 +36,7 @@ def forward_work_queries(version: tuple[int, ...]) -> None:
         _forward("_source_rank", "source_rank")
         _forward("source_rank", "source_rank")
         _forward("result", "result")
+        _forward("get_future_result", "get_future_result")
 
 
 def _forward(name: str, own_name: str) -> None:
