@@ -17,7 +17,7 @@ use crate::{
 
 const LINKS: &[&str] =
     if cfg!(target_os = "linux") { &["shm", "tls", "quic", "tcp"] } else { &["tls", "quic", "tcp"] };
-const TCP_PAYLOAD: usize = 256 << 10;
+const TCP_PAYLOAD: usize = crate::links::socket::MAX_PAYLOAD;
 
 /// Among eight ranks, these two are no neighbours.
 const STRANGERS: [usize; 2] = [2, 5];

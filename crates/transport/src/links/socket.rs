@@ -24,7 +24,7 @@ const MIN_GATHERED: usize = 2 << 10;
 
 /// Long enough to hide a frame's overhead, and short enough that a call has two in flight on each stripe.
 /// With one, a stripe idles while the receiver waits for a slower one.
-const MAX_PAYLOAD: usize = 128 << 10;
+pub(crate) const MAX_PAYLOAD: usize = 128 << 10;
 
 /// The least payload of a large frame. A full one has that, whatever the size of its elements.
 const LARGE: usize = 112 << 10;
