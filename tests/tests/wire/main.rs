@@ -6,11 +6,12 @@ mod recorder;
 mod shared_device;
 
 use allfold::{
-    Algorithm, Collective, Communicator, DType, ElementType, Host, HostKernel, PlainData, ReduceOp, Reduction,
+    Algorithm, Codec, Collective, Communicator, DType, ElementType, Host, HostKernel, PlainData, ReduceOp,
+    Reduction,
 };
 use allfold_transport::WIRE_VERSION;
 use golden::assert_pinned;
-use recorder::{Recording, record};
+use recorder::{Recording, record, record_on};
 use shared_device::Shared;
 
 /// The channel and the credit that start a header.
@@ -105,6 +106,13 @@ fn signatures() {
     }));
     all.extend(frames("all_to_all_v_new", |world| drop(direct(world).all_to_all_v_new(&[7, 8, 9], &[1, 2]))));
     all.extend(frames("all_reduce_sparse", |world| drop(direct(world).all_reduce_sparse(&[4], &[5, 6], 2))));
+    for &codec in Codec::ALL {
+        let recordings = record_on([0, 1], 128 << 10, |world| {
+            let mut values = [1.0f32, -0.3, if world.rank() == 0 { f32::NAN } else { 2.0 }];
+            world.on(&Host).compress(codec).all_reduce(&mut values, ReduceOp::Sum).unwrap();
+        });
+        all.extend((0..2).flat_map(|rank| lines(&codec.to_string(), &recordings, rank, ENVELOPE_BYTES, 36)));
+    }
     assert_pinned(include_str!("../../wire/signatures.txt"), WIRE_VERSION, &all);
 }
 

@@ -17,11 +17,21 @@ pub type Recording = Arc<Mutex<Vec<Vec<u8>>>>;
 
 /// Runs `rank` on two ranks, whose links hold eight frames of `max_payload` bytes.
 pub fn record(max_payload: usize, rank: impl Fn(&Communicator) + Sync) -> [Recording; 2] {
+    record_on([0, 0], max_payload, rank)
+}
+
+/// The same, where the ranks are on these `hosts`.
+pub fn record_on(
+    hosts: [usize; 2],
+    max_payload: usize,
+    rank: impl Fn(&Communicator) + Sync,
+) -> [Recording; 2] {
     let recordings = <[Recording; 2]>::default();
     let transports =
         MemoryTransport::world_with_capacity(2, max_payload, 8).into_iter().zip(recordings.clone());
-    let join =
-        |(inner, recording)| Links::Memory.builder(2).connect_over(Recorder(inner, recording)).unwrap();
+    let join = |(inner, recording)| {
+        Links::Memory.builder(2).hosts(hosts).connect_over(Recorder(inner, recording)).unwrap()
+    };
     run_ranks(transports.map(join).collect(), rank);
     recordings
 }

@@ -75,11 +75,13 @@ impl Calls {
         Self { blocks: false, ..self.clone() }
     }
 
-    /// The same calls, with these options. Every rank must set the same, but for `timeout` and `stream`.
+    /// The same calls, with these options. Every rank must set the same, but for `timeout`, `stream`
+    /// and `feedback`.
     ///
     /// `dtype` reads the bytes of every array as that type. `stream` is the `cudaStream_t` on which
     /// calls follow the work on DLPack arrays. Ranks compare each call's `label` like its type and count.
-    /// `compress` is `int8` or `bf16`, to which sums and averages are rounded between hosts.
+    /// `compress` is `int8` or `bf16`, to which sums and averages are rounded between hosts. `feedback` is an
+    /// `ErrorFeedback`, which adds back what the last call's rounding lost.
     #[pyo3(signature = (*, timeout = None, algorithm = None, reproducible = None, channels = None, dtype = None, stream = None, label = None, compress = None, feedback = None))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn options(

@@ -11,7 +11,7 @@ use crate::{checks, speed};
 pub const OPENS: &str = "the device opens";
 
 /// Several times the cache of any GPU.
-pub const GOAL_BYTES: usize = 256 << 20;
+pub const MEASURED_BYTES: usize = 256 << 20;
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -35,7 +35,7 @@ pub trait Gpu: TestDevice + EveryType + 'static {
 
     /// The size of each buffer that is measured.
     fn bytes(&self) -> usize {
-        GOAL_BYTES
+        MEASURED_BYTES
     }
 
     /// Enqueues the driver's own device-to-device copy.

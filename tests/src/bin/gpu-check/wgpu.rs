@@ -6,7 +6,7 @@ use allfold::{
 };
 
 use crate::{
-    row::{Direction, GOAL_BYTES, Gpu, Result},
+    row::{Direction, Gpu, MEASURED_BYTES, Result},
     speed,
 };
 
@@ -31,7 +31,11 @@ impl Gpu for Wgpu {
 
     /// An adapter in software only shows that the rows work, and would take minutes.
     fn bytes(&self) -> usize {
-        if self.device().adapter_info().device_type == wgpu::DeviceType::Cpu { 4 << 20 } else { GOAL_BYTES }
+        if self.device().adapter_info().device_type == wgpu::DeviceType::Cpu {
+            4 << 20
+        } else {
+            MEASURED_BYTES
+        }
     }
 
     fn copy(&self, to: &mut WgpuBuffer<f32>, from: &WgpuBuffer<f32>) -> Result<()> {

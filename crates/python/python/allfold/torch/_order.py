@@ -75,7 +75,7 @@ class Slot:
 
 
 class CallQueue:
-    """Runs one group's asynchronous collectives in program order, on a thread that the first one starts."""
+    """Runs a group's collectives that need Python, in program order, on a thread that the first starts."""
 
     def __init__(self, abort: Callable[[str], None]) -> None:
         self.callbacks = Worker()
