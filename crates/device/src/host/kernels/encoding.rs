@@ -4,7 +4,7 @@ use bytemuck::{bytes_of, pod_read_unaligned};
 
 use super::{
     arithmetic::Number,
-    format::{Bf16, Format, Plain},
+    format::{Bf16, Format, Plain, clamp_finite},
     int8,
     level::{InstructionSet, Level},
 };
@@ -170,9 +170,7 @@ impl Format for Bf16InOrder {
 
     #[inline(always)]
     fn saturate(value: f32) -> f32 {
-        let max = Bf16::widen(half::bf16::MAX.to_bits());
-        let overflows = (value.abs() > max) & (value.abs() < f32::INFINITY);
-        if overflows { max.copysign(value) } else { value }
+        clamp_finite(value, Bf16::widen(half::bf16::MAX.to_bits()))
     }
 }
 

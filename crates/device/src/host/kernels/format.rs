@@ -179,7 +179,13 @@ impl Format for F16 {
 
     #[inline(always)]
     fn saturate(average: f32) -> f32 {
-        let overflows = (average.abs() > Self::MAX) & (average.abs() < f32::INFINITY);
-        if overflows { Self::MAX.copysign(average) } else { average }
+        clamp_finite(average, Self::MAX)
     }
+}
+
+/// `value`, within `max` of zero unless it is an infinity or NaN.
+#[inline(always)]
+pub fn clamp_finite(value: f32, max: f32) -> f32 {
+    let overflows = (value.abs() > max) & (value.abs() < f32::INFINITY);
+    if overflows { max.copysign(value) } else { value }
 }
